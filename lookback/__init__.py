@@ -1,0 +1,3 @@
+"""Episodes, recording, replay and checkpoints for reinforcement learning."""
+
+__version__ = "0.1.0"

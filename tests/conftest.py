@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Else Ray starts itself, with its defaults, on a first remote call.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=80, derandomize=True, **_COMMON)
+settings.register_profile("deep", max_examples=1500, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped, as for a missing peer")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips", False) and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\n--no-skips: some tests were skipped", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(params=[False, True], ids=["list", "finalized"])
+def phase(request):
+    """A function that brings a buffer or episode into the phase under test."""
+
+    def enter(value):
+        if request.param:
+            value.finalize()
+        return value
+
+    enter.finalized = request.param
+    return enter

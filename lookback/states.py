@@ -1,0 +1,69 @@
+"""What every object with a state has in common: `get_state`, `set_state`, `from_state`, pickle and copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from lookback.arguments import shown
+
+T = TypeVar("T", bound="Stateful")
+
+
+class Stateful:
+    """A subclass writes `_state`, `_restore` and `fork`, and lists its attributes in `__slots__`.
+
+    With `copy=False` a state holds the object's own spaces and views of its arrays, and `_restore` keeps what it is
+    given. Files and pickles use that to move data without a second copy.
+    """
+
+    __slots__ = ()
+
+    def _state(self, copy: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
+        raise NotImplementedError
+
+    def fork(self: T) -> T:
+        """An independent equal."""
+        raise NotImplementedError
+
+    def get_state(self) -> dict[str, Any]:
+        """Everything that `from_state` needs, as builtins and arrays that share nothing with this object."""
+        return self._state(True)
+
+    @classmethod
+    def from_state(cls: type[T], state: Mapping[str, Any]) -> T:
+        """An equal of the object that gave `state`."""
+        return restored(cls, state, True)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Become an equal of the object that gave `state`. A bad state changes nothing."""
+        other = self.from_state(state)
+        for cls in type(self).__mro__:
+            if cls.__module__.startswith("lookback."):
+                for name in vars(cls).get("__slots__", ()):
+                    setattr(self, name, getattr(other, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (type(self), self._state(False), False), getattr(self, "__dict__", None) or None
+
+    def __copy__(self: T) -> T:
+        return self.fork()
+
+    def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
+        return self.fork()
+
+
+def restored(cls: type[T], state: Mapping[str, Any], copy: bool) -> T:
+    """The object of a state. Pickles name this function, so it stays where it is."""
+    if not isinstance(state, (dict, Mapping)):
+        raise TypeError(f"expected the state of a {cls.__name__}, a dict; found {shown(state)}")
+    result = cls.__new__(cls)
+    try:
+        result._restore(state, copy)
+    except (KeyError, IndexError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"expected the state of a {cls.__name__}, but {problem}") from error
+    return result

@@ -1,0 +1,92 @@
+"""Tables for people, as text or HTML. Whatever came from a user is shortened and escaped here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_ENTRIES = 6
+_MOST_CHARACTERS = 70
+_EDGE_ROWS = 8
+_CELL = "padding:2px 10px;text-align:left;white-space:nowrap"
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    is_lookback: bool = False
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[Row]
+
+    def text(self) -> str:
+        lines = [[printable(cell) for cell in cells] for cells in (self.header, *(row.cells for row in self.rows))]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        notes = ["", *("  (lookback)" if row.is_lookback else "" for row in self.rows)]
+        padded = ["  ".join(map(str.ljust, cells, widths)) + note for cells, note in zip(lines, notes, strict=True)]
+        return "\n".join(line.rstrip() for line in padded)
+
+    def html(self, caption: str) -> str:
+        """Lookback rows are dimmed and shaded, in a way that suits light and dark pages, and a rule follows them."""
+        from html import escape
+
+        def line(tag: str, cells: list[str], style: str = "") -> str:
+            inner = "".join(f'<{tag} style="{_CELL}">{escape(printable(cell))}</{tag}>' for cell in cells)
+            return f"<tr{style}>{inner}</tr>"
+
+        lines = [line("th", [*self.header, ""])]
+        for index, row in enumerate(self.rows):
+            style = ' class="lookback" style="opacity:.65;font-style:italic;background:rgba(128,128,128,.2)"'
+            if not row.is_lookback:
+                style = ' style="border-top:2px solid"' if index and self.rows[index - 1].is_lookback else ""
+            lines.append(line("td", [*row.cells, "lookback" if row.is_lookback else ""], style))
+        title = f"<p><code>{escape(printable(caption))}</code></p>"
+        return (
+            f'<div>{title}<table style="border-collapse:collapse;font-family:monospace">{"".join(lines)}</table></div>'
+        )
+
+
+def shown_positions(lookback: int, size: int, everything: bool) -> list[int | None]:
+    """The rows of a table: all, or those at the edges and around index 0, with None for each gap."""
+    if everything or size <= 3 * _EDGE_ROWS:
+        return list(range(size))
+    near = {
+        *range(max(lookback - _EDGE_ROWS // 2, 0), min(lookback + _EDGE_ROWS, size)),
+        *range(size - _EDGE_ROWS, size),
+    }
+    positions: list[int | None] = []
+    for position in sorted(near):
+        positions += [position] if position - 1 in near or not position else [None, position]
+    return positions
+
+
+def printable(text: str) -> str:
+    """Text whose control characters cannot move a terminal's cursor."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def cell(value: Any) -> str:
+    text = _short(value)
+    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, (np.ndarray, np.generic)):
+        if value.size > _MOST_ENTRIES:
+            return f"{value.dtype.name}{list(value.shape)}"
+        value = value.tolist()
+    if isinstance(value, (Mapping, list, tuple)):
+        if isinstance(value, Mapping):
+            entries, ends = [f"{key}: {cell(value[key])}" for key in islice(value, _MOST_ENTRIES)], "{}"
+        else:
+            entries, ends = list(map(cell, value[:_MOST_ENTRIES])), "[]" if isinstance(value, list) else "()"
+        return ends[0] + ", ".join(entries + ["..."] * (len(value) > _MOST_ENTRIES)) + ends[1]
+    return (
+        f"{value:.4g}"
+        if isinstance(value, float)
+        else repr(value[:_MOST_CHARACTERS] if isinstance(value, str) else value)
+    )

@@ -1,0 +1,1 @@
+"""Episodes: one buffer per field, for one agent or several."""

@@ -1,0 +1,90 @@
+"""What one env step holds for all agents, as the caller gave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from lookback.arguments import flag, shown
+from lookback.episodes.lifecycle import mapping
+from lookback.errors import EpisodeError
+
+Flags: TypeAlias = tuple[bool, bool]
+
+ALL = "__all__"
+
+
+class EnvStep(NamedTuple):
+    """Dicts by agent. `ends` has the flags of those that are done, `ends_all` those of a true "__all__"."""
+
+    observations: dict[Any, Any]
+    actions: dict[Any, Any]
+    rewards: dict[Any, Any]
+    infos: dict[Any, Any]
+    extras: dict[Any, Any]
+    ends: dict[Any, Flags]
+    ends_all: Flags | None
+    later: tuple[Any, ...] = ()  # Extras that a recorder takes from the info that closes a step.
+    closing: Callable[[Any], dict[Any, Any]] | None = None  # Their values for an agent.
+    goes_on: bool = False  # A recorder knows of living agents that have not observed yet.
+
+    @staticmethod
+    def checked(
+        observations: Any, actions: Any, rewards: Any, infos: Any, terminateds: Any, truncateds: Any, extras: Any
+    ) -> EnvStep:
+        terminateds, truncateds = mapping(terminateds, "terminateds"), mapping(truncateds, "truncateds")
+        ends = {}
+        for agent in terminateds | truncateds:
+            terminated, truncated = terminateds.get(agent, False), truncateds.get(agent, False)
+            if terminated is not False or truncated is not False:
+                flags = flag(terminated, f"terminateds[{agent!r}]"), flag(truncated, f"truncateds[{agent!r}]")
+                if any(flags):
+                    ends[agent] = flags
+        ends_all = ends.pop(ALL, None)
+        if ends_all:
+            ends = {agent: (own[0] or ends_all[0], own[1] or ends_all[1]) for agent, own in ends.items()}
+        return EnvStep(
+            mapping(observations, "observations"),
+            mapping(actions, "actions"),
+            mapping(rewards, "rewards"),
+            mapping(infos, "infos"),
+            mapping(extras, "extra_model_outputs"),
+            ends,
+            ends_all,
+        )
+
+    def agents(self, known: Iterable[Any]) -> Iterable[Any]:
+        """The agents that this step concerns. An info that comes with no observation concerns nobody."""
+        agents = self.observations | self.actions | self.rewards | self.ends
+        agents |= {agent: None for agent, extras in self.extras.items() if extras} if self.extras else {}
+        return agents | dict.fromkeys(known) if self.ends_all else agents
+
+
+def env_steps_of(observations: Any, infos: Any, actions: Any, rewards: Any, extras: Any) -> Iterator[EnvStep]:
+    """The reset and the steps in a constructor's lists."""
+    observations = _column(observations, "observations", None)
+    steps = max(len(observations) - 1, 0)
+    infos = _column(infos, "infos", len(observations))
+    named = {"actions": actions, "rewards": rewards, "extra_model_outputs": extras}
+    actions, rewards, extras = ([None, *_column(given, name, steps)] for name, given in named.items())
+    for t, by_agent in enumerate(observations):
+        yield EnvStep.checked(by_agent, actions[t], rewards[t], infos[t], None, None, extras[t])
+
+
+def final_flags(terminateds: Any, truncateds: Any) -> EnvStep:
+    """A step that only ends agents. A plain True stands for "__all__"."""
+    terminateds, truncateds = (
+        given if isinstance(given, Mapping) else {ALL: True} if given is not None and flag(given, name) else {}
+        for name, given in (("terminateds", terminateds), ("truncateds", truncateds))
+    )
+    return EnvStep.checked(None, None, None, None, terminateds, truncateds, None)
+
+
+def _column(given: Any, name: str, length: int | None) -> Sequence[Any]:
+    if given is not None and not isinstance(given, (list, tuple)):
+        raise TypeError(f"{name}: expected a list with a dict by agent for each env step, found {shown(given)}")
+    if not given:
+        return [None] * (length or 0)
+    if length is not None and len(given) != length:
+        raise EpisodeError(f"{name}: expected {length} entries to go with the observations, found {len(given)}")
+    return given

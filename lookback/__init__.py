@@ -4,3 +4,5 @@ __version__ = "0.1.0"
 from lookback.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.batching import sequences, transitions
+from lookback.returns import add_advantages, gae

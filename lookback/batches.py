@@ -1,0 +1,57 @@
+"""The form of a batch, wherever it comes from: its keys, and how its rows are gathered and padded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lookback.indexing import check_padding
+from lookback.layout import Layout
+from lookback.values import Array, copy_value
+
+Batch: TypeAlias = dict[Any, Any]
+
+STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+RESERVED = frozenset({*STEP_KEYS, "discount", "id", "weight", "mask", "valid", "first", "agent_index"})
+
+
+def check_extra_names(names: Iterable[Any]) -> None:
+    for name in names:
+        if name in RESERVED:
+            raise ValueError(f"an extra field cannot be named {name!r}: batches use {', '.join(sorted(RESERVED))}")
+
+
+def check_reach(layout: Layout, steps: int) -> None:
+    """Refuse a stack or sequence so long that one row could pass the limit on padding."""
+    check_padding(steps - 1, layout.item_bytes)
+
+
+def blanks(is_blank: Array) -> tuple[Array, ...] | None:
+    """Where a mask is true, in the form that `gather` takes."""
+    places = is_blank.nonzero()
+    return places if len(places[0]) else None
+
+
+def gather(layout: Layout, arrays: list[Array], rows: Array, blank: tuple[Array, ...] | None = None) -> Any:
+    """The items in these rows, as a structure of arrays shaped like `rows`, with zeros at `blank`."""
+    if blank is None:
+        leaves = [array.take(rows, 0) for array in arrays]
+    else:
+        leaves = [array.take(rows, 0, mode="clip") for array in arrays]
+        for leaf in leaves:
+            leaf[blank] = 0
+    if layout.has_objects:
+        leaves = [copy_value(leaf) if leaf.dtype.kind == "O" else leaf for leaf in leaves]
+    return layout.build(leaves)
+
+
+def sequence_masks(valid: Array, burn_in: int) -> tuple[Array, Array]:
+    """From the real steps of some sequences: the steps to train on, and the real observations."""
+    mask = valid.copy()
+    mask[:, :burn_in] = False
+    seen = np.zeros((len(valid), valid.shape[1] + 1), bool)
+    seen[:, :-1] = valid
+    seen[:, 1:] |= valid
+    return mask, seen

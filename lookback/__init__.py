@@ -6,3 +6,4 @@ from lookback.episodes.multi import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.batching import sequences, transitions
 from lookback.returns import add_advantages, gae
+from lookback.replay.buffer import ReplayBuffer

@@ -1,0 +1,1 @@
+"""Replay: one ring of linked steps, and several ways to read it."""

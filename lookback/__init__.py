@@ -7,3 +7,5 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.batching import sequences, transitions
 from lookback.returns import add_advantages, gae
 from lookback.replay.buffer import ReplayBuffer
+from lookback.forking.checking import check_fork
+from lookback.forking.copies import fork, register_fork

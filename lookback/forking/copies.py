@@ -1,0 +1,247 @@
+"""Copying an env exactly, or refusing to.
+
+`copy.deepcopy` trusts whatever a class says of itself, shares closures, and detaches array views from their bases: each
+gives a copy that runs, and is wrong. A pickler sees every object on the way, so each of those can be put right here.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import io
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
+
+from lookback.arguments import shown
+from lookback.errors import ForkError
+from lookback.values import Array
+
+T = TypeVar("T")
+
+_FUNCTIONS: dict[type, Callable[[Any], Any]] = {}
+_SHARED = (type, types.ModuleType, types.CodeType, property, enum.Enum, EnvSpec, np.ufunc)
+_LOSSY_PACKAGES = ("ale_py", "Box2D", "pymunk", "pybullet")  # If their objects pickle at all, they leave state behind.
+
+
+def register_fork(cls: type[T], function: Callable[[T], T]) -> None:
+    """Teach `fork` to copy instances of `cls` and its subclasses with `function`, wherever they are within an env."""
+    if not isinstance(cls, type) or not callable(function):
+        raise TypeError(
+            f"expected a class and a function that copies its instances, found {shown(cls)} and {shown(function)}"
+        )
+    _FUNCTIONS[cls] = function
+
+
+def fork(env: T) -> T:
+    """An exact, independent copy of an env with its wrappers and random state, or a `ForkError` that says why not.
+
+    >>> env = gymnasium.make("CartPole-v1")
+    >>> _ = env.reset(seed=0)
+    >>> bool((fork(env).step(1)[0] == env.step(1)[0]).all())
+    True
+    """
+    return _copied(env, fresh=False)
+
+
+def rebuilt(env: T) -> T:
+    """Like `fork`, but what cannot be copied is made anew from its constructor's arguments."""
+    return _copied(env, fresh=True)
+
+
+def _copied(env: T, fresh: bool) -> T:
+    stream = io.BytesIO()
+    copier = _Copier(stream, fresh)
+    try:
+        copier.dump(env)
+        stream.seek(0)
+        return _Builder(stream, copier.made).load()  # type: ignore[no-any-return]
+    except ForkError:
+        raise
+    except Exception as error:
+        name = type(getattr(env, "unwrapped", env)).__name__
+        raise ForkError(
+            f"{name} cannot be copied exactly ({error}); record it with keep_history=True, or call register_fork"
+        ) from error
+
+
+class _Copier(pickle.Pickler):
+    """Objects that are shared, or copied on the spot, go around the stream in `made`."""
+
+    def __init__(self, stream: io.BytesIO, fresh: bool) -> None:
+        super().__init__(stream, 4)
+        self.made: list[Any] = []
+        self._fresh = fresh
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if value is _made:
+            return NotImplemented
+        for cls in kind.__mro__ if _FUNCTIONS else ():
+            if cls in _FUNCTIONS:
+                return self._as(_registered_copy(_FUNCTIONS[cls], value))
+        if isinstance(value, _SHARED):
+            return self._as(value)
+        if kind is np.ndarray and value.dtype.kind != "O":
+            return self._as(self._array(value))
+        if kind in (types.FunctionType, types.CellType, weakref.ref):
+            return self._reference(value)
+        if kind.__module__.startswith("mujoco") and kind.__name__ in ("MjModel", "MjData"):
+            return self._as(self._mujoco(value))
+        if hasattr(kind, "_forked"):  # A recorder.
+            return self._as(value._forked())
+        if hasattr(kind, "__deepcopy__") and kind.__module__.partition(".")[0] not in ("numpy", *_LOSSY_PACKAGES):
+            return self._as(copy.deepcopy(value))
+        if isinstance(value, EzPickle) or _is_env(value) or kind.__name__ == "MujocoRenderer":
+            return self._env(value)
+        if kind.__module__.partition(".")[0] in _LOSSY_PACKAGES and not hasattr(kind, "__members__"):
+            raise TypeError(f"{kind.__module__}.{kind.__name__} has state that a copy cannot reach")
+        return NotImplemented
+
+    def _as(self, result: Any) -> Any:
+        self.made.append(result)
+        return _made, (len(self.made) - 1,)
+
+    def _once(self, value: Any, make: Callable[[Any], Any]) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, make(value)
+        return self._copies[id(value)][1]
+
+    def _array(self, array: Array) -> Array:
+        base = array.base
+        if type(base).__module__.startswith("mujoco"):
+            raise TypeError("it keeps a view of MuJoCo's memory")
+        if isinstance(base, np.ndarray) and base.flags.forc and base.dtype.kind != "O" and array.size:
+            offset = array.ctypes.data - base.ctypes.data
+            return np.ndarray(array.shape, array.dtype, self._array(base).ravel("K").data, offset, array.strides)
+        return self._once(array, lambda a: a.copy("K"))  # type: ignore[no-any-return]
+
+    def _mujoco(self, value: Any) -> Any:
+        if type(value).__name__ == "MjModel":
+            return self._once(value, copy.copy)
+        mujoco, model = sys.modules["mujoco"], self._mujoco(value.model)
+        data = mujoco.MjData(model)
+        mujoco.mj_copyData(data, model, value)
+        return data
+
+    def _reference(self, value: Any) -> Any:
+        """A wrapper's lambda may close over the env, and must then close over the copy."""
+        if isinstance(value, weakref.ref):
+            return self._as(value) if value() is None else (weakref.ref, (value(),))
+        if isinstance(value, types.CellType):
+            try:
+                return types.CellType, (), [value.cell_contents], None, None, _fill_cell
+            except ValueError:
+                return types.CellType, ()
+        if "<" not in value.__qualname__ or not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
+            return self._as(value)
+        defaults = value.__defaults__, value.__kwdefaults__
+        return _function, (_Kept(value), value.__closure__), defaults, None, None, _set_defaults
+
+    def _env(self, env: Any) -> Any:
+        """An env is its attributes, whatever it says to pickle."""
+        if isinstance(env, AsyncVectorEnv):
+            if not self._fresh:
+                raise TypeError("its envs live in other processes")
+            options = {name: getattr(env, name) for name in ("shared_memory", "copy", "autoreset_mode")}
+            return self._as(type(env)(env.env_fns, context=getattr(env, "context", None), **options))
+        if getattr(type(env), "np_random", None) in (gymnasium.Env.np_random, VectorEnv.np_random):
+            _ = (
+                env.np_random
+            )  # It is made on first use. Else an env with no seed and its copy would each make their own.
+        if self._fresh and isinstance(env, EzPickle):
+            extra = {"_np_random": env.np_random, "spec": env.spec} if isinstance(env, gymnasium.Env) else {}
+            return _blank, (type(env),), (cast(Any, env).__getstate__(), extra), None, None, _construct
+        state = dict(vars(env))
+        slots = (name for cls in type(env).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__")
+        state.update({name: getattr(env, name) for name in slots if hasattr(env, name)})
+        if "env_fns" in state:
+            state["env_fns"] = _Kept(state["env_fns"])
+        if type(env).__module__.startswith("gymnasium.envs"):  # These open their windows again when they need them.
+            state.update({name: None for name, value in state.items() if _is_picture(value)})
+            state.update({"_viewers": {}, "viewer": None} if "_viewers" in state else {})
+        return _blank, (type(env),), state, None, None, _set_attributes
+
+
+class _Builder(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, made: list[Any]) -> None:
+        super().__init__(stream)
+        self._made = made
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._made.__getitem__ if (module, name) == (__name__, "_made") else super().find_class(module, name)
+
+
+class _Kept:
+    """Stands for a value that the copy shares."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.value
+
+
+def _made(index: int) -> Any:
+    """Only its name is used: `_Builder` puts a look-up in its place."""
+
+
+def _registered_copy(function: Callable[[Any], Any], value: Any) -> Any:
+    result = function(value)
+    if result is value or result is None:
+        raise ForkError(
+            f"the function registered for {type(value).__name__} must return a new copy, found {shown(result)}"
+        )
+    return result
+
+
+def _is_env(value: Any) -> bool:
+    zoo = sys.modules.get("pettingzoo")
+    return isinstance(value, (gymnasium.Env, VectorEnv, *((zoo.AECEnv, zoo.ParallelEnv) if zoo else ())))
+
+
+def _is_picture(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return type(first).__module__.startswith("pygame") or type(first).__name__ == "Clock"
+
+
+def _blank(cls: type[T]) -> T:
+    return object.__new__(cls)
+
+
+def _set_attributes(value: Any, state: dict[str, Any]) -> None:
+    for name, attribute in state.items():
+        if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+            setattr(value, name, attribute)
+        else:
+            vars(value)[name] = attribute
+
+
+def _construct(env: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    env.__setstate__(state[0])
+    vars(env).update(state[1])
+
+
+def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
+    cell.cell_contents = contents[0]
+
+
+def _function(like: types.FunctionType, cells: tuple[types.CellType, ...] | None) -> types.FunctionType:
+    function = types.FunctionType(like.__code__, like.__globals__, like.__name__, None, cells)
+    function.__qualname__ = like.__qualname__
+    vars(function).update(vars(like))
+    return function
+
+
+def _set_defaults(function: types.FunctionType, defaults: tuple[Any, Any]) -> None:
+    function.__defaults__, function.__kwdefaults__ = defaults

@@ -9,3 +9,4 @@ from lookback.returns import add_advantages, gae
 from lookback.replay.buffer import ReplayBuffer
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
+from lookback.recording.record import record

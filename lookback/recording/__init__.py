@@ -1,0 +1,1 @@
+"""Recorders: wrappers that store what an env is given and what it returns."""

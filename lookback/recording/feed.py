@@ -1,0 +1,32 @@
+"""The way from one recorder into a replay buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lookback.replay.buffer import ReplayBuffer
+from lookback.replay.lanes import Lanes
+from lookback.values import Array
+
+
+class Feed:
+    """It has lanes of its own, so several recorders can share a buffer. `count` is None for steps with no env axis."""
+
+    def __init__(self, replay: ReplayBuffer, count: int | None) -> None:
+        self._replay, self._lanes = replay, Lanes(replay._ring, count, compares=False)
+
+    def check(self, action: Any, extras: Mapping[Any, Any], later: tuple[Any, ...], mask: Array | None = None) -> None:
+        """Refuse now what the buffer would refuse after the env has been stepped."""
+        draft = self._replay._ring.draft()
+        draft.check_names([*extras, *later])
+        rows = None if mask is None or mask.all() else mask.nonzero()[0]
+        for name, value in {"action": action, **extras}.items():
+            if name in draft.tables:
+                draft.take(name, value, self._lanes.count, rows)
+
+    def add(self, *step: Any) -> None:
+        self._lanes.add(self._replay._ring, *step)
+
+    def truncate(self, mask: Array) -> None:
+        self._lanes.truncate(self._replay._ring, mask)

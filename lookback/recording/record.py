@@ -1,0 +1,67 @@
+"""`record`: the right recorder for an env."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, overload
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from lookback.arguments import shown
+from lookback.recording.single import EnvRecorder
+from lookback.recording.vector import VectorRecorder
+from lookback.replay.buffer import ReplayBuffer
+
+
+@overload
+def record(env: gymnasium.Env[Any, Any], **settings: Any) -> EnvRecorder: ...
+@overload
+def record(env: VectorEnv[Any, Any, Any], **settings: Any) -> VectorRecorder: ...
+@overload
+def record(env: Any, **settings: Any) -> Any: ...
+def record(  # type: ignore[misc]
+    env: Any,
+    *,
+    lookback: int = 0,
+    infos: bool = True,
+    info_fields: Iterable[str] = (),
+    into: ReplayBuffer | None = None,
+    autoreset_mode: AutoresetMode | str | None = None,
+    keep_history: bool = False,
+) -> Any:
+    """Wrap a Gymnasium or PettingZoo env so that it records its episodes. Put it outside every other wrapper.
+
+    Args:
+        lookback: The steps of history that a chunk starts with, and that `window` can reach.
+        infos: Whether to store infos.
+        info_fields: Entries of each step's info to store as per-step fields.
+        into: A replay buffer that gets each step at once, in place of `drain`.
+        autoreset_mode: For a vector env that does not say how it resets.
+        keep_history: Keep every seed and action, so that `fork` can replay an env that it cannot copy.
+
+    >>> env = record(gymnasium.make("CartPole-v1"))
+    >>> obs, info = env.reset(seed=0)
+    >>> obs, reward, terminated, truncated, info = env.step(1, value=0.5)
+    >>> env.drain()[0].get_extra_model_outputs("value")
+    array([0.5])
+    """
+    settings = {"lookback": lookback, "infos": infos, "info_fields": info_fields, "into": into}
+    return _recorder_for(env)(env, **settings, autoreset_mode=autoreset_mode, keep_history=keep_history)
+
+
+def _recorder_for(env: Any) -> Any:
+    if isinstance(env, VectorEnv):
+        return VectorRecorder
+    if isinstance(env, gymnasium.Env):
+        return EnvRecorder
+    zoo = sys.modules.get("pettingzoo")
+    if zoo is not None and isinstance(env, (zoo.AECEnv, zoo.ParallelEnv)):
+        from lookback.recording.pettingzoo import AECRecorder, ParallelRecorder
+
+        return AECRecorder if isinstance(env, zoo.AECEnv) else ParallelRecorder
+    hint = f"; pass gymnasium.make({env!r})" if isinstance(env, str) else ""
+    raise TypeError(
+        f"expected a Gymnasium Env or VectorEnv, or a PettingZoo AECEnv or ParallelEnv; found {shown(env)}{hint}"
+    )

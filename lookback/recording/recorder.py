@@ -1,0 +1,55 @@
+"""What every recorder does in the same way: calling the env, and forking."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+from lookback.errors import ForkError
+from lookback.forking.copies import fork
+from lookback.forking.history import History
+from lookback.recording.settings import Settings
+
+R = TypeVar("R", bound="Recorder")
+
+
+class Recorder:
+    env: Any
+    _settings: Settings
+    _history: History | None
+
+    def _start(self, settings: Settings) -> None:
+        self._settings = settings
+        self._history = History(self.env) if settings.keep_history else None
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self._history is None:
+            return getattr(self.env, method)(*args, **kwargs)
+        return self._history.call(self.env, method, args, kwargs)
+
+    def fork(self: R) -> R:
+        """An exact, independent copy of the env and the recording, or a `ForkError`.
+
+        Its running episodes have new ids, and it does not write into this recorder's replay buffer.
+        """
+        return self._forked()
+
+    def _forked(self: R) -> R:
+        """`lookback.fork` calls this for a recorder, wherever it meets one."""
+        try:
+            env = fork(self.env)
+        except ForkError:
+            if self._history is None:
+                raise
+            env = self._history.replayed()
+        settings = copy.copy(self._settings)
+        settings.into = None
+        result = object.__new__(type(self))
+        replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
+        vars(result).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_feed"}, replaced))
+        result._branch_off(was_writing=self._settings.into is not None)
+        return result
+
+    def _branch_off(self, was_writing: bool) -> None:
+        """Give the running episodes new ids. Steps that went into a replay buffer count as handed out."""
+        raise NotImplementedError

@@ -1,0 +1,91 @@
+"""The arguments of `record`, and the checks of `step` and `window` that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from lookback.arguments import flag, integer, repeats, shown
+from lookback.batches import check_extra_names
+from lookback.errors import EpisodeError
+from lookback.replay.buffer import ReplayBuffer
+
+STEP_FIELDS = ("obs", "action", "reward")
+
+
+class Settings:
+    def __init__(
+        self,
+        lookback: int = 0,
+        infos: bool = True,
+        info_fields: Iterable[str] = (),
+        into: ReplayBuffer | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        keep_history: bool = False,
+    ) -> None:
+        if isinstance(info_fields, str) or not isinstance(info_fields, Iterable):
+            raise TypeError(f"info_fields: expected a list of names, such as ['cost'], found {shown(info_fields)}")
+        if into is not None and not isinstance(into, ReplayBuffer):
+            raise TypeError(f"into: expected a ReplayBuffer, found {shown(into)}")
+        self.lookback = integer(lookback, "lookback")
+        self.infos = flag(infos, "infos")
+        self.info_fields = tuple(dict.fromkeys(info_fields))
+        self.into = into
+        self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
+        self.keep_history = flag(keep_history, "keep_history")
+        check_extra_names(self.info_fields)
+
+    def check_extras(self, names: Collection[str]) -> None:
+        check_extra_names(names)
+        for name in self.info_fields:
+            if name in names:
+                raise ValueError(f"{name!r} is in info_fields, so it cannot be passed to step as well")
+
+    def check_window(self, k: int, field: Any, pad: str, extras: Collection[Any]) -> tuple[int, bool]:
+        """The length of the window, and whether it repeats the first value."""
+        k, repeat = integer(k, "k", 1), repeats(pad)
+        if field not in STEP_FIELDS and field not in extras and field not in self.info_fields:
+            known = list(dict.fromkeys([*STEP_FIELDS, *extras, *self.info_fields]))
+            raise ValueError(f"field: expected one of {known} (an extra counts once a step gave it), found {field!r}")
+        needed = k - (field == "obs")
+        if needed > self.lookback:
+            raise ValueError(
+                f"a window of {k} of {field!r} needs record(env, lookback={needed}), found lookback={self.lookback}"
+            )
+        return k, repeat
+
+    def check_drain(self) -> None:
+        if self.into is not None:
+            raise EpisodeError(
+                "this recorder writes into a replay buffer, so it has nothing to drain; see its episodes()"
+            )
+
+    def fields_of(self, info: Any) -> dict[str, Any]:
+        """The entries of one env's info that become fields."""
+        return {name: entry_of(info, name) for name in self.info_fields}
+
+
+def entry_of(info: Any, name: str) -> Any:
+    if not isinstance(info, Mapping) or name not in info:
+        found = list(info) if isinstance(info, Mapping) else shown(info)
+        raise ValueError(f"info_fields: expected {name!r} in the info of every step, found {found}")
+    return info[name]
+
+
+def mode_of(mode: Any) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        known = [known.value for known in AutoresetMode]
+        raise ValueError(f"autoreset_mode: expected an AutoresetMode or one of {known}, found {shown(mode)}") from None
+
+
+def needs_reset(why: str) -> EpisodeError:
+    return EpisodeError(f"expected a call to reset, because {why}")
+
+
+NOT_RESET = "the recorder has not seen one yet"
+ENDED = "the episode has ended"
+INTERRUPTED = "the last call failed, so the next step would not follow from what is recorded"

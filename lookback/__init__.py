@@ -10,3 +10,4 @@ from lookback.replay.buffer import ReplayBuffer
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
 from lookback.recording.record import record
+from lookback.files.checkpoints import load, save, verify

@@ -1,0 +1,1 @@
+"""Checkpoints: values into one `.npz` file and back, with no pickle."""

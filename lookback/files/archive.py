@@ -1,0 +1,148 @@
+"""The container: a ZIP file of `.npy` members and a JSON manifest. docs/files.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from lookback.arguments import integer
+from lookback.dtypes import DType
+from lookback.errors import CorruptFileError
+from lookback.values import Array
+
+FORMAT, VERSION = "lookback", 1
+MANIFEST = "manifest.json"
+PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
+
+_ALIGNMENT = 64
+_BLOCK = 1 << 20
+_BEST_DEFLATE = 1032  # No deflate stream grows by more.
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
+_ZIP64_EXTRA = 20
+
+
+class Member(NamedTuple):
+    """One `.npy` file, whose data is these arrays one after the other."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    parts: Sequence[Array]
+
+
+def write(file: IO[bytes], content: dict[str, Any], members: list[Member], compress: bool) -> None:
+    described = [[member.name, member.dtype.str, member.shape] for member in members]
+    manifest = json.dumps(
+        {"format": FORMAT, "version": VERSION, "members": described, **content}, separators=(",", ":")
+    )
+    with zipfile.ZipFile(file, "w") as archive:
+        with _new_member(archive, file, MANIFEST, compress) as out:
+            out.write(manifest.encode())
+        for member in members:
+            with _new_member(archive, file, f"{member.name}.npy", compress) as out:
+                out.write(_npy_header(member.dtype, member.shape))
+                for block in _blocks(member.parts):
+                    out.write(block)
+
+
+def _new_member(archive: zipfile.ZipFile, file: IO[bytes], name: str, compress: bool) -> IO[bytes]:
+    entry = zipfile.ZipInfo(name)
+    entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+    padding = -(file.tell() + _LOCAL_HEADER.size + len(name) + 4 + _ZIP64_EXTRA) % _ALIGNMENT
+    entry.extra = struct.pack("<HH", 0xD935, padding) + bytes(padding)  # The id that zipalign uses.
+    return archive.open(entry, "w", force_zip64=True)
+
+
+def _npy_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    text += " " * (-(len(text) + 11) % _ALIGNMENT) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
+    """The bytes of these arrays in blocks of about a megabyte, so that no large array is copied whole."""
+    small = bytearray()
+    for part in parts:
+        if part.nbytes < _BLOCK:
+            small += part.tobytes()
+        if len(small) >= _BLOCK or part.nbytes >= _BLOCK:
+            yield small
+            small = bytearray()
+        if part.nbytes >= _BLOCK:
+            flat, step = part.reshape(-1) if part.flags.c_contiguous else part.flat, max(_BLOCK // part.itemsize, 1)
+            yield from (flat[start : start + step].view(np.uint8).data for start in range(0, part.size, step))
+    yield small
+
+
+class Reader:
+    """An open file. No size that it declares is allocated before it is checked against the size of the file."""
+
+    def __init__(self, file: IO[bytes], mmap: bool) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        _check_is_zip(file.read(8))
+        self._archive = zipfile.ZipFile(file)
+        self._check_sizes()
+        if MANIFEST not in self._archive.NameToInfo:
+            is_numpy = any(name.endswith(".npy") for name in self._archive.NameToInfo)
+            kind = "someone else's .npz" if is_numpy else "someone else's ZIP archive"
+            raise CorruptFileError(f"it has no {MANIFEST}, so it is {kind}, or damaged")
+        self.manifest = json.loads(self._archive.read(MANIFEST))
+        if not isinstance(self.manifest, dict) or self.manifest.get("format") != FORMAT:
+            raise CorruptFileError(f"its {MANIFEST} is not lookback's, so it is someone else's archive")
+        if (version := integer(self.manifest["version"], "version", 1)) > VERSION:
+            raise CorruptFileError(
+                f"it has format version {version}, and this release reads up to {VERSION}; upgrade lookback-rl"
+            )
+        self._unread = {name: (dtype, shape) for name, dtype, shape in self.manifest["members"]}
+        self._mapped = np.asarray(np.memmap(file, np.uint8, "c")) if mmap else None  # Writes stay in memory.
+
+    def array(self, name: str, may_map: bool = True) -> Array:
+        """A member, which can be read only once: what a file gives is then no larger than the file."""
+        code, sizes = self._unread.pop(name)
+        if not PLAIN_DTYPE.fullmatch(code):
+            raise CorruptFileError(f"{name}: expected a plain dtype, found {code!r}")
+        dtype, shape = np.dtype(code), tuple(integer(size, "shape") for size in sizes[:64])
+        entry, header = self._archive.getinfo(f"{name}.npy"), _npy_header(dtype, shape)
+        nbytes = dtype.itemsize * math.prod(shape)
+        with self._archive.open(entry) as member:
+            if len(header) + nbytes != entry.file_size or member.read(len(header)) != header:
+                raise CorruptFileError(f"{name}: expected {dtype} of shape {shape}, found something else")
+            if may_map and self._mapped is not None and entry.compress_type == zipfile.ZIP_STORED:
+                start = entry.header_offset + _LOCAL_HEADER.size + len(header)
+                start += sum(_LOCAL_HEADER.unpack_from(self._mapped.data, entry.header_offset))
+                return np.ndarray(shape, dtype, self._mapped[start : start + nbytes].data)
+            data = np.empty(nbytes, np.uint8)
+            for start in range(0, nbytes, _BLOCK):  # zipfile compares the checksum as it reads the last byte.
+                data.data[start : start + _BLOCK] = member.read(_BLOCK)
+        return np.ndarray(shape, dtype, data.data)
+
+    def check_all(self) -> None:
+        for entry in self._archive.infolist():
+            with self._archive.open(entry) as member:
+                while member.read(_BLOCK):
+                    pass
+
+    def _check_sizes(self) -> None:
+        growth = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE}
+        entries = self._archive.infolist()
+        is_possible = all(e.file_size <= e.compress_size * growth.get(e.compress_type, -1) for e in entries)
+        if not is_possible or sum(entry.compress_size for entry in entries) > self._size:
+            raise CorruptFileError(f"it declares more data than its {self._size:,} bytes can hold")
+
+
+def _check_is_zip(start: bytes) -> None:
+    if start.startswith(b"PK"):
+        return
+    if not start:
+        raise CorruptFileError("it is empty")
+    if start[0] == 0x80 or start[:3] in (b"(dp", b"(lp", b"}q\x00", b"]q\x00"):
+        raise CorruptFileError("it is a pickle, which lookback never loads, because that could run code")
+    raise CorruptFileError("it is a NumPy .npy file" if start.startswith(b"\x93NUMPY") else "it is not a lookback file")

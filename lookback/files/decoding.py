@@ -1,0 +1,145 @@
+"""Columns back into values: the reverse of `encoding`, for a file that may say anything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
+from lookback import spaces
+from lookback.arguments import integer
+from lookback.errors import CorruptFileError
+from lookback.files.archive import Reader
+from lookback.files.encoding import MAX_COLUMN_DEPTH
+from lookback.files.kinds import CLASSES, COLLECTIONS
+from lookback.states import restored
+from lookback.values import Array, object_array
+
+
+class _Stream:
+    def __init__(self, reader: Reader, name: str, kind: str) -> None:
+        self._name, self._data, self._at = name, reader.array(name, may_map=False), 0
+        if self._data.ndim != 1 or self._data.dtype.str[1:] != kind:
+            raise CorruptFileError(f"{name}: expected a flat array of {kind}, found {self._data.dtype}")
+
+    def take(self, count: int) -> Array:
+        if not 0 <= count <= len(self._data) - self._at:
+            raise CorruptFileError(f"it declares {count:,} more {self._name}, and holds {len(self._data) - self._at:,}")
+        self._at += count
+        return self._data[self._at - count : self._at]
+
+
+class Decoder:
+    """Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._columns, self._depth = reader, iter(reader.manifest["columns"]), 0
+        self._bytes = _Stream(reader, "bytes", "u1")
+        self._ints = _Stream(reader, "ints", "i8")
+        self._floats = _Stream(reader, "floats", "f8")
+
+    def column(self, count: int) -> list[Any]:
+        groups = next(self._columns, None)
+        if groups is None or self._depth > MAX_COLUMN_DEPTH:
+            raise CorruptFileError("its manifest ends early" if groups is None else "its values nest too deeply")
+        tags = (self._bytes if len(groups) <= 256 else self._ints).take(count)
+        if count and not 0 <= tags.min() <= tags.max() < len(groups):
+            raise CorruptFileError(f"expected tags below {len(groups)}, found {tags.max()}")
+        self._depth += 1
+        parts = []
+        for size, (kind, *details) in zip(np.bincount(tags).tolist(), groups, strict=True):
+            parts.append(_READERS[kind](self, integer(size, "the size of a group", 1), *details))
+        self._depth -= 1
+        if len(parts) == 1:
+            return parts[0]
+        sources = [iter(part) for part in parts]
+        return [next(sources[tag]) for tag in tags.tolist()]
+
+    def _sizes(self, count: int) -> list[int]:
+        sizes = self._ints.take(count)
+        if count and sizes.min() < 0:
+            raise CorruptFileError(f"expected sizes, found {sizes.min()}")
+        return sizes.tolist()  # type: ignore[no-any-return]
+
+    def _shapes(self, count: int, ndim: int) -> list[tuple[int, ...]]:
+        sizes = iter(self._sizes(count * integer(ndim, "ndim")))
+        return list(zip(*[sizes] * ndim, strict=True)) if ndim else [()] * count
+
+    def _text(self, count: int) -> Iterator[bytes]:
+        sizes = self._sizes(count)
+        return _split(self._bytes.take(sum(sizes)).tobytes(), sizes)
+
+    def _collection(self, count: int, cls: type) -> list[Any]:
+        sizes = self._sizes(count)
+        return list(map(cls, _split(self.column(sum(sizes)), sizes)))
+
+    def _rows(self, count: int, width: int) -> list[tuple[Any, ...]]:
+        columns = []
+        for _ in range(integer(width, "width")):
+            columns.append(self.column(count))
+        return list(zip(*columns, strict=True)) if width else [()] * count
+
+    def _records(self, count: int, width: int) -> list[Any]:
+        keys = self.column(integer(width, "width"))
+        return [dict(zip(keys, row)) for row in self._rows(count, width)]  # noqa: B905
+
+    def _pairs(self, count: int) -> list[Any]:
+        sizes = self._sizes(count)
+        pairs = list(zip(self.column(sum(sizes)), self.column(sum(sizes)), strict=True))
+        return list(map(dict, _split(pairs, sizes)))
+
+    def _objects(self, count: int, ndim: int) -> list[Any]:
+        shapes = self._shapes(count, ndim)
+        return _shaped(object_array(self.column(sum(map(math.prod, shapes)))), shapes)
+
+    def _arrays(self, count: int, member: str, ndim: int) -> list[Any]:
+        return _shaped(self._reader.array(member).reshape(-1), self._shapes(count, ndim))
+
+    def _scalars(self, count: int, member: str) -> list[Any]:
+        return list(self._reader.array(member, may_map=False).reshape(count))
+
+    def _spaces(self, count: int, distinct: int) -> list[Any]:
+        numbers = self._sizes(count)
+        found = [spaces.from_plain(described) for described in self.column(integer(distinct, "distinct"))]
+        return [found[number] for number in numbers]
+
+    def _states(self, count: int, cls: Any) -> list[Any]:
+        return [restored(cls, state, False) for state in self.column(count)]
+
+
+def _split(values: Any, sizes: list[int]) -> Iterator[Any]:
+    return (values[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0)))
+
+
+def _shaped(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
+    sizes = list(map(math.prod, shapes))
+    if sum(sizes) != len(flat):
+        raise CorruptFileError(f"expected arrays of {len(flat):,} values in all, found shapes for {sum(sizes):,}")
+    return [part.reshape(shape) for part, shape in zip(_split(flat, sizes), shapes, strict=True)]
+
+
+_READERS: dict[str, Callable[..., list[Any]]] = {
+    "none": lambda decoder, count: [None] * count,
+    "bool": lambda decoder, count: decoder._bytes.take(count).astype(bool).tolist(),
+    "int": lambda decoder, count: decoder._ints.take(count).tolist(),
+    "big_int": lambda decoder, count: [int(text, 16) for text in decoder._text(count)],
+    "float": lambda decoder, count: decoder._floats.take(count).tolist(),
+    "complex": lambda decoder, count: [complex(*pair) for pair in decoder._floats.take(2 * count).reshape(-1, 2)],
+    "str": lambda decoder, count: [text.decode("utf-8", "surrogatepass") for text in decoder._text(count)],
+    "bytes": lambda decoder, count: list(decoder._text(count)),
+    "record": Decoder._records,
+    "dict": Decoder._pairs,
+    "row": Decoder._rows,
+    "graph": lambda decoder, count, width: [GraphInstance(*row) for row in decoder._rows(count, width)],
+    "array": Decoder._arrays,
+    "objects": Decoder._objects,
+    "scalar": Decoder._scalars,
+    "space": Decoder._spaces,
+    **{kind: partial(Decoder._collection, cls=cls) for kind, cls in COLLECTIONS.items()},
+    **{kind: partial(Decoder._states, cls=cls) for kind, cls in CLASSES.items()},
+}

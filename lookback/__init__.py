@@ -1,13 +1,60 @@
-"""Episodes, recording, replay and checkpoints for reinforcement learning."""
+"""Episodes, recording, replay and checkpoints for reinforcement learning.
 
-__version__ = "0.1.0"
+The public names are those in `__all__` here, in `lookback.errors` and in the modules of `lookback.interop`. Every other
+module is internal.
+"""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from lookback import errors as errors
+from lookback.batching import sequences, transitions
 from lookback.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.batching import sequences, transitions
-from lookback.returns import add_advantages, gae
-from lookback.replay.buffer import ReplayBuffer
+from lookback.files.checkpoints import load, save, verify
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
+from lookback.plotting import plot
 from lookback.recording.record import record
-from lookback.files.checkpoints import load, save, verify
+from lookback.recording.single import EnvRecorder
+from lookback.recording.vector import VectorRecorder
+from lookback.replay.buffer import ReplayBuffer
+from lookback.returns import add_advantages, gae
+
+if _TYPE_CHECKING:
+    from lookback.recording.pettingzoo import AECRecorder as AECRecorder
+    from lookback.recording.pettingzoo import ParallelRecorder as ParallelRecorder
+
+__version__ = "0.1.0"
+
+# AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
+__all__ = [
+    "EnvRecorder",
+    "InfiniteLookbackBuffer",
+    "MultiAgentEpisode",
+    "ReplayBuffer",
+    "SingleAgentEpisode",
+    "VectorRecorder",
+    "__version__",
+    "add_advantages",
+    "check_fork",
+    "fork",
+    "gae",
+    "load",
+    "plot",
+    "record",
+    "register_fork",
+    "save",
+    "sequences",
+    "transitions",
+    "verify",
+]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("AECRecorder", "ParallelRecorder"):
+            raise AttributeError(f"module 'lookback' has no attribute {name!r}")
+        from lookback.recording import pettingzoo
+
+        return getattr(pettingzoo, name)

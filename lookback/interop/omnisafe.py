@@ -1,0 +1,139 @@
+"""A replay buffer with the interface that code written for OmniSafe expects."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from lookback.arguments import integer, number, optional_module, shown
+from lookback.layout import Layout, layout_of_space, split_item
+from lookback.replay.tables import Table, new_table
+from lookback.spaces import Space, check_space, space_at
+from lookback.structure import flatten
+
+__all__ = ["VectorOffPolicyBuffer"]
+
+
+class VectorOffPolicyBuffer:
+    """The newest `size` steps of each of `num_envs` envs, as torch tensors on `device`.
+
+    `data[key]` has shape `(size, num_envs, ...)`. The stored reward is `reward - penalty_coefficient * cost`. Draws
+    follow `torch.manual_seed` as of construction, and leave torch's own generator alone.
+    """
+
+    def __init__(
+        self,
+        obs_space: Space,
+        act_space: Space,
+        size: int,
+        batch_size: int,
+        num_envs: int,
+        penalty_coefficient: float = 0.0,
+        device: Any = "cpu",
+    ) -> None:
+        self._torch = optional_module("torch")
+        self._max_size, self._batch_size = integer(size, "size", 1), integer(batch_size, "batch_size", 1)
+        self._num_envs, self._device = integer(num_envs, "num_envs", 1), self._torch.device(device)
+        self._penalty = number(penalty_coefficient, "penalty_coefficient", -math.inf, math.inf)
+        self._generator = np.random.default_rng(self._torch.initial_seed())
+        self._count = 0
+        self._checks: dict[str, Table] = {}  # Tables of no rows: they check what is stored, as in ReplayBuffer.
+        self.data: dict[str, Any] = {}
+        self._add("obs", _layout(obs_space, "obs_space"))
+        self._add("act", _layout(act_space, "act_space"))
+        for name in ("reward", "cost", "done"):
+            self.add_field(name, (), np.float32)
+        self._add("next_obs", self._checks["obs"].layout)
+
+    @property
+    def size(self) -> int:
+        """The steps stored per env."""
+        return min(self._count, self._max_size)
+
+    @property
+    def max_size(self) -> int:
+        """The most steps stored per env."""
+        return self._max_size
+
+    @property
+    def batch_size(self) -> int:
+        """The rows per env that `sample_batch` gives by default."""
+        return self._batch_size
+
+    @property
+    def num_envs(self) -> int:
+        """The number of envs."""
+        return self._num_envs
+
+    @property
+    def device(self) -> Any:
+        """Where the tensors are."""
+        return self._device
+
+    def add_field(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
+        """Add a key, with a torch or NumPy dtype. Steps already stored read as zeros."""
+        if name in self.data:
+            raise ValueError(f"the field {name!r} exists already")
+        torch = self._torch
+        blank = torch.zeros(tuple(shape), dtype=dtype) if isinstance(dtype, torch.dtype) else np.zeros(shape, dtype)
+        self._add(name, split_item(blank, None, name)[0], dtype if isinstance(dtype, torch.dtype) else None)
+
+    def store(self, **data: Any) -> None:
+        """Store one step of every env. Each key is given, with a leading env axis."""
+        if data.keys() != self._checks.keys():
+            odd = next(key for key in (*self._checks, *data) if (key in data) != (key in self._checks))
+            raise ValueError(
+                f"the key {odd!r} is {'unknown' if odd in data else 'missing'}: expected {list(self._checks)}"
+            )
+        step = {name: table.split(data[name], self._num_envs) for name, table in self._checks.items()}
+        if self._penalty:
+            step["reward"] = [step["reward"][0].astype(float) - self._penalty * step["cost"][0].astype(float)]
+        for name, table in self._checks.items():
+            table.holding(step[name])
+        for name, table in self._checks.items():
+            for tensor, leaf, like in zip(self._tensors(name), step[name], table.layout.leaves, strict=True):
+                tensor[self._count % self._max_size] = self._torch.from_numpy(leaf.astype(like.dtype))
+        self._count += 1
+
+    def sample_batch(self, batch_size: int | None = None) -> dict[str, Any]:
+        """`batch_size` random steps of every env. Row i is of env i mod `num_envs`."""
+        count = self._batch_size if batch_size is None else integer(batch_size, "batch_size", 1)
+        if not self._count:
+            raise ValueError("the buffer is empty; store steps first")
+        steps = self._generator.integers(self.size, size=(count, self._num_envs))
+        rows = self._torch.from_numpy((steps * self._num_envs + np.arange(self._num_envs)).ravel()).to(self._device)
+        return {
+            name: table.layout.build([tensor.flatten(0, 1)[rows] for tensor in self._tensors(name)])
+            for name, table in self._checks.items()
+        }
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _add(self, name: str, layout: Layout, dtype: Any = None) -> None:
+        if layout.has_objects:
+            raise ValueError(f"{name}: expected numbers of a fixed shape, found {layout}")
+        table = new_table(name, layout, 0, True)
+        blanks = [self._torch.from_numpy(array) for array in table.arrays]
+        shape = (self._max_size, self._num_envs)
+        self.data[name] = layout.build(
+            [b.new_zeros(shape + b.shape[1:], dtype=dtype, device=self._device) for b in blanks]
+        )
+        self._checks[name] = table
+
+    def _tensors(self, name: str) -> list[Any]:
+        return flatten(self._checks[name].layout.structure, self.data[name], name)
+
+
+def _layout(space: Space, name: str) -> Layout:
+    """Box leaves are float32, as in OmniSafe."""
+    if check_space(space, name) is None:
+        raise TypeError(f"{name}: expected a Gymnasium space, found {shown(space)}")
+    layout = layout_of_space(space)
+    is_box = [isinstance(space_at(space, path), Box) for path in layout.paths]
+    return layout.with_dtypes(
+        [np.dtype("f4") if box else leaf.dtype for box, leaf in zip(is_box, layout.leaves, strict=True)]
+    )

@@ -1,0 +1,229 @@
+"""A replay buffer over Ray actors, for more data than one machine's memory holds."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import zlib
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import integer, number, optional_module
+from lookback.batches import Batch
+from lookback.episodes.selection import episode_list
+from lookback.files.checkpoints import PathLike, load, save
+from lookback.interop._shard import Shard
+from lookback.replay.buffer import REDRAWS, checked_ids, nothing_to_draw
+from lookback.replay.priorities import checked_masses, weights
+from lookback.replay.reads import Read, Sequences, Transitions
+from lookback.spaces import Space, check_space
+from lookback.values import Array
+
+__all__ = ["ShardedReplay"]
+
+_INDEX = "index.npz"
+
+
+class _Load:
+    """`ShardedReplay.load(folder)` starts new shards; `replay.load(folder)` refills those of `replay`."""
+
+    def __get__(self, instance: ShardedReplay | None, owner: type[ShardedReplay]) -> Any:
+        function = partial(owner._load, instance)
+        function.__doc__ = self.__doc__
+        return function
+
+
+class ShardedReplay:
+    """A `ReplayBuffer` split over `shards` Ray actors, with the draws and weights of one big buffer.
+
+    Ray must be running. Any worker can hold this object, and the shards live as long as the process that made it does.
+    An episode's chunks go to one shard, and each shard keeps its newest `capacity / shards` steps.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        shards: int,
+        alpha: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        shards, self._alpha = integer(shards, "shards", 1), number(alpha, "alpha", most=math.inf)
+        self._capacity = capacity = integer(capacity, "capacity", shards)
+        spaces = check_space(observation_space, "observation_space"), check_space(action_space, "action_space")
+        self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
+        actor = _ray().remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
+        self._shards = [
+            actor.remote((capacity + index) // shards, *spaces, alpha=self._alpha, seed=seed)
+            for index, seed in enumerate(self._generator.integers(1 << 62, size=shards).tolist())
+        ]
+        len(self)  # Waits until they have started.
+
+    def add(self, episodes: Any) -> None:
+        """Store the steps of one episode or of many. If any shard refuses its part, none stores anything."""
+        parts: list[list[Any]] = [[] for _ in self._shards]
+        for episode in episode_list(episodes):
+            parts[zlib.crc32(str(episode.id_).encode()) % len(parts)].append(episode)
+        shared = [_ray().put(part) if part else part for part in parts]
+        fields = [found for found in self._call("check_add", [(part,) for part in shared]) if found is not None]
+        for other in fields[1:]:
+            if other != fields[0]:
+                raise ValueError(f"expected the same fields and shapes in all steps, found {fields[0]} and {other}")
+        self._call("add", [(reference,) if part else None for reference, part in zip(shared, parts, strict=True)])
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        summed: Iterable[str] = (),
+        stack: int = 1,
+        pad: str = "zeros",
+        beta: float = 0.4,
+    ) -> Batch:
+        """As `ReplayBuffer.sample`. Ids are unique, but not in the order of adding."""
+        return self._sample(Transitions(n_step, gamma, summed, stack, pad), batch_size, beta)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        full: bool = False,
+        stack: int = 1,
+        pad: str = "zeros",
+        beta: float = 0.4,
+    ) -> Batch:
+        """As `ReplayBuffer.sample_sequences`."""
+        return self._sample(Sequences(length, burn_in, full, stack, pad), batch_size, beta)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """As `ReplayBuffer.update_priorities`."""
+        local, owners = np.divmod(checked_ids(ids), len(self._shards))
+        masses = checked_masses(priorities, len(local), self._alpha)
+        parts = [(local[owners == index], masses[owners == index]) for index in range(len(self._shards))]
+        highest = max(self._call("check_update", parts))
+        self._call("update", [(*part, highest) for part in parts])
+
+    def save(self, folder: PathLike) -> None:
+        """Write a file per shard to a folder that all of them can reach. An earlier save stays whole until the end."""
+        folder, tag = os.path.abspath(folder), os.urandom(4).hex()
+        os.makedirs(folder, exist_ok=True)
+        names, earlier = [f"shard-{index}-{tag}.npz" for index in range(len(self._shards))], []
+        with contextlib.suppress(OSError, ValueError):
+            earlier = _read_index(folder)["files"]
+        stale = names
+        try:
+            self._call("save", [(os.path.join(folder, name),) for name in names])
+            settings = {
+                "capacity": self._capacity,
+                "alpha": self._alpha,
+                "generator": self._generator.bit_generator.state,
+            }
+            save(os.path.join(folder, _INDEX), {"files": names, **settings})
+            stale = earlier
+        finally:
+            for name in stale:
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(folder, name))
+
+    load = _Load()
+
+    def __len__(self) -> int:
+        return sum(self._call("size", [()] * len(self._shards)))
+
+    @classmethod
+    def _load(cls, replay: ShardedReplay | None, folder: PathLike) -> ShardedReplay:
+        index = _read_index(os.path.abspath(folder))
+        count = len(index["files"])
+        if replay is None:
+            replay = cls(count, shards=count)
+        if len(replay._shards) != count:
+            raise ValueError(f"expected a save of {len(replay._shards)} shards in {folder}, found one of {count}")
+        is_whole = False
+        try:
+            replay._call("check_load", [(os.path.join(os.path.abspath(folder), name),) for name in index["files"]])
+            is_whole = True
+        finally:
+            replay._call("finish_load", [(is_whole,)] * count)
+        replay._capacity, replay._alpha = index["capacity"], index["alpha"]
+        replay._generator.bit_generator.state = index["generator"]
+        return replay
+
+    def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
+        """Draws over all steps, and again for those that cannot be read: what is left is fair among those that can."""
+        missing, beta = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf)
+        batches, masses, count, attempt = [], [], len(self._shards), 0
+        while missing:
+            is_exact, attempt = attempt >= REDRAWS // 2, attempt + 1
+            if is_exact or attempt == 1:
+                totals = np.array(self._call("mass", [(read, is_exact)] * count), float)
+            if not totals.any():
+                raise (
+                    nothing_to_draw(len(self), read)
+                    if is_exact
+                    else ValueError("the replay buffer is empty; add steps first")
+                )
+            shares = self._generator.multinomial(missing, totals / totals.sum()).tolist()
+            for index, drawn in enumerate(self._call("draw", [(read, n, is_exact) if n else None for n in shares])):
+                if drawn is not None and len(drawn[1]):
+                    batches.append(drawn[0] | {"id": drawn[0]["id"] * count + index})
+                    masses.append(drawn[1])
+                    missing -= len(drawn[1])
+        order = self._generator.permutation(batch_size)
+        return _merged(batches, order) | {"weight": weights(np.concatenate(masses)[order], beta)}  # type: ignore[no-any-return]
+
+    def _call(self, method: str, arguments: Any) -> list[Any]:
+        """Call each shard whose arguments are not None, all at once."""
+        ray, results, failure = _ray(), [], None
+        calls = [
+            None if args is None else getattr(s, method).remote(*args)
+            for s, args in zip(self._shards, arguments, strict=True)
+        ]
+        for index, call in enumerate(calls):
+            try:
+                results.append(None if call is None else ray.get(call))
+            except ray.exceptions.RayTaskError as error:
+                failure = failure or error.cause
+            except ray.exceptions.RayActorError as error:
+                raise RuntimeError(
+                    f"shard {index} of {len(calls)} has died, with its steps; go on from ShardedReplay.load(folder)"
+                ) from error
+        if failure is not None:
+            raise failure
+        return results
+
+
+def _ray() -> Any:
+    ray = optional_module("ray")
+    if not ray.is_initialized():
+        raise RuntimeError("ShardedReplay needs a running Ray, and never starts it; call ray.init first")
+    return ray
+
+
+def _read_index(folder: str) -> dict[str, Any]:
+    index = load(os.path.join(folder, _INDEX))
+    names = index.get("files") if isinstance(index, dict) else None
+    if not names or not all(
+        isinstance(name, str) and name.startswith("shard-") and os.sep not in name for name in names
+    ):
+        raise ValueError(f"expected a save of a ShardedReplay in {folder}, found another {_INDEX}")
+    return index  # type: ignore[no-any-return]
+
+
+def _merged(parts: list[Any], order: Array) -> Any:
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: _merged([part[key] for part in parts], order) for key in first}
+    if isinstance(first, tuple):
+        entries = [_merged(list(column), order) for column in zip(*parts, strict=True)]
+        return type(first)(*entries) if hasattr(first, "_fields") else tuple(entries)
+    return np.concatenate(parts)[order]

@@ -1,0 +1,109 @@
+"""Tests that need a running Ray. test_ray.py runs them in a process of their own."""
+
+import os
+import runpy
+import zlib
+
+import numpy as np
+import pytest
+import ray
+
+from lookback import ReplayBuffer, SingleAgentEpisode
+from lookback.errors import CorruptFileError, EpisodeError
+from lookback.interop.ray import ShardedReplay
+from tests import local_ray
+from tests.plain import plain, rows
+from tests.replay.test_buffer import assert_drawn_as
+
+IDS = [[id_ for id_ in map(str, range(99)) if zlib.crc32(id_.encode()) % 2 == shard] for shard in range(2)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running_ray():
+    local_ray.start()
+    yield
+    ray.shutdown()
+
+
+def numbered(id_, first, steps, **options):
+    numbers = np.arange(first, first + steps + 1)
+    return SingleAgentEpisode(
+        id_, observations={"n": numbers}, actions=numbers[:-1], rewards=numbers[:-1], len_lookback_buffer=0, **options
+    )
+
+
+def unequally_filled(**options):
+    """Steps 0 to 5 lie in one shard and 6 to 35 in the other. Each episode comes in two chunks."""
+    sharded, single = ShardedReplay(100, shards=2, seed=0, **options), ReplayBuffer(100)
+    episodes = [numbered(IDS[0][0], 0, 6, terminated=True)] + [numbered(IDS[1][i], 6 + 3 * i, 3) for i in range(10)]
+    for replay in (sharded, single):
+        replay.add([episode[:2] for episode in episodes]), replay.add([episode[2:] for episode in episodes])
+    return sharded, single
+
+
+def test_uniform_draws_windows_and_stacks_are_those_of_one_buffer():
+    sharded, single = unequally_filled()
+    assert len(sharded) == 36
+    assert_drawn_as(sharded.sample(30_000)["action"], dict.fromkeys(range(36), 1))
+    assert_drawn_as(
+        sharded.sample_sequences(10_000, 3, full=True)["action"][:, 0], dict.fromkeys([0, 1, 2, 3, *range(6, 36, 3)], 1)
+    )
+    assert set(sharded.sample_sequences(50, 6, full=True)["action"][:, 0]) == {0}
+    options = {"n_step": 3, "stack": 3, "gamma": 0.5}
+    expected = {row["action"]: row for row in rows(single.get(single.ids(), **options))}
+    for row in rows(sharded.sample(300, **options)):
+        assert row == expected[row["action"]] | {"id": row["id"], "weight": 1}
+
+
+def test_priorities_weights_and_checkpoints(tmp_path):
+    sharded, _ = unequally_filled(alpha=0.5)
+    batch = sharded.sample(2000)
+    sharded.update_priorities(batch["id"], (1 + batch["action"]) ** 2)
+    sharded.add(numbered(IDS[0][1], 36, 1))  # It gets the highest priority, which the other shard saw.
+    batch = sharded.sample(50_000, beta=1)
+    assert_drawn_as(batch["action"], {step: min(step + 1, 36) for step in range(37)})
+    assert batch["weight"] == pytest.approx(1 / np.minimum(batch["action"] + 1, 36))
+    sharded.save(tmp_path), sharded.save(tmp_path)
+    expected = plain(sharded.sample(20))
+    assert len(os.listdir(tmp_path)) == 3
+    assert plain(ShardedReplay.load(tmp_path).sample(20)) == plain(sharded.load(tmp_path).sample(20)) == expected
+    sharded.add(numbered(IDS[0][2], 40, 1))
+    next(tmp_path.glob("shard-1*")).write_bytes(b"PK")
+    with pytest.raises(CorruptFileError):
+        sharded.load(tmp_path)
+    assert len(sharded) == 38
+
+
+def test_bad_input_changes_no_shard_and_a_dead_shard_is_an_error():
+    sharded = ShardedReplay(100, shards=2)
+    with pytest.raises(ValueError, match="empty"):
+        sharded.sample(1)
+    sharded.add(numbered(IDS[0][0], 0, 2))
+    with pytest.raises(EpisodeError, match="overlap"):
+        sharded.add([numbered(IDS[1][0], 0, 2), numbered(IDS[0][0], 0, 2)])
+    with pytest.raises(ValueError, match="same fields"):
+        sharded.add(numbered(IDS[1][0], 0, 1, extra_model_outputs={"v": [1]}))
+    with pytest.raises(ValueError, match="can be drawn"):
+        sharded.sample_sequences(1, 5, full=True)
+    assert len(sharded) == 2
+    ray.kill(sharded._shards[1])
+    with pytest.raises(RuntimeError, match="shard 1 of 2 has died"):
+        for _ in range(100):
+            sharded.sample(1)
+
+
+def test_episodes_cross_the_object_store_without_a_copy():
+    episode = SingleAgentEpisode(
+        observations=np.ones((101, 10_000)), actions=[0] * 100, rewards=[0] * 100, len_lookback_buffer=0
+    )
+    reference = ray.put(episode)
+    first, second = ray.get(reference), ray.get(reference)
+    assert np.shares_memory(first.observations.data, second.observations.data)
+    first.set_observations(new_data=np.zeros(10_000), at_indices=0)
+    assert second == episode != first
+
+
+def test_the_distributed_example():
+    example = runpy.run_path(str(local_ray.ROOT / "docs/examples/distributed.py"))
+    replay, losses = example["train"](rounds=3)
+    assert len(replay) > 1000 and np.isfinite(losses).all() and len(losses) > 1

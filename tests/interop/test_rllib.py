@@ -1,0 +1,94 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lookback.interop.rllib import from_rllib, to_rllib
+from tests.plain import plain, steps_of
+from tests.strategies import multi_played, multi_trace, played, traces
+
+ray = pytest.importorskip("ray")
+PPOConfig = pytest.importorskip("ray.rllib.algorithms.ppo").PPOConfig
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@given(traces(), st.integers(0, 4), st.booleans())
+def test_buffers_and_single_agent_episodes_go_there_and_back(trace, start, finalized):
+    episode = played(trace).slice(slice(start, None), len_lookback_buffer=2)
+    episode = episode.finalize() if finalized else episode
+    theirs = to_rllib(episode)
+    theirs.validate() if not finalized else None
+    assert (len(theirs), theirs.is_numpy, plain(theirs.get_actions())) == (
+        len(episode),
+        finalized,
+        plain(episode.get_actions()),
+    )
+    assert from_rllib(theirs) == episode
+    assert from_rllib(to_rllib(episode.observations)) == episode.observations
+
+
+@given(st.integers(0, 10**6), st.integers(0, 6), st.integers(0, 2), st.booleans())
+def test_multi_agent_episodes_go_there_and_back(seed, start, lookback, finalized):
+    episode = multi_played(multi_trace(seed)).slice(slice(start, start + 3), len_lookback_buffer=lookback)
+    episode = episode.finalize() if finalized else episode
+    theirs = to_rllib(episode)
+    assert theirs.get_return(include_hanging_rewards=True) == episode.get_return(include_hanging_rewards=True)
+    found = from_rllib(theirs)
+    assert found.agent_episodes == episode.agent_episodes
+    assert found.get_return(True) == episode.get_return(True)
+    # RLlib has no place for an agent that was done before it ever observed.
+    assert found == episode or any(track.ended is not None and not track.seen for track in episode._tracks.values())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_either_side_goes_on_from_the_others_open_steps(seed):
+    trace = multi_trace(seed, tame=True)
+    half, expected = len(trace[1]) // 2, multi_played(trace)
+    theirs = to_rllib(multi_played(trace, steps=half))
+    ours = from_rllib(multi_played(trace, type(theirs), half))
+    for step in trace[1][half:]:
+        ours.add_env_step(**step), theirs.add_env_step(**step)
+    for agent, own in expected.agent_episodes.items():
+        for found in (ours, from_rllib(theirs)) if len(own) else ():
+            assert all(
+                steps_of(found.agent_episodes[agent])[key] == steps_of(own)[key]
+                for key in ("obs", "action", "reward", "v")
+            )
+
+
+@pytest.mark.parametrize("is_multi", [False, True])
+def test_episodes_from_an_env_runner_give_ppo_the_same_loss(is_multi):
+    from ray.rllib.env.multi_agent_env import make_multi_agent
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).debugging(seed=0)
+    if is_multi:
+        config = config.environment(make_multi_agent("CartPole-v1"), env_config={"num_agents": 2})
+        config = config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *args, **kwargs: "p")
+    runner = (MultiAgentEnvRunner if is_multi else SingleAgentEnvRunner)(config=config)
+    theirs = runner.sample(num_timesteps=70) + runner.sample(num_timesteps=70)[1:]
+    theirs += [] if is_multi else runner.sample(num_timesteps=30)[:1]
+    ours = from_rllib(theirs)
+    assert from_rllib(to_rllib(ours)) == ours
+    for mine, other in zip(ours, theirs, strict=True):
+        for name in ("get_observations", "get_actions", "get_rewards", "get_return", "__len__"):
+            assert plain(getattr(mine, name)()) == plain(getattr(other, name)())
+
+    def loss(episodes):
+        torch.manual_seed(0)
+        learner = config.build_learner(spaces=runner.get_spaces())
+        learner.module.set_state(
+            runner.get_state()["rl_module"] if is_multi else {"default_policy": runner.module.get_state()}
+        )
+        results = learner.update(episodes=episodes, timesteps={"num_env_steps_sampled_lifetime": 0})
+        return float(results["p" if is_multi else "default_policy"]["total_loss"].peek())
+
+    assert loss(to_rllib(ours)) == loss(theirs) != 0
+    assert not ray.is_initialized()
+
+
+def test_other_types_are_refused():
+    for convert in (to_rllib, from_rllib):
+        with pytest.raises(TypeError, match="found int 1"):
+            convert(1)

@@ -1,0 +1,50 @@
+"""The `lookback` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import lookback
+from lookback.cli import record, show
+from lookback.tables import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    parser = _Parser(prog="lookback", description="Record, check and look at reinforcement learning data.")
+    parser.add_argument("--version", action="version", version=f"lookback {lookback.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{record,show,verify}")
+    record.add_arguments(commands.add_parser("record", help="play a random policy, and list its episodes"))
+    show.add_arguments(commands.add_parser("show", help="look at a saved file or a local Minari dataset"))
+    verify = commands.add_parser("verify", help="check that a saved file is whole")
+    verify.add_argument("file", metavar="FILE")
+    verify.set_defaults(run=_verify)
+    options = parser.parse_args(argv)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `lookback show ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (OSError, ImportError, LookupError, TypeError, ValueError) as error:
+        message = str(error.args[0]) if isinstance(error, KeyError) else str(error)
+        print(f"lookback {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _verify(options: argparse.Namespace) -> int:
+    lookback.verify(options.file)
+    print(f"{printable(options.file)}: ok")
+    return 0

@@ -1,0 +1,210 @@
+"""`lookback show`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import lookback
+from lookback.buffer import InfiniteLookbackBuffer
+from lookback.episodes.multi import MultiAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.replay.buffer import ReplayBuffer
+from lookback.tables import Row, Table, cell, printable, shown_positions
+
+Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
+
+_FIELDS = {
+    "obs": "observations",
+    "observation": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "info": "infos",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a saved file, or the id of a local Minari dataset")
+    parser.add_argument("--episode", type=int, metavar="N", help="show this episode's steps; -1 is the last")
+    parser.add_argument("--field", metavar="NAME", help="read one field: obs, action, reward, info or an extra")
+    parser.add_argument("--index", type=_indices, help="which items of it: 3, 0,2,5 or a slice, as in --index=-4:")
+    parser.add_argument("--fill", type=_number, metavar="X", help="pad with this where there is no item")
+    parser.add_argument("--one-hot", action="store_true", help="one-hot the discrete leaves")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument("--plot", metavar="PNG", help="draw the episodes, or the chosen one, to this file")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    value = _open(options.file)
+    found = list(_contents(value, ""))
+    entries = [entry for _, part in found for entry in _entries(part)]
+    reads = options.field is not None or options.index is not None or options.fill is not None or options.one_hot
+    chosen = _choose(entries, options.episode) if reads or options.episode is not None else None
+    if options.plot is not None:
+        episodes = [entry for entry in entries if not isinstance(entry, InfiniteLookbackBuffer)]
+        lookback.plot(episodes if chosen is None else chosen).savefig(options.plot, dpi=110)
+    if chosen is None:
+        _print_summary(options, found, entries)
+    elif reads:
+        result = _read(chosen, options)
+        print(_json(result) if options.json else "\n".join(map(printable, _lines(result))))
+    elif options.json:
+        print(_json(_facts(chosen) | _fields(chosen)))
+    else:
+        print(printable(repr(chosen)), chosen._table(True).text(), sep="\n")
+    return 0
+
+
+def _open(name: str) -> Any:
+    if os.path.exists(name) or not re.fullmatch(r"\w[\w/-]*-v\d+", name):
+        return lookback.load(name)
+    from lookback.interop.minari import from_minari
+
+    return from_minari(name)
+
+
+def _contents(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    """Each part of a file's value, with its place."""
+    if isinstance(value, dict) and (not place or _holds_data(value)):
+        for key, entry in value.items():
+            yield from _contents(entry, f"{place}[{key!r}]")
+    elif isinstance(value, (list, tuple)) and _holds_data(value):
+        for index, entry in enumerate(value):
+            yield from _contents(entry, f"{place}[{index}]")
+    else:
+        yield place, value
+
+
+def _holds_data(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return any(map(_holds_data, value.values() if isinstance(value, dict) else value))
+    return _is_entry(value) or isinstance(value, ReplayBuffer)
+
+
+def _is_entry(value: Any) -> bool:
+    return isinstance(value, (SingleAgentEpisode, MultiAgentEpisode, InfiniteLookbackBuffer))
+
+
+def _entries(value: Any) -> list[Any]:
+    return value.episodes() if isinstance(value, ReplayBuffer) else [value] if _is_entry(value) else []
+
+
+def _choose(entries: list[Entry], number: int | None) -> Entry:
+    if not entries:
+        raise ValueError("expected episodes or buffers in the file, found none")
+    if number is None and len(entries) > 1:
+        raise ValueError(f"there are {len(entries)} episodes; choose one with --episode")
+    if not -len(entries) <= (number or 0) < len(entries):
+        raise IndexError(f"--episode: expected 0 to {len(entries) - 1}, found {number}")
+    return entries[number or 0]
+
+
+def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], entries: list[Entry]) -> None:
+    others = {place or "value": value for place, value in found if not _is_entry(value)}
+    steps = sum(map(len, entries))
+    if options.json:
+        print(_json({"file": options.file, "steps": steps, "episodes": list(map(_facts, entries)), "other": others}))
+        return
+    noun = "buffer" if entries and all(isinstance(entry, InfiniteLookbackBuffer) for entry in entries) else "episode"
+    print(printable(f"{options.file}: {len(entries)} {noun}{'s' * (len(entries) != 1)}, {steps} steps"))
+    for place, value in list(others.items())[:40]:
+        print(printable(f"{place}: {value!r}" if isinstance(value, ReplayBuffer) else f"{place}: {cell(value)}"))
+    if entries:
+        print(printable(f"first: {entries[0]!r}"))
+        header, rows = [noun, "steps", "lookback", "return", "ended"], []
+        for number in shown_positions(0, len(entries), False):
+            facts = {} if number is None else _facts(entries[number])
+            cells = [facts.get(key, "") for key in header[1:]]
+            rows.append(
+                Row(["..." if number is None else str(number), *(c if isinstance(c, str) else cell(c) for c in cells)])
+            )
+        print(Table(header, rows).text())
+
+
+def _facts(entry: Entry) -> dict[str, Any]:
+    if isinstance(entry, InfiniteLookbackBuffer):
+        return {"steps": len(entry), "lookback": entry.lookback}
+    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": entry._status()}
+    if isinstance(entry, MultiAgentEpisode):
+        return facts | {
+            "lookback": entry._lookback,
+            "t_started": entry.env_t_started,
+            "agents": list(entry.agent_episodes),
+        }
+    return facts | {"lookback": entry.actions.lookback, "t_started": entry.t_started}
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    if isinstance(entry, InfiniteLookbackBuffer):
+        return {"items": list(entry)}
+    if isinstance(entry, MultiAgentEpisode):
+        return {"by_agent": {agent: _facts(own) | _fields(own) for agent, own in entry.agent_episodes.items()}}
+    fields = {name: list(getattr(entry, name)) for name in ("observations", "actions", "rewards", "infos")}
+    return {**fields, "extras": {key: list(buffer) for key, buffer in entry.extra_model_outputs.items()}}
+
+
+def _read(entry: Entry, options: argparse.Namespace) -> Any:
+    if isinstance(entry, InfiniteLookbackBuffer):
+        if options.field is not None:
+            raise ValueError("--field: a buffer has no fields; leave it out")
+        return entry.get(options.index, fill=options.fill, one_hot_discrete=options.one_hot)
+    if options.field is None:
+        raise ValueError("--index, --fill and --one-hot read one field; choose it with --field")
+    field = _FIELDS.get(options.field, options.field)
+    if options.one_hot and field not in ("observations", "actions"):
+        raise ValueError(f"--one-hot: expected the field obs or action, found {options.field!r}")
+    if field not in _FIELDS.values():
+        return entry.get_extra_model_outputs(field, options.index, fill=options.fill)
+    one_hot = {"one_hot_discrete": True} if options.one_hot else {}
+    return getattr(entry, f"get_{field}")(options.index, fill=options.fill, **one_hot)
+
+
+def _lines(value: Any, indent: str = "") -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for key, entry in value.items():
+            yield f"{indent}{key}:"
+            yield from _lines(entry, indent + "  ")
+    else:
+        yield from (indent + line for line in str(value).split("\n"))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_plain(value), allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are strings, as is anything else that it lacks."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(entry) for key, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
+    is_plain = value is None or isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)
+
+
+def _indices(text: str) -> Any:
+    try:
+        if ":" in text:
+            return slice(*(int(part) if part.strip() else None for part in text.split(":")))
+        return [int(part) for part in text.split(",")] if "," in text else int(text)
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"expected an index, a list such as 0,2 or a slice such as -4:, found {text!r}"
+        ) from None
+
+
+def _number(text: str) -> float:
+    try:
+        return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number, found {text!r}") from None

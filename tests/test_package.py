@@ -1,0 +1,93 @@
+"""Promises about the package as a whole."""
+
+import ast
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lookback
+
+PACKAGE = Path(lookback.__file__).parent
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    "errors arguments indexing tables",
+    "values dtypes spaces structure accessors layout",
+    "columns objects writing reading states",
+    "buffer",
+    "episodes",
+    "batches batching returns replay",
+    "forking files recording",
+    "plotting interop cli __init__ __main__",
+]
+PUBLIC = {
+    "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode ReplayBuffer record transitions sequences "
+    "gae add_advantages save load verify fork check_fork register_fork plot EnvRecorder VectorRecorder __version__",
+    "lookback.errors": "EpisodeError ForkError CorruptFileError",
+    "lookback.interop.torch": "to_torch",
+    "lookback.interop.omnisafe": "VectorOffPolicyBuffer",
+    "lookback.interop.rllib": "to_rllib from_rllib",
+    "lookback.interop.minari": "to_minari from_minari",
+    "lookback.interop.ray": "ShardedReplay",
+}
+EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco"]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+
+
+def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
+    layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    for path in PACKAGE.rglob("*.py"):
+        own = layer[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        for node in ast.walk(ast.parse(path.read_text())):
+            assert not isinstance(node, ast.Assert), path
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names = [
+                    f"{getattr(node, 'module', '')}.{alias.name}.__init__".strip(".").split(".") for alias in node.names
+                ]
+                assert all(layer[name[1]] <= own for name in names if name[0] == "lookback"), (path, names)
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_public_names_are_these_and_each_has_a_docstring(module):
+    found = importlib.import_module(module)
+    assert sorted(found.__all__) == sorted(PUBLIC[module].split())
+    for value in (getattr(found, name) for name in found.__all__ if name != "__version__"):
+        assert value.__doc__
+        for cls in (cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("lookback")):
+            for name, member in vars(cls).items():
+                if name[0] != "_" and not inspect.ismemberdescriptor(member) and not isinstance(member, str):
+                    assert getattr(value, name).__doc__, (value, name)
+
+
+def test_importing_it_imports_no_extra():
+    script = f"import sys, {', '.join(PUBLIC)}, lookback.cli; print([name for name in {EXTRAS} if name in sys.modules])"
+    assert python("-c", script).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "package"),
+    [
+        ("lookback.interop.torch.to_torch({})", "torch"),
+        ("lookback.interop.omnisafe.VectorOffPolicyBuffer(None, None, 1, 1, 1)", "torch"),
+        ("lookback.interop.rllib.to_rllib([])", "ray[rllib]"),
+        ("lookback.interop.minari.from_minari('a-v0')", "minari[hdf5]"),
+        ("lookback.interop.ray.ShardedReplay(2, shards=2)", "ray"),
+        ("lookback.plot([])", "matplotlib"),
+        ("lookback.AECRecorder", "pettingzoo"),
+    ],
+)
+def test_a_missing_extra_is_named(call, package):
+    script = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS})); import {', '.join(PUBLIC)}; {call}"
+    assert python("-c", script).stderr.endswith(f"run: pip install '{package}'\n")
+
+
+def test_the_checks_hold_with_optimisations_on():
+    files = ["tests/test_indexing.py", "tests/test_buffer.py", "tests/episodes/test_single.py"]
+    result = python("-O", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "refuse or bad or not_indices", *files)
+    assert result.returncode == 0, result.stdout

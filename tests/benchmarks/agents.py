@@ -1,0 +1,102 @@
+"""Several agents, and recording vector envs, beside RLlib."""
+
+import copy
+from itertools import cycle
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode as RllibMulti
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode as RllibEpisode
+
+import lookback
+from tests.benchmarks.episodes import FLAT, STEPS, both
+from tests.benchmarks.timing import header, race, row
+
+
+def build(cls, count, steps=STEPS):
+    agents = [f"agent_{index}" for index in range(count)]
+    observations, actions, rewards = (
+        {a: FLAT.sample() for a in agents},
+        dict.fromkeys(agents, 1),
+        dict.fromkeys(agents, 1.0),
+    )
+    episode = cls()
+    episode.add_env_reset(observations=observations)
+    for _ in range(steps):
+        episode.add_env_step(copy.deepcopy(observations) if cls is RllibMulti else observations, actions, rewards)
+    return episode
+
+
+class Playback(VectorEnv):
+    """Gives again what real CartPoles gave, so that the env's own time is out of the measure."""
+
+    def __init__(self, count, steps):
+        real = gymnasium.make_vec("CartPole-v1", count)
+        for name in (
+            "num_envs",
+            "observation_space",
+            "action_space",
+            "single_observation_space",
+            "single_action_space",
+        ):
+            setattr(self, name, getattr(real, name))
+        self.metadata, self.first = {"autoreset_mode": AutoresetMode.NEXT_STEP}, copy.deepcopy(real.reset(seed=0))
+        self.actions = np.random.default_rng(0).integers(2, size=(steps, count))
+        self.results = [copy.deepcopy(real.step(actions)) for actions in self.actions]
+
+    def reset(self, *, seed=None, options=None):
+        self.left = cycle(self.results)
+        return self.first
+
+    def step(self, actions):
+        return next(self.left)
+
+
+def record_with_ours(env):
+    recorder = lookback.record(env)
+    recorder.reset()
+    total = 0
+    for call, actions in enumerate(env.actions, 1):
+        recorder.step(actions)
+        total += sum(map(len, recorder.drain())) if call % 128 == 0 else 0
+    return total
+
+
+def record_with_rllib(env):
+    running, finished, total = [RllibEpisode() for _ in range(env.num_envs)], [], 0
+    for episode, obs in zip(running, env.reset()[0].copy(), strict=True):
+        episode.add_env_reset(obs)
+    for call, actions in enumerate(env.actions, 1):
+        obs, rewards, terminated, truncated, _ = env.step(actions)
+        obs = obs.copy()
+        for index, episode in enumerate(running):
+            if not episode.is_reset:
+                episode.add_env_reset(obs[index])
+                continue
+            episode.add_env_step(
+                obs[index], actions[index], rewards[index], terminated=terminated[index], truncated=truncated[index]
+            )
+            if episode.is_done:
+                finished.append(episode)
+                running[index] = RllibEpisode()
+        if call % 128 == 0:
+            finished += [episode for episode in running if len(episode)]
+            running = [episode.cut() if len(episode) else episode for episode in running]
+            total, finished = total + sum(len(episode.to_numpy()) for episode in finished), []
+    return total
+
+
+def main():
+    header("Several agents and vector envs")
+    classes = {"RLlib": RllibMulti, "ours": lookback.MultiAgentEpisode}
+    row("8 agents: step", race({name: lambda cls=cls: build(cls, 8) for name, cls in classes.items()}, per=STEPS), 1.5)
+    episodes = {name: build(cls, 8) for name, cls in classes.items()}
+    both("8 agents: last observations", episodes, lambda e: lambda: e.get_observations(-1), 2)
+    both("8 agents: `cut(4)`", episodes, lambda e: lambda: e.cut(4), 2)
+    both("8 agents: slice of 32 steps", episodes, lambda e: lambda: e[500:532], 10)
+    env = Playback(64, 512)
+    if record_with_ours(env) != record_with_rllib(env):
+        raise RuntimeError("the two recordings differ in their number of steps")
+    times = race({"RLlib": lambda: record_with_rllib(env), "ours": lambda: record_with_ours(env)}, per=512)
+    row("record a step of 64 CartPoles, draining every 128", times, 5)

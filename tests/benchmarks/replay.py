@@ -1,0 +1,193 @@
+"""Replay, beside cpprb, Stable-Baselines3, TorchRL, Tianshou and bare NumPy. Each peer runs the rows that it can."""
+
+import logging
+from itertools import cycle
+
+import cpprb
+import numpy as np
+import torch
+import torchrl.data as rl
+from gymnasium import spaces
+from stable_baselines3.common import buffers as sb3
+from tensordict import TensorDict
+from tianshou import data as tianshou
+
+import lookback
+from tests.benchmarks.timing import header, limit_row, limits_header, race, row
+
+SIZE, ENVS, BATCH, LENGTH = 100_000, 16, 256, 1000
+OBS, ACTION = spaces.Box(-9, 9, (17,), np.float32), spaces.Box(-1, 1, (6,), np.float32)
+FRAME, FRAMES = spaces.Box(0, 255, (84, 84), np.uint8), 20_000
+RNG = np.random.default_rng(0)
+
+
+def vector_steps():
+    """One episode for each env, their ends staggered, as a loop that can be played again and again."""
+    obs = RNG.standard_normal((LENGTH, ENVS, 17), np.float32)
+    done = (np.arange(LENGTH)[:, None] + np.arange(ENVS) * 61) % LENGTH == 0
+    after = np.roll(obs, -1, 0) + done[..., None].astype(np.float32)
+    actions, rewards = RNG.random((LENGTH, ENVS, 6), np.float32), RNG.random((LENGTH, ENVS))
+    return list(zip(obs, actions, rewards, after, done, np.zeros_like(done), strict=True))
+
+
+STEPS = vector_steps()
+
+
+def filled(add, size=SIZE):
+    """Fills a buffer past its wrap through `add`, and gives the function that adds the next step."""
+    steps = cycle(STEPS)
+    for _ in range(size // ENVS + 10):
+        add(*next(steps))
+    return lambda: add(*next(steps))
+
+
+def ours(size=SIZE, capacity=None, **options):
+    replay = lookback.ReplayBuffer(capacity or size, OBS, ACTION, num_envs=ENVS, seed=0, **options)
+    return replay, filled(replay.add_step, size)
+
+
+def with_cpprb(cls):
+    fields = {"obs": {"shape": 17}, "act": {"shape": 6}, "rew": {}, "next_obs": {"shape": 17}, "done": {}}
+    replay = cls(SIZE, fields)
+    return replay, filled(lambda o, a, r, n, d, _: replay.add(obs=o, act=a, rew=r, next_obs=n, done=d))
+
+
+def with_sb3(cls, **options):
+    replay, infos = cls(SIZE, OBS, ACTION, "cpu", n_envs=ENVS, **options), [{}] * ENVS
+    return replay, filled(lambda o, a, r, n, d, _: replay.add(o, n, a, r, d, infos))
+
+
+def with_tianshou(cls, **options):
+    replay = cls(SIZE, ENVS, **options)
+    return replay, filled(
+        lambda o, a, r, n, d, t: replay.add(tianshou.Batch(obs=o, act=a, rew=r, obs_next=n, terminated=d, truncated=t))
+    )
+
+
+def with_torchrl(sampler=None, size=SIZE):
+    replay = rl.TensorDictReplayBuffer(storage=rl.LazyTensorStorage(size), sampler=sampler)
+
+    def add(*step):
+        o, a, r, n, d = map(torch.from_numpy, step[:5])
+        replay.extend(
+            TensorDict({"obs": o, "action": a, "next": {"obs": n, "reward": r, "done": d[:, None]}}, [len(o)])
+        )
+
+    whole = [np.concatenate(np.stack(field, 1)) for field in zip(*STEPS, strict=True)]  # Env by env, as slices need.
+    for _ in range(size // len(whole[0]) + 1):
+        add(*whole)
+    steps = cycle(STEPS)
+    return replay, lambda: add(*next(steps))
+
+
+class Floor:
+    """Bare arrays: no checks, and no knowledge of episodes."""
+
+    def __init__(self):
+        self.arrays, self.at = [np.zeros((SIZE, *field.shape[1:]), field.dtype) for field in STEPS[0]], 0
+        self.add_next = filled(self.add)
+
+    def add(self, *step):
+        for array, field in zip(self.arrays, step, strict=True):
+            array[self.at : self.at + ENVS] = field
+        self.at = (self.at + ENVS) % SIZE
+
+    def sample(self, shape=BATCH, offsets=0):
+        rows = (RNG.random(shape) * (SIZE - 64 * ENVS)).astype(np.int64) + offsets
+        return [array.take(rows, 0) for array in self.arrays], rows
+
+    def three_step(self):
+        batch, rows = self.sample()
+        later = rows + np.array([[0], [ENVS], [2 * ENVS]])
+        return batch, np.dot([1, 0.99, 0.9801], self.arrays[2].take(later) * (~self.arrays[4].take(later)).cumprod(0))
+
+
+def flat_rows():
+    floor, (mine, _) = Floor(), ours()
+    pairs = {
+        "ours": ours(),
+        "cpprb": with_cpprb(cpprb.ReplayBuffer),
+        "Stable-Baselines3": with_sb3(sb3.ReplayBuffer),
+        "Tianshou": with_tianshou(tianshou.VectorReplayBuffer),
+        "TorchRL": with_torchrl(),
+        "floor": (floor, floor.add_next),
+    }
+    row(
+        "add one vector step and sample",
+        race({name: lambda p=p: (p[1](), p[0].sample(BATCH)) for name, p in pairs.items()}),
+        1.5,
+    )
+    n_step = with_sb3(sb3.NStepReplayBuffer, n_steps=3)[0]
+    jobs = {"ours": lambda: mine.sample(BATCH, n_step=3), "Stable-Baselines3": lambda: n_step.sample(BATCH)}
+    row("sample, 3-step", race(jobs | {"floor": floor.three_step}), 2.5)
+    slices, offsets = (
+        with_torchrl(rl.SliceSampler(slice_len=64, end_key=("next", "done"), cache_values=True))[0],
+        np.arange(64) * ENVS,
+    )
+    jobs = {"ours": lambda: mine.sample_sequences(32, 64), "TorchRL": lambda: slices.sample(32 * 64)}
+    row("32 sequences of 64", race(jobs | {"floor": lambda: floor.sample((32, 1), offsets)}), 4)
+
+
+def prioritized_row():
+    mine, c, priorities = ours(alpha=0.6)[0], with_cpprb(cpprb.PrioritizedReplayBuffer)[0], RNG.random(BATCH) + 0.1
+    t = with_tianshou(tianshou.PrioritizedVectorReplayBuffer, alpha=0.6, beta=0.4)[0]
+    jobs = {
+        "ours": lambda: mine.update_priorities(mine.sample(BATCH)["id"], priorities),
+        "cpprb": lambda: c.update_priorities(c.sample(BATCH)["indexes"], priorities),
+        "Tianshou": lambda: t.update_weight(t.sample(BATCH)[1], priorities),
+    }
+    row("prioritized sample and update", race(jobs), 1.2)
+
+
+def atari_row():
+    frames, mine = (
+        RNG.integers(256, size=(LENGTH + 4, 84, 84), dtype=np.uint8),
+        lookback.ReplayBuffer(FRAMES, FRAME, seed=0),
+    )
+    fields = {"obs": {"shape": (84, 84, 4), "dtype": np.uint8}, "act": {}, "rew": {}, "done": {}}
+    c = cpprb.ReplayBuffer(FRAMES, fields, next_of="obs", stack_compress="obs")
+    t = tianshou.ReplayBuffer(FRAMES, stack_num=4, ignore_obs_next=True)
+    for step in range(FRAMES + LENGTH):
+        at, done = step % LENGTH, step % LENGTH == LENGTH - 1
+        mine.add_step(frames[at], 1, 1.0, frames[at + 1], done, False)
+        t.add(tianshou.Batch(obs=frames[at], act=1, rew=1.0, terminated=done, truncated=False))
+        stacks = np.moveaxis(frames[at : at + 5], 0, -1)
+        c.add(obs=stacks[..., :4], next_obs=stacks[..., 1:], act=1, rew=1.0, done=done)
+        if done:
+            c.on_episode_end()
+    bare = np.tile(frames[:LENGTH], (FRAMES // LENGTH, 1, 1))
+
+    def floor():
+        rows = RNG.integers(FRAMES - 4, size=(32, 1)) + np.arange(4)
+        return bare.take(rows, 0), bare.take(rows + 1, 0)
+
+    jobs = {"ours": lambda: mine.sample(32, stack=4), "cpprb": lambda: c.sample(32), "Tianshou": lambda: t.sample(32)}
+    row("Atari frames, batch 32, stack 4", race(jobs | {"floor": floor}), 1)
+    return mine.nbytes / len(mine) / (84 * 84)
+
+
+def main():
+    torch.set_num_threads(1)
+    logging.getLogger("torchrl").setLevel(logging.ERROR)
+    header("Replay")
+    flat_rows()
+    prioritized_row()
+    frames_per_step = atari_row()
+    limits_header("Replay at size")
+    limit_row("frames of memory per Atari step", frames_per_step, 1.1)
+    for kind, alpha in (("uniform", 0), ("prioritized", 0.6)):
+        sizes = {
+            "usual": ours(alpha=alpha),
+            "steps": ours(10 * SIZE, alpha=alpha),
+            "room": ours(SIZE, 100 * SIZE, alpha=alpha),
+        }
+        times = race({name: lambda r=replay: r.sample(BATCH) for name, (replay, _) in sizes.items()})
+        limit_row(f"{kind} sampling from 1,000,000 steps, over 100,000", times["steps"] / times["usual"], 2)
+        limit_row(f"{kind} sampling with a hundred times the capacity, over the usual", times["room"] / times["usual"])
+    wide, obs = lookback.ReplayBuffer(SIZE, OBS, ACTION, num_envs=10_000), np.zeros((10_000, 17), np.float32)
+    for _ in range(11):
+        wide.add_step(obs, obs[:, :6], obs[:, 0], obs, obs[:, 0], obs[:, 0])
+    times = race(
+        {name: lambda r=replay: r.sample(BATCH, n_step=3) for name, replay in (("wide", wide), ("usual", ours()[0]))}
+    )
+    limit_row("3-step sampling of steps from 10,000 envs, over 16", times["wide"] / times["usual"])

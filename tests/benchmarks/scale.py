@@ -1,0 +1,108 @@
+"""Time and memory per unit of work at the usual size and far above it. Neither should grow."""
+
+import gc
+import tracemalloc
+
+import gymnasium
+import numpy as np
+
+import lookback
+from tests.benchmarks import agents, episodes
+from tests.benchmarks.timing import figure, limit_row, limits_header, race
+
+
+def peak(job):
+    gc.collect()
+    tracemalloc.start()
+    job()
+    found = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return found
+
+
+def compare(work, sizes, make, units=lambda size: 1):
+    """`make(size)` gives a job that does `units(size)` units of work."""
+    jobs = {size: make(size) for size in sizes}
+    times = race(jobs, rounds=3)
+    cells = [times[size] / units(size) for size in sizes] + [peak(jobs[size]) / units(size) for size in sizes]
+    print(f"| {work} | {sizes[0]:,} and {sizes[1]:,} | " + " | ".join(map(figure, cells)) + " |", flush=True)
+
+
+def episode_of(steps):
+    return episodes.build(lookback.SingleAgentEpisode, episodes.FLAT, [episodes.FLAT.sample()] * (steps + 1))
+
+
+def on(make, job):
+    return lambda size: lambda subject=make(size): job(subject)  # noqa: B008
+
+
+def joining(steps):
+    chunks = [episode[t : t + 10] for episode in [episode_of(steps)] for t in range(0, steps, 10)]
+
+    def job():
+        whole = chunks[0].fork()
+        for chunk in chunks[1:]:
+            whole.concat_episode(chunk)
+
+    return job
+
+
+def filling(capacity):
+    def job():
+        replay, obs = lookback.ReplayBuffer(capacity, num_envs=100), np.zeros((100, 17), np.float32)
+        for _ in range(capacity // 100):
+            replay.add_step(obs, obs[:, 0], obs[:, 0], obs, obs[:, 0] > 0, obs[:, 0] > 0)
+
+    return job
+
+
+def soak(steps=5_000_000):
+    env, rng, sizes = lookback.record(gymnasium.make_vec("CartPole-v1", 1024), lookback=4), np.random.default_rng(0), []
+    env.reset(seed=0)
+    tracemalloc.start()
+    for _ in range(-(-steps // (1024 * 128))):
+        for _ in range(128):
+            env.step(rng.integers(2, size=1024))
+        env.drain(), env.stats(), gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0] / 1e6)
+    tracemalloc.stop()
+    limits_header("A soak of five million recorded steps")
+    limit_row("memory held after 10% of the steps", sizes[len(sizes) // 10], unit=" MB")
+    limit_row("memory held at the end", sizes[-1], unit=" MB")
+
+
+def main():
+    print(
+        "\n### Growth with size\n\n| unit of work | sizes | µs, small | µs, large | peak bytes, small | peak bytes, large |"
+    )
+    print("|---" * 6 + "|")
+    lengths = (1000, 100_000)
+    compare("a step added, by episode length", lengths, lambda n: lambda: episode_of(n), int)
+    compare(
+        "a window, `cut(4)` and a slice of 32",
+        lengths,
+        on(episode_of, lambda e: (e.get_observations(slice(-4, None)), e.cut(4), e[500:532])),
+    )
+    compare("a step joined, in chunks of 10", lengths, joining, int)
+    compare("a step through `transitions`", lengths, on(episode_of, lookback.transitions), int)
+    compare("a step forked", lengths, on(episode_of, lambda e: e.fork()), int)
+    compare(
+        "an env's step recorded, by envs",
+        (64, 1024),
+        on(lambda n: agents.Playback(n, 256), agents.record_with_ours),
+        lambda n: 256 * n,
+    )
+    compare(
+        "an agent's step, by agents",
+        (8, 100),
+        lambda n: lambda: agents.build(lookback.MultiAgentEpisode, n, 200),
+        lambda n: 200 * n,
+    )
+    compare(
+        "an agent cut",
+        (8, 100),
+        on(lambda n: agents.build(lookback.MultiAgentEpisode, n, 200), lambda e: e.cut(4)),
+        int,
+    )
+    compare("a step into replay, by capacity", (100_000, 1_000_000), filling, int)
+    soak()

@@ -1,0 +1,69 @@
+"""Timing several ways to do one job, interleaved, and printing them as a row."""
+
+import gc
+import time
+
+ROUND_SECONDS = 0.03
+
+
+def race(jobs, per=1, rounds=11):
+    """Microseconds per call for each job, divided by `per`: the best of several interleaved rounds.
+
+    A job is a function, or a pair of a set-up function and a function of what that returns, for work that uses up its
+    input. The garbage collector stays on, as it is for users.
+    """
+    best, calls = dict.fromkeys(jobs, float("inf")), dict.fromkeys(jobs, 1)
+    gc.collect()
+    gc.freeze()  # The peers' modules are not ours to scan.
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            seconds = _run(job, calls[name]) / calls[name]
+            best[name] = min(best[name], seconds)
+            calls[name] = 1 if isinstance(job, tuple) else max(1, int(ROUND_SECONDS / seconds))
+    gc.unfreeze()
+    return {name: seconds * 1e6 / per for name, seconds in best.items()}
+
+
+def _run(job, calls):
+    if isinstance(job, tuple):
+        prepared = job[0]()
+        start = time.perf_counter()
+        job[1](prepared)
+    else:
+        start = time.perf_counter()
+        for _ in range(calls):
+            job()
+    return time.perf_counter() - start
+
+
+def header(title):
+    print(
+        f"\n### {title}\n\n| work | fastest peer | peer, µs | ours, µs | floor, µs | ratio | target |\n"
+        + "|---" * 7
+        + "|"
+    )
+
+
+def row(work, times, target=None):
+    """Print ours beside the fastest peer; the other peers follow the name of the work."""
+    peers = sorted((value, name) for name, value in times.items() if name not in ("ours", "floor"))
+    (peer_time, peer), ours = peers[0], times["ours"]
+    others = ", ".join(f"{name} {figure(value)}" for value, name in peers[1:])
+    ratio = peer_time / ours
+    verdict = "" if target is None else f"{target}" + ("" if ratio >= target else " **short**")
+    floor = figure(times["floor"]) if "floor" in times else ""
+    work += f" ({others})" if others else ""
+    print(f"| {work} | {peer} | {figure(peer_time)} | {figure(ours)} | {floor} | {ratio:.2f} | {verdict} |", flush=True)
+
+
+def limits_header(title):
+    print(f"\n### {title}\n\n| measure | found | limit |\n|---|---|---|")
+
+
+def limit_row(measure, found, limit=None, unit=""):
+    verdict = "" if limit is None else f"{limit}{unit}" + ("" if found <= limit else " **over**")
+    print(f"| {measure} | {figure(found)}{unit} | {verdict} |", flush=True)
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -68,8 +68,9 @@ class _Source:
 
     def require(self, variable: str, leaf: Leaf) -> None:
         """Add the line that gives up unless `variable` has just this dtype and shape."""
-        other = f"type({variable}) is not ndarray or {variable}.dtype != {self.name(leaf.dtype)}"
-        other += f" or {variable}.shape != {self.name(leaf.shape)}"
+        dtype, shape = self.name(leaf.dtype), self.name(leaf.shape)
+        other = f"type({variable}) is not ndarray or {variable}.shape != {shape}"
+        other += f" or ({variable}.dtype is not {dtype} and {variable}.dtype != {dtype})"
         if leaf.dtype.kind == "O":
             other = "True" if leaf.shape else f"type({variable}) is not str"
         elif not leaf.shape:

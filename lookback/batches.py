@@ -36,6 +36,8 @@ def blanks(is_blank: Array) -> tuple[Array, ...] | None:
 
 def gather(layout: Layout, arrays: list[Array], rows: Array, blank: tuple[Array, ...] | None = None) -> Any:
     """The items in these rows, as a structure of arrays shaped like `rows`, with zeros at `blank`."""
+    if blank is None and layout.is_array:
+        return arrays[0].take(rows, 0)
     if blank is None:
         leaves = [array.take(rows, 0) for array in arrays]
     else:

@@ -12,7 +12,8 @@ from lookback.indexing import Positions, as_subscript
 from lookback.layout import Layout
 from lookback.values import Array, copy_value
 
-_FIRST_BYTES = 4096  # Small items start with room for a short episode; frames start with none to spare.
+_FIRST_ROWS = 32
+_SMALL_BYTES = 1 << 16
 
 
 class Columns:
@@ -74,14 +75,19 @@ class Columns:
     def extended(self, leaves: Sequence[Array], count: int, exact: bool = False) -> Columns:
         """These items and `count` more. With `exact`, a leaf widens rather than round a float."""
         start, stop = self.size, self.size + count
-        result = self._fitted(leaves, exact)
-        if any(len(array) < stop for array in result.arrays):
-            least = min(32, _FIRST_BYTES // max(result.layout.item_bytes, 1))
-            result = result._moved(result.layout, max(stop, 2 * start, least))
+        result = self._fitted(leaves, exact).with_room(count)
         if count:
             for array, leaf in zip(result.arrays, leaves, strict=True):
                 array[start:stop] = leaf
         return Columns(result.layout, result.arrays, stop, result.shared)
+
+    def with_room(self, count: int) -> Columns:
+        """An equal with that many spare rows. Small arrays grow fourfold: for them a move costs more than memory."""
+        size = self.size
+        if not self.arrays or size + count <= len(self.arrays[0]):
+            return self
+        small = _SMALL_BYTES // max(self.layout.item_bytes, 1)
+        return self._moved(self.layout, max(size + count, 2 * size, min(max(4 * size, _FIRST_ROWS), small)))
 
     def writable(self, leaves: Sequence[Array], exact: bool) -> Columns:
         """An equal that `put` can write these leaves to."""

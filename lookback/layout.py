@@ -28,6 +28,7 @@ class Layout:
         self.paths = [path for path, _ in leaves_of(structure)]
         self.opaque = [opaque for _, opaque in leaves_of(structure)]
         self.has_objects = any(leaf.dtype.kind == "O" for leaf in leaves)
+        self.is_array = structure.kind is None and not self.has_objects
         self.item_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
         self.build = accessors.builder(structure)
         self.read = accessors.reader(structure, leaves)

@@ -41,6 +41,7 @@ def is_batch(data: Any) -> bool:
 
 def appended(store: Store, item: Any, field: Field) -> Store:
     if isinstance(store, Columns):
+        store = store.with_room(1)
         if store.layout.write(store.arrays, store.size, item):
             return Columns(store.layout, store.arrays, store.size + 1, store.shared)
         try:

@@ -10,6 +10,8 @@ from lookback.episodes.lifecycle import Episode
 from lookback.errors import EpisodeError
 from lookback.spaces import Space
 
+_LAST = -1  # Any other -1 than CPython's one shared object takes the general way, to the same result.
+
 
 class FieldAccess(Episode):
     """The getters and setters of `SingleAgentEpisode`. Their arguments are those of the buffer's `get` and `set`."""
@@ -50,7 +52,7 @@ class FieldAccess(Episode):
         copy: bool = True,
     ) -> Any:
         """Observations by index. There is one more of them than there are steps."""
-        if type(indices) is int and indices == -1 and copy and not (neg_index_as_lookback or one_hot_discrete):
+        if indices is _LAST and copy and not neg_index_as_lookback and not one_hot_discrete:
             store = self.observations._store  # An actor asks for this on every step.
             if store.size:
                 return store.layout.read(store.arrays, store.size - 1)

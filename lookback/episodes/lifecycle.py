@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from time import time
 from typing import Any
 
@@ -16,6 +16,12 @@ from lookback.values import copy_value, equal
 
 def new_id() -> str:
     return os.urandom(16).hex()
+
+
+def new_ids() -> Iterator[str]:
+    """Ids without end, at one system call for many."""
+    while True:
+        yield from os.urandom(16 * 64).hex(" ", 16).split()
 
 
 class Episode(Stateful):

@@ -129,11 +129,20 @@ class SingleAgentEpisode(FieldAccess):
         extra_model_outputs: Mapping[Any, Any] | None = None,
     ) -> None:
         """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
-        if self.is_terminated or self.is_truncated or not self.observations._store.size:
+        o, a, r = self.observations._store, self.actions._store, self.rewards._store
+        if self.is_terminated or self.is_truncated or not o.size:
             raise self._refuse_step()
-        if terminated is not False or truncated is not False:
-            terminated, truncated = flag(terminated, "terminated"), flag(truncated, "truncated")
-        info = NO_INFO if infos is None else fields.own_info(infos)
+        info = NO_INFO if infos is None or (type(infos) is dict and not infos) else copy_value(infos, True)
+        if (
+            terminated is truncated is False
+            and extra_model_outputs is None
+            and not self.extra_model_outputs
+            and o.layout.write(o.arrays, o.size, observation)
+            and a.layout.write(a.arrays, a.size, action)
+            and r.layout.write(r.arrays, r.size, reward)
+        ):
+            return self._commit_step(None, info)
+        terminated, truncated = flag(terminated, "terminated"), flag(truncated, "truncated")
         self._commit_step(self._stage_step(observation, action, reward, extra_model_outputs), info)
         self.is_terminated, self.is_truncated = terminated, truncated
 
@@ -316,9 +325,9 @@ class SingleAgentEpisode(FieldAccess):
         else:
             self._commit(change)
         infos = self.infos._store
-        if len(infos.arrays) > infos.size:
-            del infos.arrays[infos.size :]
-        infos.arrays.append(info)
+        if len(entries := infos.arrays) > infos.size:
+            del entries[infos.size :]  # Left over from a call that was refused.
+        entries.append(info)
         infos.size += 1
         self.t += 1
         self._last_step_time = time()
@@ -352,8 +361,8 @@ class SingleAgentEpisode(FieldAccess):
         return result
 
     def _hold(self, buffers: list[Buffer], extra_keys: Any, t_started: int, t: int) -> None:
-        self.observations, self.infos, self.actions, self.rewards, *extras = buffers
-        self.extra_model_outputs = dict(zip(extra_keys, extras, strict=True)) if extras else {}
+        self.observations, self.infos, self.actions, self.rewards = buffers[:4] if extra_keys else buffers
+        self.extra_model_outputs = dict(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else {}
         self.t_started, self.t = t_started, t
 
     def _state(self, copy: bool) -> dict[str, Any]:

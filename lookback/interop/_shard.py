@@ -49,7 +49,7 @@ class Shard:
         slots = replay._draw_among(np.asarray(candidates), count) if len(candidates) else replay._draw(count)
         allowed = read.allowed(ring, slots)
         slots = slots if allowed is None else slots[allowed]
-        return (read.batch(ring, slots) | {"id": ring.ids(slots)} if len(slots) else {}), replay._masses(slots)
+        return (read.batch(ring, slots) | {"id": ring.ids[slots]} if len(slots) else {}), replay._masses(slots)
 
     def check_update(self, ids: Array, masses: Array) -> float:
         """The highest mass that the update would leave on record."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lookback.replay.buffer import ReplayBuffer
+from lookback.replay.checker import Checker
 from lookback.replay.lanes import Lanes
 from lookback.values import Array
 
@@ -15,15 +16,12 @@ class Feed:
 
     def __init__(self, replay: ReplayBuffer, count: int | None) -> None:
         self._replay, self._lanes = replay, Lanes(replay._ring, count, compares=False)
+        self._checker = Checker(("action",), count)
 
     def check(self, action: Any, extras: Mapping[Any, Any], later: tuple[Any, ...], mask: Array | None = None) -> None:
         """Refuse now what the buffer would refuse after the env has been stepped."""
-        draft = self._replay._ring.draft()
-        draft.check_names([*extras, *later])
         rows = None if mask is None or mask.all() else mask.nonzero()[0]
-        for name, value in {"action": action, **extras}.items():
-            if name in draft.tables:
-                draft.take(name, value, self._lanes.count, rows)
+        self._checker.check(self._replay._ring, (action,), extras, rows, later)
 
     def add(self, *step: Any) -> None:
         self._lanes.add(self._replay._ring, *step)

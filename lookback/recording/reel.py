@@ -51,9 +51,9 @@ class Reel:
 
     def lane(self, env: int, start: int, stop: int, lookback: int) -> InfiniteLookbackBuffer:
         """A copy of some rows of one env."""
-        columns = self.columns
-        arrays = [array[start:stop, env].copy() for array in columns.arrays]
-        return assemble(Columns(columns.layout.unbatched, arrays, stop - start), lookback, self.field)
+        arrays, layout = self.columns.arrays, self.columns.layout
+        lanes = [arrays[0][start:stop, env].copy()] if layout.is_array else [a[start:stop, env].copy() for a in arrays]
+        return assemble(Columns(layout.unbatched, lanes, stop - start), lookback, self.field)
 
     def window(self, k: int, real: Array, repeat: bool, one_hot: bool) -> Any:
         """The last `k` rows, env first. `real` counts the rows of each env that belong to its running episode."""

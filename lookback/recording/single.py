@@ -142,7 +142,7 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
             self._episode = episode.cut(self._settings.lookback)
 
     def _finish(self, episode: SingleAgentEpisode) -> None:
-        self._stats.add([self._return], [episode.t], [0])
+        self._stats.add(np.array([self._return], np.float64), np.array([episode.t], np.int64), np.zeros(1, np.intp))
         if self._feed is None:
             self._finished.append(episode)
         # What is handed out is the caller's, so windows read from a copy of the end.

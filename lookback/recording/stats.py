@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,12 @@ class Stats:
         self._returns, self._lengths, self._envs = array("d"), array("q"), array("q")
         self._reward_shape: tuple[int, ...] = ()
 
-    def add(self, returns: Any, lengths: Any, envs: Any) -> None:
-        """Each argument has an entry per episode."""
-        returns = np.asarray(returns, np.float64)
+    def add(self, returns: Array, lengths: Array, envs: Array) -> None:
+        """Each argument has an entry per episode: float64, int64 and intp."""
         self._reward_shape = returns.shape[1:]
         self._returns.frombytes(returns.tobytes())
-        self._lengths.frombytes(np.asarray(lengths, np.int64).tobytes())
-        self._envs.frombytes(np.asarray(envs, np.int64).tobytes())
+        self._lengths.frombytes(lengths.tobytes())
+        self._envs.extend(envs.tolist())
 
     def take(self) -> dict[str, Array]:
         result = {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lookback.buffer import assemble
 from lookback.columns import Columns
 from lookback.episodes.fields import INFOS, NO_INFO
-from lookback.episodes.lifecycle import new_id
+from lookback.episodes.lifecycle import new_id, new_ids
 from lookback.episodes.single import SingleAgentEpisode, assemble_episode
 from lookback.objects import Objects
 from lookback.recording.reel import Reel
@@ -24,13 +24,13 @@ _SPARE_ROWS = 64  # Dropping rows costs a move, so that many gather first.
 
 
 class Ending(NamedTuple):
-    """The episodes that ended at one row. Their last observations are kept here: a reset overwrites the reel's."""
+    """The episodes that ended at one row. `observations` are their last ones, if the reel's are not."""
 
     row: int
     envs: list[int]
     lengths: list[int]
     flags: list[tuple[bool, bool]]
-    observations: list[Array]
+    observations: list[Array] | None
     info: VectorInfo | None
     has_own_info: bool
 
@@ -58,6 +58,13 @@ class Tape:
 
     def restart(self, mask: Array, staged: Columns, info: VectorInfo | None) -> None:
         """Put the observations of a reset, which are the staged row, in place of the newest."""
+        for index in reversed(range(len(self.endings))):
+            ending = self.endings[index]
+            if ending.row < self.row:
+                break
+            if ending.observations is None:
+                lasts = [array[staged.size - 2, ending.envs] for array in staged.arrays]
+                self.endings[index] = ending._replace(observations=lasts)
         if staged.size > 1:
             staged.size -= 1
             for array in staged.arrays:
@@ -69,16 +76,19 @@ class Tape:
     def drain(self, t: Array, is_running: Array, running: bool) -> list[SingleAgentEpisode]:
         """`t` holds the steps so far of each env's current episode, which has ended unless `is_running`."""
         by_env: list[list[SingleAgentEpisode]] = [[] for _ in range(self.num_envs)]
+        ids = new_ids()
         for ending in self.endings:
             for index, env in enumerate(ending.envs):
+                self._ids[env] = self._ids[env] or next(ids)
                 by_env[env].append(self._finished(ending, index))
         self.endings = []
         if running or self.obs.columns.size > self.lookback + 4 * _SPARE_ROWS:
             row = self.row
             for env, steps in enumerate((t * is_running).tolist()):
                 if steps > self._taken[env]:
+                    self._ids[env] = self._ids[env] or next(ids)
                     self._held[env] = self._joined(env, self._chunk(env, row, steps, (False, False)))
-                    self._ids[env], self._taken[env] = self._held[env].id_, steps
+                    self._taken[env] = steps
             self.trim(0)
         if running:
             for env, chunk in self._held.items():
@@ -110,8 +120,9 @@ class Tape:
     def _finished(self, ending: Ending, index: int) -> SingleAgentEpisode:
         env = ending.envs[index]
         episode = self._chunk(env, ending.row, ending.lengths[index], ending.flags[index])
-        for array, last in zip(episode.observations._store.arrays, ending.observations, strict=True):
-            array[-1] = last[index]
+        if ending.observations is not None:
+            for array, last in zip(episode.observations._store.arrays, ending.observations, strict=True):
+                array[-1] = last[index]
         if ending.has_own_info:
             infos: list[Any] = episode.infos._store.arrays
             infos[-1] = NO_INFO if ending.info is None else ending.info.of(env)
@@ -128,10 +139,10 @@ class Tape:
     def _chunk(self, env: int, row: int, steps: int, flags: tuple[bool, bool]) -> SingleAgentEpisode:
         """What is left of the episode that has had `steps` steps at this row."""
         taken = self._taken[env]
-        lookback = min(self.lookback, taken)
+        lookback = taken and min(self.lookback, taken)
         first = row - (steps - taken) - lookback
         start, stop = first - self.origin, row - self.origin
-        infos = self._infos(env, first, row, starts=lookback == taken)
+        infos = self._infos(env, first, row, lookback == taken)
         buffers = [
             self.obs.lane(env, start, stop + 1, lookback),
             assemble(Objects(infos, len(infos), True), lookback, INFOS),
@@ -140,7 +151,7 @@ class Tape:
         ]
         for reel in self.extras.values():
             buffers.append(reel.lane(env, start, stop, lookback))
-        return assemble_episode(self._ids[env] or new_id(), buffers, self.extras, taken, flags, {"env_index": env})
+        return assemble_episode(self._ids[env], buffers, self.extras, taken, flags, {"env_index": env})
 
     def _infos(self, env: int, first: int, last: int, starts: bool) -> list[Any]:
         if self.infos:

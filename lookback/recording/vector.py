@@ -35,7 +35,7 @@ class VectorRecorder(Recorder, VectorWrapper):
         self._tape = Tape(count, env.single_observation_space, env.single_action_space, checked.lookback)
         self._feed = None if checked.into is None else Feed(checked.into, count)
         self._t = np.zeros(count, np.int64)
-        self._returns = np.zeros(count)
+        self._returns: Array = np.zeros(count)
         self._ended = np.zeros(0, np.intp)  # The envs whose episode has ended, and which still have to be reset.
         self._blocked: str | None = NOT_RESET
         self._stats = Stats()
@@ -65,7 +65,7 @@ class VectorRecorder(Recorder, VectorWrapper):
                 self._feed.truncate(cut_short)
             envs = np.flatnonzero(cut_short)
             self._end(envs, np.zeros_like(mask), cut_short, None, None, False)
-            self._ended = np.union1d(self._ended, envs)
+            self._ended = np.union1d(self._ended, envs)  # In case the new observations are refused.
         tape.restart(mask, tape.obs.staged(observations), self._own(info))
         self._restart(np.flatnonzero(mask))
         self._ended, self._blocked = still_ended, None
@@ -131,10 +131,11 @@ class VectorRecorder(Recorder, VectorWrapper):
         tape, final = self._tape, None
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
         done = terminated | truncated
-        done[self._ended] = False
+        if len(self._ended):
+            done[self._ended] = False
         envs = done.nonzero()[0]
         obs, reward = tape.obs.staged(observations), tape.reward.staged(rewards)
-        if reward.layout.paths != [()] or reward.layout.has_objects:
+        if not reward.layout.is_array:
             raise TypeError(f"rewards: expected a number per env, found {shown(rewards)}")
         final_info, same_step = None, self._mode is AutoresetMode.SAME_STEP and len(envs) > 0
         if same_step or self._settings.info_fields:
@@ -166,7 +167,9 @@ class VectorRecorder(Recorder, VectorWrapper):
 
     def _advance(self, rewards: Array) -> None:
         self._t += 1
-        self._returns = self._returns + rewards if self._returns.ndim == rewards.ndim else rewards.astype(np.float64)
+        if self._returns.ndim < rewards.ndim:  # The first rewards show that there are several objectives.
+            self._returns = np.zeros(rewards.shape)
+        self._returns += rewards
         if len(self._ended):  # For these envs the call was a reset, not a step.
             self._restart(self._ended)
 
@@ -183,10 +186,10 @@ class VectorRecorder(Recorder, VectorWrapper):
         info: VectorInfo | None,
         own: bool,
     ) -> None:
-        lengths, obs = self._t[envs], self._tape.obs.columns
+        lengths = self._t[envs]
         self._stats.add(self._returns[envs], lengths, envs)
         if self._feed is None:
-            lasts = [array[obs.size - 1].take(envs, 0) for array in obs.arrays] if final is None else final.rows()
+            lasts = None if final is None else final.rows()
             flags = list(zip(terminated[envs].tolist(), truncated[envs].tolist(), strict=True))
             self._tape.endings.append(Ending(self._tape.row, envs.tolist(), lengths.tolist(), flags, lasts, info, own))
 

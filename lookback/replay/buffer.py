@@ -137,9 +137,8 @@ class ReplayBuffer(Stateful):
         if np.dtype(dtype).kind not in NUMERIC_KINDS:
             raise TypeError(f"dtype: expected a numeric one, found {np.dtype(dtype)}")
         sizes = [integer(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape])]
-        self._ring.tables[name] = new_table(
-            name, split_item(np.zeros(sizes, dtype), None, name)[0], self.capacity, True
-        )
+        table = new_table(name, split_item(np.zeros(sizes, dtype), None, name)[0], self.capacity, True)
+        self._ring.tables = {**self._ring.tables, name: table}  # A new dict, so that writers check their fields again.
 
     def sample(
         self,
@@ -238,25 +237,33 @@ class ReplayBuffer(Stateful):
         count, beta, ring = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf), self._ring
         self._check_readable(read)
         slots = self._draw(count) if read.stack == 1 and type(read) is Transitions else self._draw_allowed(read, count)
+        if ring.priorities is None:
+            (weight := np.empty(count, np.float32)).fill(1)
+        else:
+            weight = weights(ring.priorities.masses[slots], beta)
+        ids = ring.ids[slots]
         batch = read.batch(ring, slots)
-        batch["id"] = ring.ids(slots)
-        batch["weight"] = np.ones(count, np.float32) if ring.priorities is None else weights(self._masses(slots), beta)
+        batch["id"], batch["weight"] = ids, weight
         return batch
 
     def _draw(self, count: int) -> Array:
         ring = self._ring
         if ring.priorities is None:
-            return (self._generator.random(count) * ring.size).astype(np.int64)  # Thrice as fast as `integers`.
+            return (self._generator.random(count) * float(ring.size)).astype(np.int64)  # Thrice as fast as `integers`.
         return np.minimum(ring.priorities.draw(self._generator, count), ring.size - 1)
 
     def _draw_allowed(self, read: Read, count: int) -> Array:
         undo = self._generator.bit_generator.state  # A call that fails changes nothing, later draws included.
-        slots, pending = self._draw(count), np.arange(count)
+        slots = self._draw(count)
+        allowed = read.allowed(self._ring, slots)
+        if allowed is None or np.count_nonzero(allowed) == count:
+            return slots
+        pending = np.flatnonzero(~allowed)
         for _ in range(REDRAWS):
+            slots[pending] = self._draw(len(pending))
             allowed = read.allowed(self._ring, slots[pending])
             if allowed is None or not len(pending := pending[~allowed]):
                 return slots
-            slots[pending] = self._draw(len(pending))
         candidates = self._candidates(read)
         if not len(candidates):
             self._generator.bit_generator.state = undo

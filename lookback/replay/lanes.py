@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
+from lookback.batches import STEP_KEYS
+from lookback.layout import Layout
+from lookback.replay.checker import Checker
 from lookback.replay.ring import LOST, START, Ring
-from lookback.replay.tables import Draft
 from lookback.values import Array, as_numbers, equal
 
 
@@ -22,6 +24,7 @@ class Lanes:
 
     def __init__(self, ring: Ring, count: int | None, compares: bool = True) -> None:
         self._ring, self.count, self._compares = ring, count, compares
+        self._checker = Checker(STEP_KEYS, count)
         self.last = np.full(count or 1, START)
         self.t = np.zeros(count or 1, np.int64)
         self.expected: list[Array] | None = None
@@ -40,36 +43,30 @@ class Lanes:
         first: Any,
     ) -> None:
         self._follow(ring)
-        count = self.count
         rows = None if mask is None else self._flags(mask, "mask").nonzero()[0]
-        draft = ring.draft()
-        draft.check_names(extras)
-        take = draft.take
-        values = {"obs": take("obs", obs, count, rows), "action": take("action", action, count, rows)}
-        values["reward"] = take("reward", reward, count, rows)
-        values["terminated"] = take("terminated", terminated, count, rows)
-        values["truncated"] = take("truncated", truncated, count, rows)
-        for name, value in extras.items():
-            values[name] = take(name, value, count, rows)
-        lasts = self._next_observations(draft, next_obs, obs, rows)
+        tables, values = self._checker.check(ring, (obs, action, reward, next_obs, terminated, truncated), extras, rows)
+        lasts = values.pop("next_obs")
         if rows is not None and not len(rows):
             return
         envs = slice(None) if rows is None else rows
         before, t = self.last[envs], self.t[envs]
-        starts = self._starts(draft, values["obs"], before, first, envs)
+        starts = self._differs(tables["obs"].layout, values["obs"], envs) if self._compares else None
+        if first is not None:
+            starts = self._announced(first, starts, envs)
         if starts is not None:
             before, t = np.where(starts, START, before), np.where(starts, 0, t)
 
-        ids = np.arange(ring.count, ring.count + len(t))
-        ring.append(draft, values, lasts, before, t, None)
-        t = t + 1
-        done = np.logical_or(values["terminated"][0], values["truncated"][0])
-        if np.count_nonzero(done):
-            ids[done], t[done] = START, 0
-        self.last[envs], self.t[envs] = ids, t
+        self.last[envs] = ring.append(tables, values, lasts, before, t, None)
+        self.t[envs] = t + 1
+        if np.count_nonzero(done := np.logical_or(values["terminated"][0], values["truncated"][0])):
+            ended = done if rows is None else rows[done]
+            self.last[ended], self.t[ended] = START, 0
         if self._compares:
-            for array, leaf in zip(self._expected(draft), lasts):  # noqa: B905
-                array[envs] = leaf
+            if self.expected is None:
+                self.expected = tables["obs"].layout.allocate(len(self.t))
+            for index, (dtype, _, _) in enumerate(tables["obs"].layout.leaves):
+                self.expected[index] = array = self.expected[index].astype(dtype, copy=False)
+                array[envs] = lasts[index]
 
     def truncate(self, ring: Ring, mask: Array) -> None:
         """End these envs' episodes at their newest steps."""
@@ -81,21 +78,9 @@ class Lanes:
         if ring is not self._ring:  # `set_state` has replaced the steps that these ids named.
             self._ring, self.last = ring, np.where(self.last == START, START, LOST)
 
-    def _next_observations(self, draft: Draft, next_obs: Any, obs: Any, rows: Array | None) -> list[Array]:
-        table = draft.tables["obs"]
-        try:
-            lasts = draft.take("obs", next_obs, self.count, rows)
-        except (TypeError, ValueError) as error:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"next_{error}") from None
-        if draft.tables["obs"] is not table:
-            draft.take("obs", obs, self.count, rows)  # The new dtype must hold both.
-        return lasts
-
-    def _starts(self, draft: Draft, obs: list[Array], before: Array, first: Any, envs: Any) -> Array | None:
-        """Which steps start an episode, beside those that follow an end; None if there are no others."""
-        differs = self._differs(draft, obs, envs) if self._compares else None
-        if first is None:
-            return differs
+    def _announced(self, first: Any, differs: Array | None, envs: Any) -> Array:
+        """The steps that start an episode, if the others do go on from their envs' last steps."""
+        before = self.last[envs]
         starts: Array = self._flags(first, "first")[envs]
         broken = ~starts & (before == START if differs is None else differs | (before == START))
         if np.count_nonzero(broken):
@@ -104,11 +89,12 @@ class Lanes:
             raise ValueError(f"first: expected True for env {env}, because {why}; found False")
         return starts
 
-    def _differs(self, draft: Draft, obs: list[Array], envs: Any) -> Array | None:
+    def _differs(self, layout: Layout, obs: list[Array], envs: Any) -> Array | None:
+        """Whose `obs` is not its previous `next_obs`, byte for byte as stored; None if nobody's."""
         if self.expected is None:
             return None
         differs = None
-        for leaf, kept, stored in zip(obs, self.expected, draft.tables["obs"].arrays):  # noqa: B905
+        for leaf, kept, stored in zip(obs, self.expected, layout.leaves):  # noqa: B905
             new, old = leaf.astype(stored.dtype, copy=False), kept[envs].astype(stored.dtype, copy=False)
             if stored.dtype.kind == "O":
                 rows = np.array([not equal(a, b) for a, b in zip(new, old, strict=True)])
@@ -119,14 +105,6 @@ class Lanes:
                 rows = np.frombuffer(a, row) != np.frombuffer(b, row)
             differs = rows if differs is None else differs | rows
         return differs
-
-    def _expected(self, draft: Draft) -> list[Array]:
-        layout = draft.tables["obs"].layout
-        if self.expected is None:
-            self.expected = layout.allocate(len(self.t))
-        elif any(array.dtype != leaf.dtype for array, leaf in zip(self.expected, layout.leaves)):  # noqa: B905
-            self.expected = [array.astype(leaf.dtype) for array, leaf in zip(self.expected, layout.leaves, strict=True)]
-        return self.expected
 
     def _flags(self, value: Any, name: str) -> Array:
         flags = as_numbers(value)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, integer, number, repeats, shown
-from lookback.batches import Batch, blanks, check_reach, gather, sequence_masks
+from lookback.batches import STEP_KEYS, Batch, blanks, check_reach, gather, sequence_masks
 from lookback.replay.ring import LOST, START, Ring
-from lookback.replay.tables import CORE, Table
+from lookback.replay.tables import CORE
 from lookback.values import Array
+
+_FLAGS = ("terminated", "truncated")
 
 
 class Read:
@@ -34,13 +36,15 @@ class Read:
     def batch(self, ring: Ring, slots: Array) -> Batch:
         raise NotImplementedError
 
-    def _stacks(self, table: Table, frames: Array, real: Array | None = None) -> Any:
-        """The observations in these rows, oldest first along the last axis, where START means before the episode."""
+    def _stacks(self, frames: Array, real: Array | None = None) -> tuple[Array, tuple[Array, ...] | None]:
+        """What to gather for frames that are oldest first along the last axis, and START before the episode."""
         before = frames < 0
+        if real is None and not np.count_nonzero(before):
+            return frames, None
         if self.repeat:
             first = np.take_along_axis(frames, before.argmin(-1)[..., None], -1)
             frames, before = np.where(before, first, frames), np.zeros_like(before)
-        return gather(table.layout, table.arrays, frames, blanks(before if real is None else before | ~real[..., None]))
+        return frames, blanks(before if real is None else before | ~real[..., None])
 
 
 class Transitions(Read):
@@ -61,30 +65,26 @@ class Transitions(Read):
     def batch(self, ring: Ring, slots: Array) -> Batch:
         tables, obs = ring.tables, ring.tables["obs"]
         path, reached, after = self._windows(ring, slots)
-        last = path[-1]
-        batch: Batch = {"obs": None, "action": None, "reward": None, "next_obs": None}
-        if self.stack == 1:
-            batch["obs"], batch["next_obs"] = (
-                gather(obs.layout, obs.arrays, slots),
-                gather(obs.layout, obs.arrays, after),
-            )
-        else:
-            frames = ring.backward(slots, self.stack - 1)[::-1]
-            later = frames[1:] if last is slots else ring.backward(last, self.stack - 2)[::-1]
-            batch["obs"] = self._stacks(obs, frames.T)
-            batch["next_obs"] = self._stacks(obs, np.concatenate([later, after[None]]).T)
-        for name in ("terminated", "truncated"):
-            batch[name] = tables[name].arrays[0][last]
+        last, batch = path[-1], dict.fromkeys(STEP_KEYS)
         for name, table in tables.items():
             if name in self.summed or (reached and name == "reward"):
                 batch[name] = table.layout.build([self._discounted(array, path, reached) for array in table.arrays])
-            elif batch.get(name) is None:
-                batch[name] = gather(table.layout, table.arrays, slots)
-        discount = np.full(len(slots), self.gamma, np.float32)
+            elif name != "obs":
+                batch[name] = gather(table.layout, table.arrays, last if name in _FLAGS else slots)
+        batch["discount"] = discount = np.empty(len(slots), np.float32)
+        discount.fill(self.gamma)
         for hop, is_reached in enumerate(reached, 2):
             discount[is_reached] = self.gamma**hop
         discount[batch["terminated"]] = 0
-        batch["discount"] = discount
+        # Observations come last: copying frames empties the processor's caches, and slows whatever follows.
+        if self.stack == 1:
+            batch["obs"] = gather(obs.layout, obs.arrays, slots)
+            batch["next_obs"] = gather(obs.layout, obs.arrays, after)
+        else:
+            frames = ring.backward(slots, self.stack - 1)[::-1]
+            later = frames[1:] if last is slots else ring.backward(last, self.stack - 2)[::-1]
+            both = self._stacks(frames.T), self._stacks(np.concatenate([later, after[None]]).T)
+            batch["obs"], batch["next_obs"] = (gather(obs.layout, obs.arrays, *stacks) for stacks in both)
         return batch
 
     def _windows(self, ring: Ring, slots: Array) -> tuple[list[Array], list[Array], Array]:
@@ -137,7 +137,8 @@ class Sequences(Read):
         valid = (own > START) & (own < ring.capacity) & (rows[:, :steps] != LOST)
         mask, seen = sequence_masks(valid, self.burn_in)
         if depth:
-            batch = {"obs": self._stacks(obs, np.lib.stride_tricks.sliding_window_view(rows, self.stack, 1), seen)}
+            frames = np.lib.stride_tricks.sliding_window_view(rows, self.stack, 1)
+            batch = {"obs": gather(obs.layout, obs.arrays, *self._stacks(frames, seen))}
         else:
             batch = {"obs": gather(obs.layout, obs.arrays, rows, blanks(~seen))}
         own, blank = np.ascontiguousarray(own), blanks(~valid)

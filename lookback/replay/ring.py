@@ -36,6 +36,7 @@ class Ring:
         self.next[capacity:] = self.free[::-1]
         self.prev = np.zeros(capacity + 2, np.int64)
         self.prev[[START, LOST]] = START, LOST
+        self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags = split_item(np.False_, None, "flag")[0]
@@ -49,31 +50,25 @@ class Ring:
     def oldest(self) -> int:
         return max(self.count - self.capacity, 0)
 
-    def ids(self, slots: Array) -> Array:
-        laps, head = divmod(self.count, self.capacity)
-        if not laps:
-            return slots.copy()
-        return slots + np.where(slots < head, laps * self.capacity, (laps - 1) * self.capacity)
-
     def draft(self) -> Draft:
         return Draft(self.tables, self.count > 0, self.capacity, len(self.next))
 
     def append(
         self,
-        draft: Draft,
+        tables: Tables,
         values: dict[Any, list[Array]],
         lasts: list[Array],
         before: Array,
         t: Array,
         ends: Array | None,
-    ) -> None:
-        """Store checked steps.
+    ) -> Array:
+        """Store checked steps, and give their ids.
 
         Args:
             lasts: The next observations of the steps in `ends`, which no other step here follows; None means all.
             before: The id of the step before each, which is among these or the last of its run; or START or LOST.
         """
-        self.tables, capacity = draft.tables, self.capacity
+        self.tables, capacity, ids = tables, self.capacity, np.arange(self.count, self.count + len(t))
         if (extra := len(t) - capacity) > 0:
             ends = np.arange(len(t)) if ends is None else ends
             values = {name: [leaf[extra:] for leaf in leaves] for name, leaves in values.items()}
@@ -86,17 +81,18 @@ class Ring:
         if stop > capacity:
             where = slots = slots % capacity
         tails = self._link(slots, where, before, ends, evict=extra <= 0)
-        self.t[where] = t
+        self.t[where], self.ids[where] = t, ids if extra <= 0 else ids[extra:]
         for name, leaves in values.items():
-            for array, leaf in zip(self.tables[name].arrays, leaves):  # noqa: B905
-                array[where] = leaf
-        for array, leaf in zip(self.tables["obs"].arrays, lasts):  # noqa: B905
-            array[tails] = leaf
+            for index, array in enumerate(tables[name].arrays):
+                array[where] = leaves[index]
+        for index, array in enumerate(tables["obs"].arrays):
+            array[tails] = lasts[index]
         self.count += len(t)
         if self.priorities is not None:
             self.priorities.fill(start, min(stop, capacity), self.priorities.highest)
             if stop > capacity:
                 self.priorities.fill(0, stop - capacity, self.priorities.highest)
+        return ids
 
     def _link(self, slots: Array, where: slice | Array, before: Array, ends: Array | None, evict: bool) -> Array:
         """Link new steps, evict those in their slots, and give the tails of the new ends."""
@@ -153,7 +149,7 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.next, self.prev, self.t, *(self.priorities.levels if self.priorities else ())]
+        arrays = [self.next, self.prev, self.ids, self.t, *(self.priorities.levels if self.priorities else ())]
         return sum(array.nbytes for array in arrays + [a for table in self.tables.values() for a in table.arrays])
 
     def state(self) -> dict[str, Any]:
@@ -193,8 +189,10 @@ class Ring:
         ring = cls(capacity, alpha, len(tails))
         ring.count, ring.free = count, free.tolist()
         ring.next[:size], ring.prev[:size], ring.t[:size] = after, before, t
+        ids = np.arange(ring.oldest, count)
+        ring.ids[ids % capacity] = ids
         is_mutual = np.array_equal(before[after[inner]], inner) and np.count_nonzero(before >= 0) == len(inner)
-        if not (is_mutual and (ring.ids(after[inner]) > ring.ids(inner)).all()):
+        if not (is_mutual and (ring.ids[after[inner]] > ring.ids[inner]).all()):
             raise ValueError("expected each step to link to a newer one that links back, found one that does not")
         ring.tables = {name: ring._table(name, part, spaces.get(name), copy) for name, part in state["fields"].items()}
         for name in CORE if count else CORE[3:]:

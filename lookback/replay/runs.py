@@ -94,7 +94,7 @@ class Runs:
             values["obs"] = [leaf.take(np.arange(len(step)) + owner, 0) for leaf in observations]
             lasts = [leaf.take(ends + owner[ends] + 1, 0) for leaf in observations]
             starts = np.array([episode.t_started for episode in pool.episodes])
-            ring.append(draft, values, lasts, before, starts[owner] + step, ends)
+            ring.append(draft.tables, values, lasts, before, starts[owner] + step, ends)
         plan.amend()
         self._update(plan.runs, [run for runs in plan.runs.values() for run in runs])
         self.prune(ring)
@@ -215,7 +215,7 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: dict[str, Space | N
     heads = np.where(ring.prev[: ring.size] >= 0, ring.prev[: ring.size], np.arange(ring.size))
     while not np.array_equal(further := heads[heads], heads):
         heads = further
-    first_ids = ring.ids(heads[slots])
+    first_ids = ring.ids[heads[slots]]
     order = np.argsort(first_ids, kind="stable")
     groups = np.split(slots[order], np.flatnonzero(np.diff(first_ids[order])) + 1) if ring.size else []
     extras = [name for name in ring.tables if name not in CORE]
@@ -227,7 +227,7 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: dict[str, Space | N
 
     episodes = []
     for rows in groups:
-        first, last = ring.ids(rows[[0, -1]]).tolist()
+        first, last = ring.ids[rows[[0, -1]]].tolist()
         buffers = [field("obs", "observations", np.append(rows, ring.next[rows[-1]]))]
         buffers += [assemble(fields.no_infos(len(rows) + 1), 0, fields.INFOS)]
         buffers += [field("action", "actions", rows), field("reward", "rewards", rows)]

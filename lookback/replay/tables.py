@@ -9,7 +9,7 @@ import numpy as np
 
 from lookback import dtypes
 from lookback.batches import check_extra_names
-from lookback.layout import Layout, layout_of_arrays, split_batch, split_item
+from lookback.layout import Layout, split_batch, split_item
 from lookback.structure import place
 from lookback.values import Array
 
@@ -22,25 +22,17 @@ _FLOAT32 = np.dtype(np.float32)
 class Table:
     """One array per leaf. With `fixed`, the dtypes were declared and never widen."""
 
-    __slots__ = ("_usual", "arrays", "fixed", "layout", "name")
+    __slots__ = ("arrays", "fixed", "layout", "name")
 
     def __init__(self, name: Any, layout: Layout, arrays: list[Array], fixed: bool) -> None:
         self.name, self.layout, self.arrays, self.fixed = name, layout, arrays, fixed
-        self._usual: tuple[int | None, Layout] | None = None
 
     def split(self, value: Any, count: int | None) -> list[Array]:
         """The leaves of `count` items, or of one with no leading axis. Their shapes are checked, not their values."""
-        usual = self._usual
-        if usual is not None and usual[0] == count and (leaves := usual[1].match(value)) is not None:
-            return leaves if count is not None else [np.asarray(leaf)[None] for leaf in leaves]
         layout, name = self.layout, str(self.name)
         leaves = layout.split_item(value, name) if count is None else layout.split_batch(value, name)
-        check_count(name, leaves, count)
-        if not layout.has_objects and (
-            count is None or count <= 4096
-        ):  # Callers keep to one form, which is cheap to spot.
-            given = layout_of_arrays(layout.structure, leaves)
-            self._usual = None if given.has_objects else (count, given if count is None else given.batched(count))
+        if count is not None and leaves and len(leaves[0]) != count:
+            raise ValueError(f"{name}: expected {count} rows, one per env, found {len(leaves[0])}")
         return leaves
 
     def holding(self, leaves: list[Array]) -> Table:
@@ -85,8 +77,6 @@ class Draft:
 
     def check_names(self, names: Collection[Any]) -> None:
         """The first step stored, and `add_field`, fix the extra fields."""
-        if self._settled and not names and len(self.tables) == len(CORE):
-            return
         check_extra_names(names)
         known = [name for name in self.tables if name not in CORE]
         for name in known:
@@ -124,8 +114,3 @@ class Draft:
 
 def new_table(name: Any, layout: Layout, rows: int, fixed: bool) -> Table:
     return Table(name, layout.as_arrays, layout.allocate(rows), fixed)
-
-
-def check_count(name: str, leaves: list[Array], count: int | None) -> None:
-    if count is not None and leaves and len(leaves[0]) != count:
-        raise ValueError(f"{name}: expected {count} rows, one per env, found {len(leaves[0])}")

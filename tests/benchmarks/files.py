@@ -15,10 +15,14 @@ import lookback
 from tests.benchmarks.timing import header, limit_row, limits_header, race, row
 
 
-def import_seconds(module):
-    script = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+def import_ratio():
+    """lookback imports Gymnasium, so one process times both, and the machine's moods cancel."""
+    script = "from time import time; a = time(); import gymnasium; b = time(); import lookback; c = time()"
+    script += "; print((c - a) / (b - a))"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
+    return np.median(
+        [float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(15)]
+    )
 
 
 def savez(path, array):
@@ -39,8 +43,7 @@ def short_episodes(count):
 
 def main():
     limits_header("Import and files")
-    ours, theirs = np.min([(import_seconds("lookback"), import_seconds("gymnasium")) for _ in range(15)], 0)
-    limit_row(f"`import lookback` ({ours * 1000:.0f} ms) over `import gymnasium`", ours / theirs, 1.25)
+    limit_row("`import lookback` over `import gymnasium`", import_ratio(), 1.25)
     with tempfile.TemporaryDirectory() as folder:
         mine, other = Path(folder, "ours"), Path(folder, "theirs")
         frames = np.random.default_rng(0).integers(256, size=(28_345, 84, 84), dtype=np.uint8)

@@ -1,0 +1,81 @@
+"""The manual's code runs, and gives what it shows."""
+
+import doctest
+import os
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lookback.cli import main
+from tests import local_ray
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def run_python_blocks(page):
+    names = {}
+    for language, text in re.findall(r"^```(python|pycon)\n(.*?)^```", page.read_text(), re.S | re.M):
+        if language == "python":
+            exec(compile(text, page.name, "exec"), names)
+            continue
+        test = doctest.DocTestParser().get_doctest(text, names, page.name, None, 0)
+        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False).failed
+        names = test.globs
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "py(?:thon|con)")], ids=lambda page: page.name)
+def test_python_blocks(page, tmp_path, monkeypatch):
+    for module in re.findall(r"<!-- needs (\S+) -->", page.read_text()):
+        pytest.importorskip(module)
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("MINARI_DATASETS_PATH", os.fspath(tmp_path))
+    if page.name != "ray.md":
+        return run_python_blocks(page)
+    script = (
+        f"from tests import local_ray, test_docs as t; local_ray.start(); t.run_python_blocks(t.Path({str(page)!r}))"
+    )
+    assert local_ray.run(["-c", f"import os; os.chdir({str(tmp_path)!r}); {script}"]).returncode == 0
+
+
+def test_commands(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    for command, shown in re.findall(
+        r"^\$ lookback (.*)\n((?:[^$].*\n)*)", "".join(blocks(ROOT / "docs/cli.md", "console")), re.M
+    ):
+        assert main(shlex.split(command)) == 0
+        assert not shown or doctest.OutputChecker().check_output(shown, capsys.readouterr().out, doctest.ELLIPSIS), (
+            command
+        )
+        capsys.readouterr()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "check"),
+    [
+        ("ppo", "torch", lambda example: example["train"](steps=12_000) > 40),
+        ("recurrent_ppo", "torch", lambda example: example["train"](steps=8_200) > 15),
+        ("dqn", "torch", lambda example: example["train"](steps=4_000) > 30),
+        ("sac", "torch", lambda example: example["train"](steps=1_700) > -1700),
+        ("self_play", "pettingzoo", lambda example: example["train"](games=1500)[0] > 0.6),
+        ("planning", "gymnasium", lambda example: example["run"]() == 500),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_examples_run_briefly(name, needs, check):
+    pytest.importorskip(needs)
+    assert check(runpy.run_path(str(ROOT / "docs/examples" / f"{name}.py")))

@@ -119,7 +119,7 @@ def _lines(axis: Any, parts: list[tuple[Array, Array]]) -> None:
         axis.yaxis.get_major_locator().set_params(integer=True)
     if width > 1:
         axis.legend(
-            map(str, range(width)),
+            [str(dimension) for dimension in range(width)],
             fontsize=7,
             ncols=1 + (width > 4),
             loc="center left",
@@ -131,9 +131,11 @@ def _lines(axis: Any, parts: list[tuple[Array, Array]]) -> None:
 def _heat(axis: Any, parts: list[tuple[Array, Array]]) -> None:
     """A row per dimension. Each observation holds until the next."""
     x, values = np.concatenate([x for x, _ in parts]), np.concatenate([v.reshape(len(v), -1) for _, v in parts])
-    axis.pcolormesh(
+    mesh = axis.pcolormesh(
         np.append(x, x[-1] + 1) - 0.5, np.arange(values.shape[1] + 1) - 0.5, values.T.astype(float), rasterized=True
     )
+    axis.yaxis.get_major_locator().set_params(integer=True)
+    axis.figure.colorbar(mesh, cax=axis.inset_axes((1.01, 0, 0.01, 1))).ax.tick_params(labelsize=7)
 
 
 def _strip(axis: Any, parts: list[tuple[Array, Array]]) -> None:

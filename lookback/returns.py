@@ -106,7 +106,7 @@ def _recorded(pool: Pool, name: Any, owner: Array, step: Array) -> Array:
 
 def _last_values(given: Any, episodes: list[SingleAgentEpisode]) -> Array:
     if given is not None:
-        return _floats(given, "last_values", len(episodes))
+        return _floats(given, "last_values, one for each episode", len(episodes))
     for episode in episodes:
         if len(episode) and not episode.is_terminated:
             raise ValueError(f"episode {episode.id_} has not terminated, so it needs a last value; pass last_values=")

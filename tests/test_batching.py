@@ -93,6 +93,8 @@ def test_multi_agent_batches_have_the_agent_index():
         batch = transitions([episode], agent_ids=agent_ids)
         for index, agent in enumerate(agent_ids or order):
             assert plain(batch["action"][batch["agent_index"] == index]) == episode.agent_episodes[agent].get_actions()
+    with pytest.warns(UserWarning, match="none of"):
+        transitions(episode, agent_ids=["z"])
     assert sequences(episode, 99)["agent_index"].tolist() == [
         i for i, own in enumerate(episode.agent_episodes.values()) if len(own)
     ]

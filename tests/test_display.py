@@ -53,6 +53,8 @@ def test_plot_draws_rewards_actions_and_observations_with_a_gap_between_episodes
     axes = lookback.plot([episode, episode]).axes
     assert [axis.get_ylabel() for axis in axes] == ["reward", "action", "obs"]
     assert str(plain(axes[0].lines[0].get_xydata()[:4])) == "[[0.0, 3.0], [1.0, 4.0], [nan, nan], [3.0, 3.0]]"
+    vectors = SingleAgentEpisode(observations=np.eye(2), actions=[0], rewards=[0], len_lookback_buffer=0)
+    assert [text.get_text() for text in lookback.plot(vectors).axes[2].get_legend().texts] == ["0", "1"]
     with pytest.raises(ValueError, match="expected an episode"):
         lookback.plot([])
 

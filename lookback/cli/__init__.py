@@ -15,7 +15,9 @@ from lookback.tables import printable
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+        is_dashed = message == "argument --index: expected one argument"
+        hint = "write a negative slice as --index=-4:" if is_dashed else f"see {self.prog} --help"
+        self.exit(2, f"{self.prog}: error: {printable(message)} ({hint})\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

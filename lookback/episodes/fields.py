@@ -38,6 +38,8 @@ def new_field(name: str, data: Any, space: Space | None, finalized: bool) -> Inf
 
 
 def own_info(info: Any) -> Any:
+    if isinstance(info, (bool, np.bool_)):
+        raise TypeError(f"infos: expected a dict, found {shown(info)}; terminated= and truncated= go by keyword")
     return NO_INFO if info is None or (type(info) is dict and not info) else copy_value(info, True)
 
 

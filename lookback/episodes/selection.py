@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ def agent_episodes(episodes: Any, agent_ids: Any) -> tuple[list[SingleAgentEpiso
         raise TypeError("expected episodes of one kind, found both single-agent and multi-agent ones")
     known = {agent: None for episode in multi for agent in episode.agent_episodes}
     chosen = list(known) if agent_ids is None else agent_list(agent_ids, known)
+    if known and chosen and known.keys().isdisjoint(chosen):
+        warnings.warn(f"agent_ids: none of {chosen} is among the episodes' agents, {list(known)}", stacklevel=3)
     index = {agent: place for place, agent in enumerate(chosen)}
     pairs = [
         (own, index[agent]) for episode in multi for agent, own in episode.agent_episodes.items() if agent in index

@@ -132,7 +132,7 @@ class SingleAgentEpisode(FieldAccess):
         o, a, r = self.observations._store, self.actions._store, self.rewards._store
         if self.is_terminated or self.is_truncated or not o.size:
             raise self._refuse_step()
-        info = NO_INFO if infos is None or (type(infos) is dict and not infos) else copy_value(infos, True)
+        info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
         if (
             terminated is truncated is False
             and extra_model_outputs is None

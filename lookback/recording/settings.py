@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from gymnasium.vector import AutoresetMode
 from lookback.arguments import flag, integer, repeats, shown
 from lookback.batches import check_extra_names
 from lookback.errors import EpisodeError
+from lookback.layout import layout_of_space
 from lookback.replay.buffer import ReplayBuffer
+from lookback.spaces import Space
 
 STEP_FIELDS = ("obs", "action", "reward")
 
@@ -72,6 +75,28 @@ def entry_of(info: Any, name: str) -> Any:
         found = list(info) if isinstance(info, Mapping) else shown(info)
         raise ValueError(f"info_fields: expected {name!r} in the info of every step, found {found}")
     return info[name]
+
+
+def check_result(result: Any, method: str) -> Any:
+    """What a Gymnasium env returned, if it is not in the form of the older Gym."""
+    parts = ("obs", "info") if method == "reset" else ("obs", "reward", "terminated", "truncated", "info")
+    if not isinstance(result, (tuple, list)) or len(result) != len(parts):
+        raise TypeError(f"expected the env's {method} to return ({', '.join(parts)}), found {shown(result)}")
+    return result
+
+
+def as_action(action: Any, space: Space) -> Any:
+    """Envs take a tuple of numbers for an array, but to a buffer it would be structure."""
+    return list(action) if type(action) is tuple and space.shape is not None else action
+
+
+def warn_if_unlike(first: Any, space: Space) -> None:
+    """The first action fixes the shapes of all later ones. Spaces can be sloppy, so this is no error."""
+    expected = layout_of_space(space)
+    try:
+        expected.split_item(first, "action")
+    except ValueError as error:
+        warnings.warn(f"the first action does not fit {space}, and later ones must be like it ({error})", stacklevel=3)
 
 
 def mode_of(mode: Any) -> AutoresetMode:

@@ -15,9 +15,19 @@ from lookback.episodes.single import Change, SingleAgentEpisode
 from lookback.recording import windows
 from lookback.recording.feed import Feed
 from lookback.recording.recorder import Recorder
-from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
+from lookback.recording.settings import (
+    ENDED,
+    INTERRUPTED,
+    NOT_RESET,
+    Settings,
+    as_action,
+    check_result,
+    needs_reset,
+    warn_if_unlike,
+)
 from lookback.recording.stats import Stats
 from lookback.values import Array
+from lookback.writing import is_unset
 
 _TRIM_STEPS = 64  # With `into`, how many steps gather before those that no window needs are dropped.
 
@@ -49,7 +59,8 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset the env. An episode that was running ends as truncated."""
         result = self._call("reset", seed=seed, options=options)
-        self._begin(*result)
+        self._blocked = INTERRUPTED
+        self._begin(*check_result(result, "reset"))
         return result  # type: ignore[no-any-return]
 
     def step(self, action: Any, **extras: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -62,12 +73,15 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
         if self._blocked is not None or episode is None:
             raise needs_reset(self._blocked or NOT_RESET)
         settings.check_extras(extras)
-        change = episode._stage_action(action, extras, settings.info_fields)
+        stored = as_action(action, self.action_space) if type(action) is tuple else action
+        if is_unset(episode.actions._store):
+            warn_if_unlike(stored, self.action_space)
+        change = episode._stage_action(stored, extras, settings.info_fields)
         if self._feed is not None:
-            self._feed.check(action, extras, settings.info_fields)
+            self._feed.check(stored, extras, settings.info_fields)
         result = self._call("step", action)
         self._blocked = INTERRUPTED
-        self._record(episode, change, *result)
+        self._record(episode, change, *check_result(result, "step"))
         return result  # type: ignore[no-any-return]
 
     def window(self, k: int, field: str = "obs", *, pad: str = "zeros", one_hot_discrete: bool = False) -> Any:

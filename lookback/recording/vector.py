@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lookback.arguments import shown
@@ -17,7 +16,7 @@ from lookback.recording import autoreset, vector_infos
 from lookback.recording.feed import Feed
 from lookback.recording.recorder import Recorder
 from lookback.recording.reel import Reel, last_row
-from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings, needs_reset
+from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings, as_action, needs_reset, warn_if_unlike
 from lookback.recording.stats import Stats
 from lookback.recording.tape import Ending, Tape
 from lookback.recording.vector_infos import VectorInfo
@@ -78,8 +77,11 @@ class VectorRecorder(Recorder, VectorWrapper):
         if self._mode is AutoresetMode.DISABLED and len(self._ended):
             raise needs_reset(f"envs {self._ended.tolist()} have ended; pass options={{'reset_mask': ...}}")
         tape, reels = self._tape, self._extra_reels(extras)
-        is_plain = isinstance(actions, tuple) and not isinstance(self.single_action_space, spaces.Tuple)
-        action = tape.action.staged(list(actions) if is_plain else actions)
+        action = tape.action.staged(as_action(actions, self.action_space) if type(actions) is tuple else actions)
+        if not tape.action.has_layout:
+            warn_if_unlike(
+                action.layout.unbatched.read([array[0] for array in action.arrays], 0), self.single_action_space
+            )
         staged = {name: reels[name].staged(value) for name, value in extras.items()}
         if self._feed is not None:
             self._feed.check(last_row(action), extras, self._settings.info_fields, self._is_running())

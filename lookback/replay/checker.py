@@ -52,9 +52,10 @@ class Checker:
         try:
             return draft.take(_TABLES.get(name, name), value, self._count, rows)
         except (TypeError, ValueError) as error:
-            if name not in _TABLES:
-                raise
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"next_{error}") from None
+            is_first_sign = self._count is None and name == "reward" and getattr(value, "ndim", 0)
+            hint = "; for steps of several envs, make the buffer with num_envs=" if is_first_sign else ""
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{'next_' if name in _TABLES else ''}{error}{hint}") from None
 
 
 class _Form:

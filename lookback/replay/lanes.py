@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from lookback.replay.checker import Checker
 from lookback.replay.ring import LOST, START, Ring
 from lookback.values import Array, as_numbers, equal
 
+_SUSPECT_RESTARTS = 100
+
 
 class Lanes:
     """Where each env of one writer stands: its newest step's id (START after an end) and its steps so far.
@@ -25,6 +28,7 @@ class Lanes:
     def __init__(self, ring: Ring, count: int | None, compares: bool = True) -> None:
         self._ring, self.count, self._compares = ring, count, compares
         self._checker = Checker(STEP_KEYS, count)
+        self._restarts = 0
         self.last = np.full(count or 1, START)
         self.t = np.zeros(count or 1, np.int64)
         self.expected: list[Array] | None = None
@@ -53,6 +57,8 @@ class Lanes:
         starts = self._differs(tables["obs"].layout, values["obs"], envs) if self._compares else None
         if first is not None:
             starts = self._announced(first, starts, envs)
+        elif starts is not None or self._restarts:
+            self._count_restarts(starts, before)
         if starts is not None:
             before, t = np.where(starts, START, before), np.where(starts, 0, t)
 
@@ -77,6 +83,15 @@ class Lanes:
     def _follow(self, ring: Ring) -> None:
         if ring is not self._ring:  # `set_state` has replaced the steps that these ids named.
             self._ring, self.last = ring, np.where(self.last == START, START, LOST)
+
+    def _count_restarts(self, starts: Array | None, before: Array) -> None:
+        self._restarts = self._restarts + 1 if starts is not None and (starts & (before != START)).all() else 0
+        if self._restarts == _SUSPECT_RESTARTS:
+            warnings.warn(
+                f"{_SUSPECT_RESTARTS} steps in a row each started an episode, as obs was not the previous next_obs. "
+                "N-step returns and stacks stop there. Pass the same values on, or say first=True if it is meant.",
+                stacklevel=4,
+            )
 
     def _announced(self, first: Any, differs: Array | None, envs: Any) -> Array:
         """The steps that start an episode, if the others do go on from their envs' last steps."""

@@ -16,7 +16,6 @@ from lookback.values import Array
 Tables: TypeAlias = "dict[Any, Table]"
 
 CORE = ("obs", "action", "reward", "terminated", "truncated")
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Table:
@@ -101,12 +100,10 @@ class Draft:
         return leaves
 
     def _new_table(self, name: Any, value: Any, count: int | None, layout: Layout | None) -> Table:
-        if layout is None:
+        if name == "reward":  # One number: a column would broadcast against `discount`.
+            layout = split_item(np.float32(0), None, name)[0]
+        elif layout is None:
             layout = (split_item if count is None else split_batch)(value, None, str(name))[0]
-        if name == "reward":
-            if layout.paths != [()]:
-                raise ValueError(f"reward: expected a number or an array, found {layout}")
-            layout = layout.with_dtypes([_FLOAT32])
         table = new_table(name, layout, self._rows[name == "obs"], name == "reward")
         self.tables = {**self.tables, name: table}
         return table

@@ -147,6 +147,21 @@ def test_an_env_that_changes_its_action_in_place_changes_nothing_stored():
     assert steps_of(env.drain()[0])["action"] == [[1]]
 
 
+def test_a_tuple_of_numbers_is_an_array_and_an_odd_first_action_warns():
+    env = started(gymnasium.make("Pendulum-v1"))
+    env.step((0.5,))
+    assert env.drain()[0].get_actions().shape == (1, 1)
+    with pytest.warns(UserWarning, match=r"first action does not fit.*found \(3,\)"):
+        started(gymnasium.make("Pendulum-v1")).step(np.zeros(3))
+
+
+def test_an_env_with_the_older_gym_interface_is_told_so():
+    env = Counting()
+    env.reset = lambda **options: np.zeros(2)
+    with pytest.raises(TypeError, match=r"reset to return \(obs, info\)"):
+        started(env)
+
+
 def test_a_step_needs_a_running_episode_unless_the_env_resets_itself():
     with pytest.raises(EpisodeError, match="has not seen one"):
         lookback.record(Counting()).step(0)

@@ -170,6 +170,25 @@ def test_a_dtype_that_nobody_declared_widens():
     assert [(steps_of(e)["obs"], steps_of(e)["action"]) for e in replay.episodes()] == [([2**53 + 1, 1, 0.5], [1, 300])]
 
 
+def test_a_reward_is_one_number_from_the_first_step_on():
+    with pytest.raises(ValueError, match=r"reward: expected shape \(\), found \(1,\).*num_envs="):
+        ReplayBuffer(9).add_step(0, 0, np.ones(1), 1, False, False)
+
+
+def test_observations_that_never_follow_on_warn():
+    replay = ReplayBuffer(9)
+    with pytest.warns(UserWarning, match="each started an episode"):
+        for t in range(101):
+            replay.add_step(t, 0, 0.0, t + 0.5, False, False)
+
+
+def test_a_huge_integer_after_many_small_ones_stays_exact():
+    replay = ReplayBuffer(9)
+    for action in (1, 1, 1, 2**63):
+        replay.add_step(0, action, 0.0, 0, False, False)
+    assert plain(replay.get([3])["action"]) == [2**63]
+
+
 STEP = {"obs": 2, "action": 0, "reward": 0.0, "next_obs": 3, "terminated": False, "truncated": False, "cost": 0.0}
 
 

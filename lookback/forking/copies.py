@@ -6,7 +6,6 @@ gives a copy that runs, and is wrong. A pickler sees every object on the way, so
 
 from __future__ import annotations
 
-import copy
 import enum
 import io
 import pickle
@@ -24,7 +23,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from lookback.arguments import shown
 from lookback.errors import ForkError
-from lookback.values import Array
+from lookback.forking.memory import Memory
 
 T = TypeVar("T")
 
@@ -58,11 +57,17 @@ def rebuilt(env: T) -> T:
     return _copied(env, fresh=True)
 
 
-def _copied(env: T, fresh: bool) -> T:
+def grafted(env: T, given: dict[int, Any]) -> T:
+    """Like `fork`, but with these objects in place of those that have their ids."""
+    return _copied(env, False, given)
+
+
+def _copied(env: T, fresh: bool, given: dict[int, Any] | None = None) -> T:
     stream = io.BytesIO()
-    copier = _Copier(stream, fresh)
+    copier = _Copier(stream, fresh, given or {})
     try:
         copier.dump(env)
+        copier.memory.check(lambda: [value for _, value in copier.memo.copy().values()])
         stream.seek(0)
         return _Builder(stream, copier.made).load()  # type: ignore[no-any-return]
     except ForkError:
@@ -77,31 +82,35 @@ def _copied(env: T, fresh: bool) -> T:
 class _Copier(pickle.Pickler):
     """Objects that are shared, or copied on the spot, go around the stream in `made`."""
 
-    def __init__(self, stream: io.BytesIO, fresh: bool) -> None:
+    def __init__(self, stream: io.BytesIO, fresh: bool, given: dict[int, Any]) -> None:
         super().__init__(stream, 4)
         self.made: list[Any] = []
-        self._fresh = fresh
-        self._copies: dict[int, tuple[Any, Any]] = {}
+        self.memory = Memory()
+        self._fresh, self._given = fresh, given
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if value is _made:
             return NotImplemented
+        if id(value) in self._given:
+            return self._as(self._given[id(value)])
         for cls in kind.__mro__ if _FUNCTIONS else ():
             if cls in _FUNCTIONS:
                 return self._as(_registered_copy(_FUNCTIONS[cls], value))
         if isinstance(value, _SHARED):
             return self._as(value)
+        if isinstance(value, gymnasium.Space) and vars(value).get("_np_random", ...) is None:
+            value._np_random = np.random.default_rng()  # Else each side would make its own on first use.
         if kind is np.ndarray and value.dtype.kind != "O":
-            return self._as(self._array(value))
+            return self._as(self.memory.array(value))
         if kind in (types.FunctionType, types.CellType, weakref.ref):
             return self._reference(value)
         if kind.__module__.startswith("mujoco") and kind.__name__ in ("MjModel", "MjData"):
-            return self._as(self._mujoco(value))
+            return self._as(self.memory.mujoco(value))
         if hasattr(kind, "_forked"):  # A recorder.
             return self._as(value._forked())
         if hasattr(kind, "__deepcopy__") and kind.__module__.partition(".")[0] not in ("numpy", *_LOSSY_PACKAGES):
-            return self._as(copy.deepcopy(value))
+            return self._as(self.memory.deep(value))
         if isinstance(value, EzPickle) or _is_env(value) or kind.__name__ == "MujocoRenderer":
             return self._env(value)
         if kind.__module__.partition(".")[0] in _LOSSY_PACKAGES and not hasattr(kind, "__members__"):
@@ -111,28 +120,6 @@ class _Copier(pickle.Pickler):
     def _as(self, result: Any) -> Any:
         self.made.append(result)
         return _made, (len(self.made) - 1,)
-
-    def _once(self, value: Any, make: Callable[[Any], Any]) -> Any:
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value, make(value)
-        return self._copies[id(value)][1]
-
-    def _array(self, array: Array) -> Array:
-        base = array.base
-        if type(base).__module__.startswith("mujoco"):
-            raise TypeError("it keeps a view of MuJoCo's memory")
-        if isinstance(base, np.ndarray) and base.flags.forc and base.dtype.kind != "O" and array.size:
-            offset = array.ctypes.data - base.ctypes.data
-            return np.ndarray(array.shape, array.dtype, self._array(base).ravel("K").data, offset, array.strides)
-        return self._once(array, lambda a: a.copy("K"))  # type: ignore[no-any-return]
-
-    def _mujoco(self, value: Any) -> Any:
-        if type(value).__name__ == "MjModel":
-            return self._once(value, copy.copy)
-        mujoco, model = sys.modules["mujoco"], self._mujoco(value.model)
-        data = mujoco.MjData(model)
-        mujoco.mj_copyData(data, model, value)
-        return data
 
     def _reference(self, value: Any) -> Any:
         """A wrapper's lambda may close over the env, and must then close over the copy."""

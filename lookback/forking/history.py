@@ -6,12 +6,12 @@ import copy
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from lookback.errors import ForkError
-from lookback.forking.copies import rebuilt
+from lookback.forking.copies import grafted, rebuilt
 from lookback.forking.outcomes import digest, outcome
-from lookback.values import copy_value
+from lookback.values import IMMUTABLE, copy_value, equal
 
 
 class Call(NamedTuple):
@@ -43,7 +43,24 @@ class History:
         self._calls[-1] = self._calls[-1]._replace(digest=digest(outcome(env, method, result)))
         return result
 
-    def replayed(self) -> Any:
+    def fork(self, original: Any) -> Any:
+        """Only the innermost envs come from the replay. Wrappers are copied, for they may have been set by hand."""
+        replayed = self._replayed()
+        pairs = list(zip(_innermost(original), _innermost(replayed), strict=True))
+        for old, new in pairs:
+            for name, value in vars(old).items():
+                if name[0] != "_" and type(value) in IMMUTABLE and not equal(value, vars(new).get(name)):
+                    replayed.close()
+                    raise ForkError(
+                        f"{self._name}.{name} is {value!r}, and replaying its history gives {vars(new).get(name)!r}. "
+                        "Change an env only through the recorder, or call register_fork"
+                    )
+        try:
+            return grafted(original, {id(old): new for old, new in pairs})
+        except ForkError:
+            return replayed  # A wrapper cannot be copied either.
+
+    def _replayed(self) -> Any:
         """A new env that has been through every call, with the recorded result each time."""
         env = self._new_env()
         for index, (method, args, kwargs, expected) in enumerate(self._calls):
@@ -76,3 +93,8 @@ class History:
         result = copy.copy(self)
         result._calls = self._calls[:]
         return result
+
+
+def _innermost(env: Any) -> list[Any]:
+    env = env.unwrapped
+    return [inner.unwrapped for inner in env.envs] if isinstance(env, SyncVectorEnv) else [env]

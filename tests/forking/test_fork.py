@@ -168,6 +168,53 @@ def test_views_and_closures_follow_the_copy():
     assert_forks_exactly(Entangled(), Entangled())
 
 
+def test_strided_views_and_unseeded_spaces_follow_the_copy():
+    env = Entangled()
+    env.tail = np.lib.stride_tricks.sliding_window_view(env.state, 2)[1]
+    env.reset()
+    twin = lookback.fork(env)
+    assert (twin.step(0)[1], env.state[0]) == (1, 0)
+    assert plain(twin.observation_space.sample()) == plain(env.observation_space.sample())
+
+
+def test_tensors_that_share_memory_are_followed_or_refused():
+    torch, env = pytest.importorskip("torch"), Entangled()
+    env.reset()
+    env.state = torch.zeros(4)
+    env.tail = env.state[2:]
+    assert (lookback.fork(env).step(0)[1], env.state[0]) == (1, 0)
+    env.tail = env.state.numpy()[2:]
+    with pytest.raises(ForkError, match="share memory"):
+        lookback.fork(env)
+
+
+def test_a_member_that_copies_what_it_shares_is_refused():
+    class Member:
+        def __init__(self, log):
+            self.log = log
+
+        def __deepcopy__(self, memo):
+            return Member(copy.deepcopy(self.log, memo))
+
+    env = Counting()
+    env.member = Member([])
+    assert lookback.fork(env).member.log is not env.member.log
+    env.log = env.member.log
+    with pytest.raises(ForkError, match="shares a list"):
+        lookback.fork(env)
+
+
+def test_history_keeps_what_was_set_on_a_wrapper_and_refuses_what_was_set_on_the_env():
+    env = lookback.record(wrappers.NormalizeObservation(make("LunarLander-v3")), keep_history=True)
+    env.reset(seed=0), run(env, 5)
+    env.env.update_running_mean = False
+    twin = env.fork()
+    env.unwrapped.wind_power = 1.0
+    with pytest.raises(ForkError, match=r"wind_power is 1\.0"):
+        env.fork()
+    assert run(twin, 20) == run(env, 20)
+
+
 def test_an_env_that_has_rendered_forks():
     pytest.importorskip("pygame")
     env = wrappers.AddRenderObservation(make("CartPole-v1", render_mode="rgb_array"))

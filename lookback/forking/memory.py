@@ -1,0 +1,76 @@
+"""Copying arrays, tensors and MuJoCo's structures so that what shared memory before shares it after."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Collection
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lookback.values import Array
+
+
+class Memory:
+    """The copies of one fork that are made outside its pickle stream."""
+
+    def __init__(self) -> None:
+        self._memo: dict[int, Any] = {}  # As `copy.deepcopy` keeps it.
+        self._known: dict[int, Any] = {}  # The originals that were asked for here.
+        self._blocks: list[Array] = []
+        self._tensors: list[Any] = []
+
+    def deep(self, value: Any) -> Any:
+        """For an object that has a `__deepcopy__` of its own."""
+        self._known[id(value)] = value
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.is_tensor(value) and value.is_cpu and not value.is_sparse:
+            self._tensors.append(value)
+        return copy.deepcopy(value, self._memo)
+
+    def array(self, array: Array) -> Array:
+        self._known[id(array)] = array
+        base = array.base
+        while _is_array(base) and _is_array(getattr(base, "base", None)):
+            base = getattr(base, "base", None)
+        if type(base).__module__.startswith("mujoco"):
+            raise TypeError("it keeps a view of MuJoCo's memory")
+        if isinstance(base, np.ndarray) and base.flags.forc and base.dtype.kind != "O" and array.size:
+            offset = array.ctypes.data - base.ctypes.data
+            return np.ndarray(array.shape, array.dtype, self.array(base).ravel("K").data, offset, array.strides)
+        if id(array) not in self._memo:
+            self._blocks.append(array)
+        return self._once(array, lambda original: original.copy("K"))  # type: ignore[no-any-return]
+
+    def mujoco(self, value: Any) -> Any:
+        if type(value).__name__ == "MjModel":
+            return self._once(value, copy.copy)
+        mujoco, model = sys.modules["mujoco"], self.mujoco(value.model)
+        data = mujoco.MjData(model)
+        mujoco.mj_copyData(data, model, value)
+        return data
+
+    def check(self, pickled: Callable[[], Collection[Any]]) -> None:
+        """Refuse a fork in which something shared was copied twice. `pickled` gives the objects in the stream."""
+        if id(self._memo) in self._memo:
+            for value in pickled():
+                is_harmless = id(value) in self._known or isinstance(value, (tuple, frozenset, np.dtype, np.generic))
+                if id(value) in self._memo and not is_harmless:
+                    raise TypeError(f"a member with its own __deepcopy__ shares a {type(value).__name__} with the rest")
+        if self._tensors or not all(block.flags.owndata for block in self._blocks):
+            spans = [(block.ctypes.data, block.nbytes) for block in self._blocks if block.nbytes and block.flags.forc]
+            spans += {(s.data_ptr(), s.nbytes()) for s in (t.untyped_storage() for t in self._tensors) if s.nbytes()}
+            if any(start + size > following for (start, size), (following, _) in pairwise(sorted(spans))):
+                raise TypeError("two of its arrays or tensors share memory in a way that a copy cannot follow")
+
+    def _once(self, value: Any, make: Callable[[Any], Any]) -> Any:
+        if id(value) not in self._memo:
+            self._known[id(value)], self._memo[id(value)] = value, make(value)
+        return self._memo[id(value)]
+
+
+def _is_array(value: Any) -> bool:
+    """A strided view, such as `sliding_window_view` gives, reaches its array through a stand-in."""
+    return isinstance(value, np.ndarray) or type(value).__name__ == "DummyArray"

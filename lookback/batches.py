@@ -23,9 +23,10 @@ def check_extra_names(names: Iterable[Any]) -> None:
             raise ValueError(f"an extra field cannot be named {name!r}: batches use {', '.join(sorted(RESERVED))}")
 
 
-def check_reach(layout: Layout, steps: int) -> None:
-    """Refuse a stack or sequence so long that one row could pass the limit on padding."""
-    check_padding(steps - 1, layout.item_bytes)
+def check_reach(layout: Layout, rows: int, length: int, longest: int) -> None:
+    """Refuse rows so much longer than the longest episode that they pass the limit on padding, before any is built."""
+    if length > 2 * longest:
+        check_padding(max(rows, 1) * (length - longest), layout.item_bytes)
 
 
 def blanks(is_blank: Array) -> tuple[Array, ...] | None:
@@ -41,6 +42,8 @@ def gather(layout: Layout, arrays: list[Array], rows: Array, blank: tuple[Array,
     if blank is None:
         leaves = [array.take(rows, 0) for array in arrays]
     else:
+        if 2 * len(blank[0]) > rows.size:  # A large batch may pad its many episodes' edges, if most of it is data.
+            check_padding(len(blank[0]), layout.item_bytes)
         leaves = [array.take(rows, 0, mode="clip") for array in arrays]
         for leaf in leaves:
             leaf[blank] = 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lookback import writing
-from lookback.arguments import integer, repeats
+from lookback.arguments import integer, repeats, shown
 from lookback.batches import STEP_KEYS, Batch, blanks, check_extra_names, check_reach, gather, sequence_masks
 from lookback.buffer import InfiniteLookbackBuffer
 from lookback.columns import Columns
@@ -16,7 +16,7 @@ from lookback.episodes.fields import check_same_extras
 from lookback.episodes.selection import agent_episodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.layout import layout_of_space, split_item
-from lookback.values import Array
+from lookback.values import Array, as_numbers
 
 
 def transitions(episodes: Any, *, stack: int = 1, pad: str = "zeros", agent_ids: Any = None) -> Batch:
@@ -56,7 +56,7 @@ def sequences(
     length, burn_in = integer(length, "length", 1), integer(burn_in, "burn_in")
     pool = Pool(*agent_episodes(episodes, agent_ids), stack, pad, burn_in)
     owner, row = pool.spread(-(-pool.lengths // length))
-    check_reach(pool.obs.layout, (burn_in + length) * pool.stack)
+    check_reach(pool.obs.layout, len(owner) * pool.stack, burn_in + length, pool.longest)
     column, step = owner[:, None], (row * length)[:, None] + np.arange(-burn_in, length + 1)
     valid = (step[:, :-1] >= pool.earliest[column]) & (step[:, :-1] < pool.lengths[column])
     mask, seen = sequence_masks(valid, burn_in)
@@ -83,7 +83,8 @@ class Pool:
         self.terminated, self.truncated = (flag.astype(bool) for flag in flags)
         self._kept = np.minimum(lookbacks, min(burn_in + self.stack - 1, 1 << 62))
         self.obs = self._joined([e.observations for e in self.episodes or self._examples], "observations")
-        check_reach(self.obs.layout, self.stack)
+        self.longest = int((self._kept + self.lengths).max(initial=0))
+        check_reach(self.obs.layout, int(self.lengths.sum()), self.stack, self.longest + 1)
         # The first step whose stack is whole. Frames before the episode's start are padding, and so not missing.
         self.earliest = np.where(self._kept >= starts, 0, self.stack - 1) - self._kept
         if (self.earliest > 0).any():
@@ -135,7 +136,9 @@ class Pool:
             columns = self.field(name)
             batch[name] = gather(columns.layout, columns.arrays, rows, blank)
         is_last = step == self.lengths[owner] - 1
-        batch["reward"] = batch["reward"].astype(np.float32, copy=False)
+        if (rewards := as_numbers(batch["reward"])) is None and len(rows):
+            raise TypeError(f"rewards: expected numbers, found {shown(batch['reward'])}")
+        batch["reward"] = np.asarray(batch["reward"] if rewards is None else rewards, np.float32)
         return batch | {"terminated": is_last & self.terminated[owner], "truncated": is_last & self.truncated[owner]}
 
     def _joined(self, buffers: Sequence[InfiniteLookbackBuffer], name: str) -> Columns:

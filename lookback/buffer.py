@@ -287,4 +287,4 @@ def _plus(leaf: Array, number: Any) -> Array:
     if leaf.dtype.kind in "biu" and isinstance(number, numbers.Integral):
         exact = as_numbers((leaf.astype(object) + int(number)).tolist())  # NumPy would wrap around.
         return leaf if exact is None else exact
-    return np.asarray(leaf + number)
+    return np.asarray(leaf.astype(np.promote_types(leaf.dtype, np.float64)) + number)

@@ -122,7 +122,7 @@ def _(space: spaces.MultiBinary) -> Any:
 
 @to_plain.register
 def _(space: spaces.Text) -> Any:
-    return {"type": "Text", "min": space.min_length, "max": space.max_length, "charset": space.characters}
+    return {"type": "Text", "min": space.min_length, "max": space.max_length, "charset": "".join(space.character_list)}
 
 
 @to_plain.register

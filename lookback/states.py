@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from lookback.arguments import shown
@@ -53,7 +54,10 @@ class Stateful:
         return self.fork()
 
     def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
-        return self.fork()
+        memo[id(self)] = result = self.fork()
+        if hasattr(self, "__dict__"):  # A subclass's own attributes.
+            vars(result).update(deepcopy(vars(self), memo))
+        return result
 
 
 def restored(cls: type[T], state: Mapping[str, Any], copy: bool) -> T:

@@ -51,6 +51,13 @@ def structure_of(value: Any, space: Space | None, depth: int = 0) -> Structure:
     return Structure(kind, keys, children, tuple(map(type, keys)))
 
 
+def with_opaque(structure: Structure, flags: Iterator[bool]) -> Structure:
+    """The same structure, with the leaves that are opaque given by `flags`."""
+    if structure.kind in (None, object):
+        return OPAQUE if next(flags, False) else LEAF
+    return structure._replace(children=tuple([with_opaque(child, flags) for child in structure.children]))
+
+
 def leaves_of(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, bool]]:
     """The path of each leaf, and whether the leaf is opaque."""
     if structure.kind in (None, object):

@@ -118,6 +118,14 @@ def test_multi_agent_batches_have_the_agent_index():
         (lambda: transitions(numbered(0, 1), pad="edge"), ValueError, "'zeros' or 'repeat'"),
         (lambda: transitions(numbered(0, 1), stack=10**9), ValueError, "at most"),
         (lambda: sequences(numbered(0, 1), 10**9), ValueError, "at most"),
+        (lambda: sequences([numbered(0, 1)] * 5, 900_000), ValueError, "at most"),
+        (
+            lambda: transitions(
+                SingleAgentEpisode(observations=[0, 1], actions=[0], rewards=[None], len_lookback_buffer=0)
+            ),
+            TypeError,
+            "rewards",
+        ),
         (lambda: sequences(numbered(0, 1), 0), ValueError, "length"),
         (lambda: transitions({"obs": 1}), TypeError, "expected an episode"),
     ],

@@ -178,6 +178,7 @@ def test_plus_joins_or_adds(phase):
     assert plain((buffer + 10).data) == [11, 260]
     assert plain((buffer + 0.5).data) == [1.5, 250.5]
     assert plain((buffer + Buffer([7, 8], lookback=1)).data) == [1, 250, 8]
+    assert plain((phase(Buffer([np.float16(60_000)])) + 10_000).data) == [70_000]
     assert ((buffer + 1).lookback, plain(buffer.data)) == (1, [1, 250])
 
 

@@ -67,6 +67,15 @@ def test_each_agent_gets_its_own_advantages():
         assert plain(own.get_extra_model_outputs("advantage")) == plain(expected[0])
 
 
+def test_chunks_with_advantages_join_though_an_agent_had_no_step_yet():
+    first = lookback.MultiAgentEpisode(observations=[{"a": 0}], len_lookback_buffer=0)
+    second = first.cut()
+    second.add_env_step({"a": 1}, {"a": 0}, {"a": 1}, extra_model_outputs={"a": {"logp": 0.0}})
+    add_advantages([first, second], lambda obs: 0 * obs)
+    first.concat_episode(second)
+    assert first.get_extra_model_outputs("advantage") == {"a": [1]}
+
+
 def test_advantages_match_stable_baselines3_on_the_same_rollout():
     sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
     recorders = [lookback.record(gymnasium.make("CartPole-v1", max_episode_steps=20)) for _ in range(2)]

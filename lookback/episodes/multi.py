@@ -239,6 +239,12 @@ class MultiAgentEpisode(AgentAccess):
         result._start_time, result._last_step_time = self._start_time, self._last_step_time
         return result
 
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Become an equal of the episode that gave `state`. A state holds no mapping function, so this one's stays."""
+        function = self.agent_to_module_mapping_fn
+        super().set_state(state)
+        self.agent_to_module_mapping_fn = function
+
     def module_for(self, agent_id: Any) -> Any:
         """The module (policy) of an agent: what the mapping function first said, or "default_policy"."""
         return self._modules.setdefault(agent_id, self._module_of(agent_id))

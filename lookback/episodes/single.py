@@ -292,7 +292,7 @@ class SingleAgentEpisode(FieldAccess):
         if meet and not replace_last and not equal(self.observations[-1], other.observations[0]):
             raise EpisodeError(f"episode {self.id_}: the chunk's first observation differs from the last one before it")
         extras = self.extra_model_outputs
-        if not extras and writing.is_unset(self.actions._store):
+        if writing.is_unset(self.actions._store) and (len(other) or not extras):  # No step has fixed the extras yet.
             extras = {
                 k: new_field(fields.extra_name(k), None, None, self.is_finalized) for k in other.extra_model_outputs
             }
@@ -312,6 +312,7 @@ class SingleAgentEpisode(FieldAccess):
         for buffer, store in change[0]:
             buffer._store = store
         if change[1] is not self.extra_model_outputs:
+            self.extra_model_outputs.clear()
             self.extra_model_outputs.update(change[1])
 
     def _commit_step(self, change: Change | None, info: Any) -> None:

@@ -34,6 +34,15 @@ class OpenStep(NamedTuple):
     extras: dict[Any, Any]
 
 
+class Replaced(NamedTuple):
+    """An observation from time `seen`, which a second one took the place of at `time`."""
+
+    time: int
+    seen: int
+    observation: Any
+    info: Any
+
+
 class Track:
     """All that is known of one agent, with enough times to rebuild it as it was at any env step.
 
@@ -45,10 +54,11 @@ class Track:
         seen: When each was last replaced by a second one; else the same.
         acted: The env step of each action, the open one included.
         waited: (time, reward) for each reward that did not come with the observation that closed its step.
+        replaced: The observations that were replaced within this chunk.
         ended: When the agent was done, or None.
     """
 
-    __slots__ = ("acted", "arrived", "ended", "episode", "open", "seen", "waited")
+    __slots__ = ("acted", "arrived", "ended", "episode", "open", "replaced", "seen", "waited")
 
     def __init__(self, episode: SingleAgentEpisode) -> None:
         self.episode = episode
@@ -56,6 +66,7 @@ class Track:
         self.seen: list[int] = []
         self.acted: list[int] = []
         self.waited: list[tuple[int, Any]] = []
+        self.replaced: list[Replaced] = []
         self.open: OpenStep | None = None
         self.ended: int | None = None
 
@@ -108,7 +119,15 @@ class Track:
     def _with_hanging(self, reward: Any) -> Any:
         if reward is ABSENT:
             return self.hanging_total()
-        return self.hanging_total() + fields.summand(reward) if self._first_hanging() < len(self.waited) else reward
+        return self.hanging_total() + self._summand(reward) if self._first_hanging() < len(self.waited) else reward
+
+    def _summand(self, reward: Any) -> Any:
+        """A reward that has the shape of those that it may be added to."""
+        reward, store = fields.summand(reward), self.episode.rewards._store
+        last = self.waited[-1][1] if self.waited else store.item(store.size - 1) if store.size else reward
+        if getattr(reward, "shape", ()) != getattr(last, "shape", ()):
+            raise ValueError(f"reward: expected shape {np.shape(last)}, found {np.shape(reward)}")
+        return reward
 
     def _close(self, time: int, change: Change | None, info: Any, flags: Flags | None) -> None:
         self.episode._commit_step(change, info)
@@ -125,9 +144,7 @@ class Track:
     ) -> Commit:
         """An env step in which no step of this agent closes."""
         episode = self.episode
-        reward = 0 if reward is ABSENT else fields.summand(reward)
-        if type(reward) is not int or reward:
-            episode.rewards._appended(reward)  # It must fit when it is stored later.
+        reward = 0 if reward is ABSENT else self._summand(reward)
         writes: list[Commit] = []
         if observation is not ABSENT and self.arrived:
             writes = [episode.observations._prepare_set(observation, -1, False)]
@@ -136,6 +153,8 @@ class Track:
             writes = [partial(episode._commit, episode._stage_observation(observation, info))]
 
         def commit() -> None:
+            if writes and self.arrived:
+                self.replaced.append(Replaced(time, self.seen[-1], episode.observations[-1], episode.infos[-1]))
             for write in writes:
                 write()
             if writes:
@@ -144,7 +163,7 @@ class Track:
             if opened is not None:
                 self.open = opened
                 self.acted.append(time - 1)
-            if np.any(reward):
+            if isinstance(reward, np.ndarray) or reward:
                 self.waited.append((time, reward))
             if flags and self.ended is None:
                 self._end(time, flags)
@@ -185,8 +204,10 @@ class Track:
                 buffer._store = buffer._store.part(0, 0)
             return result
         result.arrived, result.seen = self.arrived[first : last + 1], self.seen[first : last + 1]
+        later = bisect_right(self.replaced, stop, key=_TIME)
+        result.replaced = self.replaced[bisect_right(self.replaced, start, key=_TIME) : later]
         if result.seen[-1] > stop:
-            result.seen[-1] = result.arrived[-1]
+            _, result.seen[-1], result.episode.observations[-1], result.episode.infos[-1] = self.replaced[later]
         result.acted = self.acted[first : bisect_left(self.acted, stop)]
         if len(result.acted) == len(result.arrived):
             result.open = self.open if last == len(self.arrived) - 1 else self._step_at(last)
@@ -209,6 +230,7 @@ class Track:
                 self.acted[max(len(self.arrived) - 1, 0) :] = other.acted[offset:]
                 self.seen[-1:] = other.seen[offset:]
                 self.arrived += other.arrived[offset + bool(self.arrived) :]
+                self.replaced += other.replaced
                 self.open = other.open
             self.waited += other.waited[bisect_right(other.waited, time, key=_TIME) :]
             self.ended = other.ended if self.ended is None else self.ended
@@ -220,12 +242,14 @@ class Track:
         """Move every env time."""
         self.arrived, self.seen, self.acted = ([t + steps for t in ts] for ts in (self.arrived, self.seen, self.acted))
         self.waited = [(t + steps, reward) for t, reward in self.waited]
+        self.replaced = [r._replace(time=r.time + steps, seen=r.seen + steps) for r in self.replaced]
         self.ended = None if self.ended is None else self.ended + steps
 
     def fork(self) -> Track:
         result = Track(self.episode.fork())
         result.arrived, result.seen, result.acted = self.arrived[:], self.seen[:], self.acted[:]
         result.waited, result.open, result.ended = self.waited[:], self.open, self.ended
+        result.replaced = self.replaced[:]
         return result
 
     def equals(self, other: Track, origin: int) -> bool:
@@ -239,6 +263,7 @@ class Track:
             **{name: np.array(getattr(self, name), np.int64) for name in ("arrived", "seen", "acted")},
             "waited_times": np.array([t for t, _ in self.waited], np.int64),
             "waited_rewards": copy_value([reward for _, reward in self.waited]),
+            "replaced": [(r.time, r.seen, copy_value(r.observation), copy_value(r.info, True)) for r in self.replaced],
             "open": None if self.open is None else copy_value(self.open._asdict()),
             "ended": self.ended,
         }
@@ -250,6 +275,9 @@ class Track:
             integer_array(state[name], name).tolist() for name in ("arrived", "seen", "acted", "waited_times")
         )
         track.waited = list(zip(times, map(fields.summand, state["waited_rewards"]), strict=True))
+        track.replaced = [
+            Replaced(t, s, copy_value(obs), copy_value(info, True)) for t, s, obs, info in state["replaced"]
+        ]
         track.open = None if state["open"] is None else OpenStep(**copy_value(state["open"]))
         track.ended = None if state["ended"] is None else integer(state["ended"], "ended", None)
         return track

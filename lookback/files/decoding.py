@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
@@ -132,6 +133,7 @@ _READERS: dict[str, Callable[..., list[Any]]] = {
     "complex": lambda decoder, count: [complex(*pair) for pair in decoder._floats.take(2 * count).reshape(-1, 2)],
     "str": lambda decoder, count: [text.decode("utf-8", "surrogatepass") for text in decoder._text(count)],
     "bytes": lambda decoder, count: list(decoder._text(count)),
+    "deque": lambda decoder, count, most: [deque(items, most) for items in decoder._collection(count, list)],
     "record": Decoder._records,
     "dict": Decoder._pairs,
     "row": Decoder._rows,

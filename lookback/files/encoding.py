@@ -65,6 +65,10 @@ class Encoder:
         self._ints.extend(map(len, values))
         self.column(list(chain.from_iterable(values)), (*path, None))
 
+    def _deques(self, values: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        self._collection(values, path)
+        return [values[0].maxlen]
+
     def _record(self, values: list[dict[Any, Any]], path: tuple[Any, ...]) -> list[Any]:
         self.column(list(values[0]), (*path, None))
         for key in values[0]:
@@ -140,6 +144,7 @@ _KEYS: dict[str | None, Callable[[Any], Hashable]] = {
     "tuple": lambda value: ("row", len(value)) if len(value) <= _MOST_FIELDS else "tuple",
     "scalar": lambda value: ("scalar", value.dtype.kind if value.dtype.kind in "SU" else value.dtype),
     "array": lambda value: ("objects" if value.dtype.kind == "O" else "array", value.dtype, value.ndim),
+    "deque": lambda value: ("deque", value.maxlen),
     "state": lambda value: value.kind,
 }
 _WRITERS: dict[Any, Callable[[Encoder, list[Any], tuple[Any, ...]], list[Any] | None]] = {
@@ -151,6 +156,7 @@ _WRITERS: dict[Any, Callable[[Encoder, list[Any], tuple[Any, ...]], list[Any] | 
     "complex": lambda encoder, values, path: encoder._floats.extend(x for v in values for x in (v.real, v.imag)),
     "str": lambda encoder, values, path: encoder._text([value.encode("utf-8", "surrogatepass") for value in values]),
     "bytes": lambda encoder, values, path: encoder._text(values),
+    "deque": Encoder._deques,
     "record": Encoder._record,
     "dict": Encoder._pairs,
     "row": Encoder._row,

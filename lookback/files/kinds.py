@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ _KINDS: dict[str, type] = {
     "bytes": bytes,
     "array": np.ndarray,
     "dict": dict,
+    "deque": deque,
     "graph": GraphInstance,
     "space": Space,
     **COLLECTIONS,
@@ -66,7 +68,7 @@ def kind_of(cls: type) -> str | None:
 
 def check_nesting(value: Any, depth: int = 0) -> None:
     """Depth first, as columns are not: a list that holds itself twice would double at every level."""
-    if isinstance(value, (dict, list, tuple)) or (isinstance(value, np.ndarray) and value.dtype.kind == "O"):
+    if isinstance(value, (dict, list, tuple, deque)) or (isinstance(value, np.ndarray) and value.dtype.kind == "O"):
         check_depth(depth + 1)
         for entry in value.values() if isinstance(value, dict) else value.flat if hasattr(value, "flat") else value:
             check_nesting(entry, depth + 1)
@@ -102,11 +104,13 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
             if not bad_keys and (cleaned is not None or entry is None or not is_users):
                 result[key] = cleaned
         return result
-    if kind in COLLECTIONS or kind == "graph" or (kind == "array" and value.dtype.kind == "O"):
+    if kind in COLLECTIONS or kind in ("graph", "deque") or (kind == "array" and value.dtype.kind == "O"):
         entries = value.flat if kind == "array" else value
         found = [_plain(entry, f"{place}[{index}]", skipped, is_users) for index, entry in enumerate(entries)]
         if kind == "array":
             return object_array(found).reshape(value.shape)
+        if kind == "deque":
+            return deque(found, value.maxlen)
         return GraphInstance(*found) if kind == "graph" else COLLECTIONS[str(kind)](found)
     if kind is None and (array := from_tensor(value)) is not None:
         return array

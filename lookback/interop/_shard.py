@@ -32,12 +32,12 @@ class Shard:
     def add(self, episodes: list[Any]) -> None:
         self._replay.add(episodes)
 
-    def mass(self, read: Read, exact: bool) -> float:
+    def mass(self, read: Read, count: int, exact: bool) -> float:
         """The total mass of its steps or, if `exact`, of those that can be read."""
         replay, priorities = self._replay, self._replay._ring.priorities
         if not len(replay):
             return 0.0
-        read.check(replay._ring)
+        read.check(replay._ring, count)
         if exact:
             return float(replay._masses(replay._candidates(read)).sum())
         return len(replay) if priorities is None else priorities.total()

@@ -17,7 +17,7 @@ from lookback.batches import Batch
 from lookback.episodes.selection import episode_list
 from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
-from lookback.replay.buffer import REDRAWS, checked_ids, nothing_to_draw
+from lookback.replay.buffer import checked_ids, nothing_to_draw
 from lookback.replay.priorities import checked_masses, weights
 from lookback.replay.reads import Read, Sequences, Transitions
 from lookback.spaces import Space, check_space
@@ -26,6 +26,7 @@ from lookback.values import Array
 __all__ = ["ShardedReplay"]
 
 _INDEX = "index.npz"
+_REDRAWS = 5  # After so many rounds, each twice as greedy, the shards list the steps that can be read.
 
 
 class _Load:
@@ -162,23 +163,24 @@ class ShardedReplay:
         """Draws over all steps, and again for those that cannot be read: what is left is fair among those that can."""
         missing, beta = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf)
         batches, masses, count, attempt = [], [], len(self._shards), 0
-        while missing:
-            is_exact, attempt = attempt >= REDRAWS // 2, attempt + 1
+        while missing > 0:
+            is_exact, attempt = attempt >= _REDRAWS, attempt + 1
             if is_exact or attempt == 1:
-                totals = np.array(self._call("mass", [(read, is_exact)] * count), float)
+                totals = np.array(self._call("mass", [(read, batch_size, is_exact)] * count), float)
             if not totals.any():
                 raise (
                     nothing_to_draw(len(self), read)
                     if is_exact
                     else ValueError("the replay buffer is empty; add steps first")
                 )
-            shares = self._generator.multinomial(missing, totals / totals.sum()).tolist()
+            asked = missing if is_exact or attempt == 1 else (missing + 8) << attempt
+            shares = self._generator.multinomial(asked, totals / totals.sum()).tolist()
             for index, drawn in enumerate(self._call("draw", [(read, n, is_exact) if n else None for n in shares])):
                 if drawn is not None and len(drawn[1]):
                     batches.append(drawn[0] | {"id": drawn[0]["id"] * count + index})
                     masses.append(drawn[1])
                     missing -= len(drawn[1])
-        order = self._generator.permutation(batch_size)
+        order = self._generator.permutation(batch_size - missing)[:batch_size]
         return _merged(batches, order) | {"weight": weights(np.concatenate(masses)[order], beta)}  # type: ignore[no-any-return]
 
     def _call(self, method: str, arguments: Any) -> list[Any]:

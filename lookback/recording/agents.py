@@ -31,7 +31,6 @@ class AgentsRecorder(Recorder):
         super()._start(settings)
         self._episode: MultiAgentEpisode | None = None
         self._finished: list[MultiAgentEpisode] = []
-        self._blocked: str | None = NOT_RESET
         self._returns: dict[Any, Any] = {}
         self._last_fields: dict[Any, dict[str, Any]] = {}
         self._last_extras: dict[Any, dict[str, Any]] = {}  # They give an extra's window its shape in a new episode.
@@ -96,7 +95,7 @@ class AgentsRecorder(Recorder):
         previous = self._episode
         if previous is not None and previous.env_t and not previous.is_done:
             self._apply(previous, final_flags(False, True), previous.env_t)
-        self._blocked = INTERRUPTED
+            self._blocked = INTERRUPTED
         episode = MultiAgentEpisode().finalize()
         episode.custom_data["env_index"] = 0
         self._learn_spaces(episode, [*self.env.agents, *observations])
@@ -113,8 +112,8 @@ class AgentsRecorder(Recorder):
             settings.check_extras(given)
         self._episode._stage(step._replace(later=settings.info_fields), self._episode.env_t + 1)
         if settings.into is not None:
-            feed = Feed(settings.into, None)
             for agent, action in step.actions.items():
+                feed = Feed(settings.into, None, self.env.observation_space(agent), self.env.action_space(agent))
                 try:
                     feed.check(action, extras.get(agent, {}), settings.info_fields)
                 except NAMED_ERRORS as error:
@@ -148,7 +147,11 @@ class AgentsRecorder(Recorder):
 
         if settings.info_fields:
             step = step._replace(later=settings.info_fields, closing=closing)
+        if settings.into is not None:
+            episode = episode.fork()  # The replay buffer may still refuse the step.
         episode._apply(step if settings.infos else step._replace(infos={}), now)
+        if settings.into is not None:
+            settings.into.add(episode)
         for agent, reward in step.rewards.items():
             self._returns[agent] = self._returns.get(agent, 0.0) + fields.summand(reward)
         self._last_extras.update({agent: given for agent, given in step.extras.items() if given})
@@ -159,10 +162,7 @@ class AgentsRecorder(Recorder):
             )
         if episode.is_done:
             self._ended.append((self._returns, now))
-        if settings.into is not None:
-            settings.into.add(episode)
-        elif episode.is_done:
-            self._finished.append(episode)
+            self._finished += [episode] if settings.into is None else []
         self._blocked = ENDED if episode.is_done else None
 
     def _learn_spaces(self, episode: MultiAgentEpisode, agents: Iterable[Any]) -> None:

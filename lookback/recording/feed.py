@@ -8,15 +8,17 @@ from typing import Any
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.checker import Checker
 from lookback.replay.lanes import Lanes
+from lookback.spaces import Space
 from lookback.values import Array
 
 
 class Feed:
     """It has lanes of its own, so several recorders can share a buffer. `count` is None for steps with no env axis."""
 
-    def __init__(self, replay: ReplayBuffer, count: int | None) -> None:
-        self._replay, self._lanes = replay, Lanes(replay._ring, count, compares=False)
-        self._checker = Checker(("action",), count)
+    def __init__(self, replay: ReplayBuffer, count: int | None, observation_space: Space, action_space: Space) -> None:
+        spaces = {"obs": observation_space, "action": action_space}
+        self._replay, self._lanes = replay, Lanes(replay._ring, count, spaces)
+        self._checker = Checker(("action",), count, spaces)
 
     def check(self, action: Any, extras: Mapping[Any, Any], later: tuple[Any, ...], mask: Array | None = None) -> None:
         """Refuse now what the buffer would refuse after the env has been stepped."""

@@ -26,7 +26,7 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the env. An episode that was running ends as truncated."""
-        observations, infos = result = self._call("reset", seed=seed, options=options)
+        observations, infos = result = self._move("reset", seed=seed, options=options)
         self._begin({agent: observations[agent] for agent in self.env.agents if agent in observations}, infos)
         return result
 
@@ -43,13 +43,15 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
                 by_agent[agent][name] = values[agent]
         own_actions, own_extras = self._check(acting, by_agent)
         before = list(self.env.agents)
-        observations, rewards, terminations, truncations, infos = result = self._call("step", actions)
-        self._blocked = INTERRUPTED
+        observations, rewards, terminations, truncations, infos = result = self._move("step", actions)
         agents = {*before, *self.env.agents, *terminations}  # An env may add other keys, such as "common".
         observations = {agent: value for agent, value in observations.items() if agent in agents}
         step = EnvStep.checked(observations, own_actions, rewards, infos, terminations, truncations, own_extras)
         self._record(step, [agent for agent in self.env.agents if agent not in step.ends])
         return result
+
+    def _is_outside_space(self, action: Any) -> bool:
+        return not all(self.env.action_space(agent).contains(own) for agent, own in action.items())
 
 
 class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
@@ -62,7 +64,7 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Reset the env. An episode that was running ends as truncated."""
-        self._call("reset", seed=seed, options=options)
+        self._move("reset", seed=seed, options=options)
         self._views = {}
         self._begin(self._look([self.env.agent_selection]), self.env.infos)
 
@@ -80,8 +82,11 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
                 self._note({}, {}, {})
             return
         actions, own_extras = self._check({agent: action}, {agent: extras})
-        self._call("step", action)
+        self._move("step", action)
         self._note(actions, own_extras, env.rewards)
+
+    def _is_outside_space(self, action: Any) -> bool:
+        return not self.env.action_space(self.env.agent_selection).contains(action)
 
     def _note(self, actions: dict[Any, Any], extras: dict[Any, Any], rewards: Any) -> None:
         """Record a move. Agents that it finished observe at once; so does the agent whose turn comes."""

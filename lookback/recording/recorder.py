@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from lookback.errors import ForkError
 from lookback.forking.copies import fork
 from lookback.forking.history import History
-from lookback.recording.settings import Settings
+from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings
 
 R = TypeVar("R", bound="Recorder")
 
@@ -17,10 +17,25 @@ class Recorder:
     env: Any
     _settings: Settings
     _history: History | None
+    _blocked: str | None  # Why no step can be recorded now.
 
     def _start(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._blocked = settings, NOT_RESET
         self._history = History(self.env) if settings.keep_history else None
+
+    def _move(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Reset or step the env. Recording stays blocked until the caller has stored the result."""
+        blocked, self._blocked = self._blocked, INTERRUPTED
+        try:
+            return self._call(method, *args, **kwargs)
+        except Exception:
+            if method == "step" and self._is_outside_space(*args):
+                self._blocked = blocked
+            raise
+
+    def _is_outside_space(self, action: Any) -> bool:
+        """An env that raises at such an action has refused it. After any other error it may have moved."""
+        return False
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if self._history is None:
@@ -41,7 +56,7 @@ class Recorder:
         except ForkError:
             if self._history is None:
                 raise
-            env = self._history.replayed()
+            env = self._history.fork(self.env)
         settings = copy.copy(self._settings)
         settings.into = None
         result = object.__new__(type(self))

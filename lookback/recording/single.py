@@ -44,10 +44,9 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
         if checked.autoreset_mode is AutoresetMode.SAME_STEP:
             raise ValueError("autoreset_mode: a single env resets on the next step or not at all, found SameStep")
         self._autoresets = checked.autoreset_mode is AutoresetMode.NEXT_STEP or _has_autoreset(env)
-        self._feed = None if checked.into is None else Feed(checked.into, None)
+        self._feed = None if checked.into is None else Feed(checked.into, None, env.observation_space, env.action_space)
         self._episode: SingleAgentEpisode | None = None
         self._finished: list[SingleAgentEpisode] = []
-        self._blocked: str | None = NOT_RESET
         self._return: Any = 0.0
         self._stats = Stats()
 
@@ -58,8 +57,7 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset the env. An episode that was running ends as truncated."""
-        result = self._call("reset", seed=seed, options=options)
-        self._blocked = INTERRUPTED
+        result = self._move("reset", seed=seed, options=options)
         self._begin(*check_result(result, "reset"))
         return result  # type: ignore[no-any-return]
 
@@ -67,7 +65,7 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
         """Step the env. Each extra, such as `value=`, becomes a per-step field."""
         episode, settings = self._episode, self._settings
         if self._blocked == ENDED and self._autoresets:
-            result = self._call("step", action)
+            result = self._move("step", action)
             self._begin(result[0], result[4])
             return result  # type: ignore[no-any-return]
         if self._blocked is not None or episode is None:
@@ -79,8 +77,7 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
         change = episode._stage_action(stored, extras, settings.info_fields)
         if self._feed is not None:
             self._feed.check(stored, extras, settings.info_fields)
-        result = self._call("step", action)
-        self._blocked = INTERRUPTED
+        result = self._move("step", action)
         self._record(episode, change, *check_result(result, "step"))
         return result  # type: ignore[no-any-return]
 
@@ -107,6 +104,9 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
         """The `return`, `length` and `env_index` of each episode that ended since the last call."""
         return self._stats.take()
 
+    def _is_outside_space(self, action: Any) -> bool:
+        return not self.action_space.contains(action)
+
     def _begin(self, observation: Any, info: Any) -> None:
         previous = self._episode
         if previous is not None and previous.t and not previous.is_done:
@@ -114,7 +114,7 @@ class EnvRecorder(Recorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.uti
             if self._feed is not None:
                 self._feed.truncate(np.ones(1, bool))
             self._finish(previous)
-        self._blocked = INTERRUPTED
+            self._blocked = INTERRUPTED
         episode = SingleAgentEpisode(
             observation_space=self.observation_space, action_space=self.action_space
         ).finalize()

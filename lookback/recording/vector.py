@@ -16,7 +16,7 @@ from lookback.recording import autoreset, vector_infos
 from lookback.recording.feed import Feed
 from lookback.recording.recorder import Recorder
 from lookback.recording.reel import Reel, last_row
-from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings, as_action, needs_reset, warn_if_unlike
+from lookback.recording.settings import NOT_RESET, Settings, as_action, needs_reset, warn_if_unlike
 from lookback.recording.stats import Stats
 from lookback.recording.tape import Ending, Tape
 from lookback.recording.vector_infos import VectorInfo
@@ -31,12 +31,12 @@ class VectorRecorder(Recorder, VectorWrapper):
         checked, count = Settings(**settings), env.num_envs
         self._mode = autoreset.autoreset_mode(env, checked.autoreset_mode)
         self._start(checked)
-        self._tape = Tape(count, env.single_observation_space, env.single_action_space, checked.lookback)
-        self._feed = None if checked.into is None else Feed(checked.into, count)
+        spaces = env.single_observation_space, env.single_action_space
+        self._tape = Tape(count, *spaces, checked.lookback)
+        self._feed = None if checked.into is None else Feed(checked.into, count, *spaces)
         self._t = np.zeros(count, np.int64)
         self._returns: Array = np.zeros(count)
         self._ended = np.zeros(0, np.intp)  # The envs whose episode has ended, and which still have to be reset.
-        self._blocked: str | None = NOT_RESET
         self._stats = Stats()
         self._info_dtypes: dict[str, Any] = {}
         self._warned: set[str] = set()
@@ -53,8 +53,8 @@ class VectorRecorder(Recorder, VectorWrapper):
             mask = self._flags(options["reset_mask"], "reset_mask").copy()
             if self._blocked and not mask.all():
                 raise needs_reset(f"{self._blocked}; it must reset all envs")
-        observations, info = result = self._call("reset", seed=seed, options=options)
-        self._blocked, tape = INTERRUPTED, self._tape
+        observations, info = result = self._move("reset", seed=seed, options=options)
+        tape = self._tape
         still_ended = self._ended[~mask[self._ended]]
         if len(still_ended) < len(self._ended) and autoreset.resets_again(self.env, self._mode):
             still_ended = self._ended
@@ -85,8 +85,7 @@ class VectorRecorder(Recorder, VectorWrapper):
         staged = {name: reels[name].staged(value) for name, value in extras.items()}
         if self._feed is not None:
             self._feed.check(last_row(action), extras, self._settings.info_fields, self._is_running())
-        self._blocked = INTERRUPTED  # If the env raises, some of its envs may have moved.
-        result = self._call("step", actions)
+        result = self._move("step", actions)
         self._record(action, reels, staged, *result)
         self._blocked = None
         return result  # type: ignore[no-any-return]

@@ -26,8 +26,6 @@ from lookback.spaces import Space
 from lookback.states import Stateful, restored
 from lookback.values import NUMERIC_KINDS, Array, as_numbers, copy_value, equal
 
-REDRAWS = 8  # After so many rounds of drawing steps that cannot be read, those that can are listed.
-
 
 class ReplayBuffer(Stateful):
     """The newest `capacity` steps, each stored once. N-step returns, stacks and sequences are worked out when read.
@@ -188,7 +186,7 @@ class ReplayBuffer(Stateful):
         """The transitions from these steps, as `sample` gives them less `weight`. An evicted id is a `KeyError`."""
         read, ring, ids = Transitions(n_step, gamma, summed, stack, pad), self._ring, checked_ids(ids)
         self._check_known(ids, ring.oldest)
-        self._check_readable(read)
+        self._check_readable(read, len(ids))
         slots = ids % ring.capacity
         allowed = read.allowed(ring, slots)
         if allowed is not None and not allowed.all():
@@ -235,7 +233,7 @@ class ReplayBuffer(Stateful):
 
     def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
         count, beta, ring = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf), self._ring
-        self._check_readable(read)
+        self._check_readable(read, count)
         slots = self._draw(count) if read.stack == 1 and type(read) is Transitions else self._draw_allowed(read, count)
         if ring.priorities is None:
             (weight := np.empty(count, np.float32)).fill(1)
@@ -258,18 +256,17 @@ class ReplayBuffer(Stateful):
         allowed = read.allowed(self._ring, slots)
         if allowed is None or np.count_nonzero(allowed) == count:
             return slots
-        pending = np.flatnonzero(~allowed)
-        for _ in range(REDRAWS):
-            slots[pending] = self._draw(len(pending))
-            allowed = read.allowed(self._ring, slots[pending])
-            if allowed is None or not len(pending := pending[~allowed]):
-                return slots
+        slots, tries = slots[allowed], count
+        while len(slots) < count and (tries := 4 * tries) < len(self):  # Beyond that, a list of all is cheaper.
+            more = self._draw(tries)
+            slots = np.concatenate([slots, more[read.allowed(self._ring, more)]])
+        if len(slots) >= count:
+            return slots[:count]
         candidates = self._candidates(read)
         if not len(candidates):
             self._generator.bit_generator.state = undo
             raise nothing_to_draw(len(self), read)
-        slots[pending] = self._draw_among(candidates, len(pending))
-        return slots
+        return np.concatenate([slots, self._draw_among(candidates, count - len(slots))])
 
     def _candidates(self, read: Read) -> Array:
         slots = np.arange(len(self))
@@ -300,10 +297,10 @@ class ReplayBuffer(Stateful):
             raise KeyError(f"step {least if least < oldest else most} is not stored; {stored}")
         return least
 
-    def _check_readable(self, read: Read) -> None:
+    def _check_readable(self, read: Read, count: int) -> None:
         if not self._ring.count:
             raise ValueError("the replay buffer is empty; add steps first")
-        read.check(self._ring)
+        read.check(self._ring, count)
 
     def _state(self, copy: bool) -> dict[str, Any]:
         self._runs.prune(self._ring)
@@ -330,9 +327,7 @@ class ReplayBuffer(Stateful):
         }
         self._generator = np.random.default_rng(0)
         self._generator.bit_generator.state = state["generator"]
-        self._ring = ring = Ring.restored(
-            integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], self._spaces, copy
-        )
+        self._ring = ring = Ring.restored(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
         self._runs = Runs([Run(*copy_value(run)) for run in state["runs"]])
         last, t = (np.array(integer_array(state["lanes"][name], name)) for name in ("last", "t"))
         count = None if state["num_envs"] is None else integer(state["num_envs"], "num_envs", 1)

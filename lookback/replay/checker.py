@@ -11,6 +11,7 @@ from lookback import dtypes
 from lookback.layout import layout_of_arrays
 from lookback.replay.ring import Ring
 from lookback.replay.tables import Draft, Tables
+from lookback.spaces import Space
 from lookback.structure import Structure
 from lookback.values import Array
 
@@ -20,8 +21,9 @@ _TABLES = {"next_obs": "obs"}
 class Checker:
     """For one writer, which gives the fields in `names` and some extras, with `count` rows or, for None, as items."""
 
-    def __init__(self, names: tuple[str, ...], count: int | None) -> None:
+    def __init__(self, names: tuple[str, ...], count: int | None, spaces: Mapping[str, Space]) -> None:
         self._names, self._count = names, count
+        self._spaces = spaces  # They only tell a buffer with none of its own which leaves vary in length.
         self._form: _Form | None = None
 
     def check(
@@ -50,7 +52,7 @@ class Checker:
 
     def _take(self, draft: Draft, name: Any, value: Any, rows: Array | None) -> list[Array]:
         try:
-            return draft.take(_TABLES.get(name, name), value, self._count, rows)
+            return draft.take(_TABLES.get(name, name), value, self._count, rows, self._spaces.get(name))
         except (TypeError, ValueError) as error:
             is_first_sign = self._count is None and name == "reward" and getattr(value, "ndim", 0)
             hint = "; for steps of several envs, make the buffer with num_envs=" if is_first_sign else ""

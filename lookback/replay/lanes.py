@@ -13,6 +13,7 @@ from lookback.batches import STEP_KEYS
 from lookback.layout import Layout
 from lookback.replay.checker import Checker
 from lookback.replay.ring import LOST, START, Ring
+from lookback.spaces import Space
 from lookback.values import Array, as_numbers, equal
 
 _SUSPECT_RESTARTS = 100
@@ -22,12 +23,12 @@ class Lanes:
     """Where each env of one writer stands: its newest step's id (START after an end) and its steps so far.
 
     `add_step` has one of these, which keeps each env's last `next_obs` to tell whether an episode goes on. Each
-    recorder has its own, which is told.
+    recorder has its own, which is given the env's `spaces`, and is told.
     """
 
-    def __init__(self, ring: Ring, count: int | None, compares: bool = True) -> None:
-        self._ring, self.count, self._compares = ring, count, compares
-        self._checker = Checker(STEP_KEYS, count)
+    def __init__(self, ring: Ring, count: int | None, spaces: Mapping[str, Space] | None = None) -> None:
+        self._ring, self.count, self._compares = ring, count, spaces is None
+        self._checker = Checker(STEP_KEYS, count, spaces or {})
         self._restarts = 0
         self.last = np.full(count or 1, START)
         self.t = np.zeros(count or 1, np.int64)

@@ -22,9 +22,9 @@ class Read:
     def __init__(self, stack: int, pad: str) -> None:
         self.stack, self.repeat = integer(stack, "stack", 1), repeats(pad)
 
-    def check(self, ring: Ring) -> None:
+    def check(self, ring: Ring, count: int) -> None:
         """Refuse what does not fit this ring's fields, before any random number is drawn."""
-        check_reach(ring.tables["obs"].layout, self.stack)
+        check_reach(ring.tables["obs"].layout, count, self.stack, ring.size + 1)
 
     def allowed(self, ring: Ring, slots: Array) -> Array | None:
         """Which of these steps can be read; None if any step can."""
@@ -54,9 +54,9 @@ class Transitions(Read):
             raise TypeError(f"summed: expected a list of field names, such as ['cost'], found {shown(summed)}")
         self.n_step, self.gamma, self.summed = integer(n_step, "n_step", 1), number(gamma, "gamma"), tuple(summed)
 
-    def check(self, ring: Ring) -> None:
+    def check(self, ring: Ring, count: int) -> None:
         if self.stack > 1:
-            super().check(ring)
+            super().check(ring, count)
         for name in self.summed:
             if name in CORE or name not in ring.tables or ring.tables[name].layout.has_objects:
                 known = [key for key, table in ring.tables.items() if key not in CORE and not table.layout.has_objects]
@@ -114,8 +114,9 @@ class Sequences(Read):
         self.length, self.burn_in = integer(length, "length", 1), integer(burn_in, "burn_in")
         self.full = flag(full, "full")
 
-    def check(self, ring: Ring) -> None:
-        check_reach(ring.tables["obs"].layout, (self.burn_in + self.length) * self.stack)
+    def check(self, ring: Ring, count: int) -> None:
+        check_reach(ring.tables["obs"].layout, count * self.stack, self.burn_in + self.length, ring.size)
+        super().check(ring, count * (self.burn_in + self.length))
 
     def allowed(self, ring: Ring, slots: Array) -> Array | None:
         allowed = super().allowed(ring, slots)

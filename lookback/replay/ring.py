@@ -16,8 +16,7 @@ from lookback.indexing import integer_array
 from lookback.layout import layout_of_arrays, split_item
 from lookback.replay.priorities import Priorities
 from lookback.replay.tables import CORE, Draft, Table, Tables, new_table
-from lookback.spaces import Space
-from lookback.structure import flatten, structure_of
+from lookback.structure import flatten, structure_of, with_opaque
 from lookback.values import Array, copy_value
 
 START = -1  # The step before: there is none.
@@ -159,6 +158,7 @@ class Ring:
             is_whole = name == "obs" and size == capacity
             fields[name] = {
                 "fixed": table.fixed,
+                "opaque": list(table.layout.opaque),
                 "data": table.layout.build([a if is_whole else a[:size] for a in table.arrays]),
             }
             if name == "obs" and not is_whole:
@@ -176,9 +176,7 @@ class Ring:
         }
 
     @classmethod
-    def restored(
-        cls, capacity: int, alpha: float, state: Mapping[str, Any], spaces: dict[str, Space | None], copy: bool
-    ) -> Ring:
+    def restored(cls, capacity: int, alpha: float, state: Mapping[str, Any], copy: bool) -> Ring:
         after, before, t, free = (integer_array(state[name], name) for name in ("next", "prev", "t", "free"))
         count, in_use = integer(state["count"], "count"), after[after >= capacity]
         tails = np.sort(np.concatenate([in_use, free])) - capacity
@@ -194,7 +192,7 @@ class Ring:
         is_mutual = np.array_equal(before[after[inner]], inner) and np.count_nonzero(before >= 0) == len(inner)
         if not (is_mutual and (ring.ids[after[inner]] > ring.ids[inner]).all()):
             raise ValueError("expected each step to link to a newer one that links back, found one that does not")
-        ring.tables = {name: ring._table(name, part, spaces.get(name), copy) for name, part in state["fields"].items()}
+        ring.tables = {name: ring._table(name, part, copy) for name, part in state["fields"].items()}
         for name in CORE if count else CORE[3:]:
             if name not in ring.tables:
                 raise KeyError(name)
@@ -204,8 +202,8 @@ class Ring:
             ring.priorities.highest = float(state["highest_mass"])
         return ring
 
-    def _table(self, name: Any, state: Mapping[str, Any], space: Space | None, copy: bool) -> Table:
-        structure = structure_of(state["data"], space)
+    def _table(self, name: Any, state: Mapping[str, Any], copy: bool) -> Table:
+        structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
         arrays, rows = flatten(structure, state["data"], str(name)), len(self.next) if name == "obs" else self.capacity
         layout = layout_of_arrays(structure, arrays)
         if any(len(array) != (rows if self.size == self.capacity else self.size) for array in arrays):

@@ -126,18 +126,14 @@ class _Plan:
         self.before: list[int] = []
         self._next_id = ring.count
         self._last_rows: dict[int, int] = {}  # From a new chunk's last step to its last row of the observations.
-        self._amendments: list[tuple[int, bool, bool, Any]] = []
+        self._amendments: list[tuple[int, SingleAgentEpisode, Any, list[Array]]] = []
 
     def add(self, chunk: Chunk, runs: list[Run]) -> None:
         episode = chunk.episode
         earlier = next((run for run in runs if run.stop == episode.t_started), None)
         if not len(episode):
-            if earlier is not None and episode.is_done:
-                late = earlier.late if chunk.late is None else chunk.late
-                self._amendments.append(
-                    (earlier.last, episode.is_terminated, episode.is_truncated, late - earlier.late)
-                )
-                runs[runs.index(earlier)] = earlier._replace(is_done=True, late=late)
+            if earlier is not None:
+                runs[runs.index(earlier)] = self._amended(earlier, chunk)
             return
         for run in runs:
             if (
@@ -151,7 +147,7 @@ class _Plan:
                 )
         row = self._next_id - self._ring.count + len(self.before)
         if earlier is not None:
-            self._check_meets(earlier, episode, row)
+            self._check_meets(earlier, episode, [leaf[row : row + 1] for leaf in self._observations])
             runs.remove(earlier)
         has_past = episode.t_started or episode.actions.lookback
         self.before.append(earlier.last if earlier is not None else LOST if has_past else START)
@@ -161,30 +157,37 @@ class _Plan:
         runs.append(Run(episode.id_, start, episode.t, self._next_id - 1, episode.is_done))
 
     def amend(self) -> None:
-        """A chunk of no steps brings its flags, and late rewards, to the step before it."""
         ring = self._ring
-        for last, terminated, truncated, reward in self._amendments:
+        ring.tables = self._draft.tables
+        for last, episode, reward, observation in self._amendments:
             if last >= ring.oldest:
-                ring.mark(last % ring.capacity, terminated, truncated)
-                ring.tables["reward"].arrays[0][last % ring.capacity] += reward
+                slot = last % ring.capacity
+                ring.mark(slot, episode.is_terminated, episode.is_truncated)
+                ring.tables["reward"].arrays[0][slot] += reward
+                if observation and ring.next[slot] >= ring.capacity:
+                    for array, leaf in zip(ring.tables["obs"].arrays, observation, strict=True):
+                        array[ring.next[slot]] = leaf[0]
 
-    def _check_meets(self, earlier: Run, episode: SingleAgentEpisode, row: int) -> None:
-        if earlier.is_done:
-            raise EpisodeError(
-                f"episode {episode.id_} ended at step {earlier.stop}, found a chunk that goes on from there"
-            )
+    def _amended(self, earlier: Run, chunk: Chunk) -> Run:
+        """A chunk of no steps brings its flags, late rewards and observation to the step before it."""
+        episode, late = chunk.episode, earlier.late if chunk.late is None else chunk.late
+        observation = self._draft.take("obs", episode.observations[0], None) if episode.is_reset else []
+        self._check_meets(earlier, episode, observation)
+        self._amendments.append((earlier.last, episode, late - earlier.late, observation))
+        return earlier._replace(is_done=earlier.is_done or episode.is_done, late=late)
+
+    def _check_meets(self, earlier: Run, episode: SingleAgentEpisode, first: list[Array]) -> None:
+        """`first` holds the chunk's first observation, as one row."""
+        if earlier.is_done and len(episode):
+            raise EpisodeError(f"episode {episode.id_} ended at step {earlier.stop}, found a chunk that goes on")
         if episode.multi_agent_episode_id is not None:
             return  # An agent's second observation replaces its first.
         ring, stored = self._ring, self._draft.tables["obs"].arrays
-        for leaf, array in zip(self._observations, stored, strict=True):
-            is_new = earlier.last in self._last_rows
-            source, at = (
-                (leaf, self._last_rows[earlier.last]) if is_new else (array, ring.next[earlier.last % ring.capacity])
-            )
-            if not equal(source[at : at + 1].astype(array.dtype), leaf[row : row + 1].astype(array.dtype)):
-                raise EpisodeError(
-                    f"episode {episode.id_}: the chunk's first observation differs from the last one stored"
-                )
+        is_new = earlier.last in self._last_rows
+        row = self._last_rows[earlier.last] if is_new else ring.next[earlier.last % ring.capacity]
+        for leaf, source, array in zip(first, self._observations if is_new else stored, stored, strict=False):
+            if not equal(source[row : row + 1].astype(array.dtype), leaf.astype(array.dtype)):
+                raise EpisodeError(f"episode {episode.id_}: the chunk's first observation differs from the one stored")
 
     def _oldest_step(self, run: Run) -> int:
         if run.last >= self._ring.count:

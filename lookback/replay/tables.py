@@ -10,6 +10,7 @@ import numpy as np
 from lookback import dtypes
 from lookback.batches import check_extra_names
 from lookback.layout import Layout, split_batch, split_item
+from lookback.spaces import Space
 from lookback.structure import place
 from lookback.values import Array
 
@@ -86,9 +87,9 @@ class Draft:
                 raise ValueError(f"the field {name!r} is unknown: steps have {known}; call add_field to add one")
 
     def take(
-        self, name: Any, value: Any, count: int | None, rows: Array | None = None, like: Any = None
+        self, name: Any, value: Any, count: int | None, rows: Array | None = None, like: Layout | Space | None = None
     ) -> list[Array]:
-        """The checked leaves of a field, only `rows` of them if given. `like` is their layout, if that is known."""
+        """The checked leaves of a field, only `rows` of them if given. `like` is their layout or space, if known."""
         table = self.tables.get(name) or self._new_table(name, value, count, like)
         leaves = table.split(value, count)
         if rows is not None:
@@ -99,11 +100,13 @@ class Draft:
             self.tables = {**self.tables, name: holding}
         return leaves
 
-    def _new_table(self, name: Any, value: Any, count: int | None, layout: Layout | None) -> Table:
+    def _new_table(self, name: Any, value: Any, count: int | None, like: Layout | Space | None) -> Table:
         if name == "reward":  # One number: a column would broadcast against `discount`.
             layout = split_item(np.float32(0), None, name)[0]
-        elif layout is None:
-            layout = (split_item if count is None else split_batch)(value, None, str(name))[0]
+        elif isinstance(like, Layout):
+            layout = like
+        else:
+            layout = (split_item if count is None else split_batch)(value, like, str(name))[0]
         table = new_table(name, layout, self._rows[name == "obs"], name == "reward")
         self.tables = {**self.tables, name: table}
         return table

@@ -107,8 +107,9 @@ def test_slices_lose_no_reward_and_join_to_the_whole(trace, points, lookback, fr
 
 @given(st.integers(0, 10**6), st.integers(0, 9), st.integers(0, 9), st.integers(0, 3))
 def test_a_slice_is_the_chunk_that_a_cut_would_have_given(seed, start, length, lookback):
-    trace = multi_trace(seed, tame=True)
+    trace = multi_trace(seed)
     for step in trace[1]:
+        step["terminateds"] = step["truncateds"] = {}  # An end hands hanging rewards to steps before it.
         del step["extra_model_outputs"]  # A slice knows the names of extras before their first step does.
     if start < len(trace[1]):
         chunk = multi_played(trace, steps=start).cut(lookback)
@@ -162,6 +163,14 @@ def test_the_constructor_gives_what_stepping_gives(seed, lookback):
         agent_t_started=stepped.agent_t_started,
     )
     assert built == stepped
+
+
+@given(st.integers(0, 10**6), st.integers(0, 9), st.integers(0, 9))
+def test_the_start_of_a_later_chunk_joins(seed, cut, length):
+    first, *rest = cut_at(multi_trace(seed), {cut}, 0)
+    for chunk in rest:
+        first.concat_episode(chunk[:length]), first.concat_episode(chunk[length:])
+    assert first == multi_played(multi_trace(seed))
 
 
 def started(**observations):
@@ -240,6 +249,18 @@ def test_a_refused_step_names_the_agent_and_changes_nobodys_data(step, error, me
     with pytest.raises(error, match=message):
         episode.add_env_step(*step)
     assert episode == before
+
+
+def test_rewards_of_several_objectives_add_up_and_are_never_broadcast(phase):
+    episode = phase(started(a=0, b=0))
+    episode.add_env_step({}, {"a": 0, "b": 0}, {"a": np.zeros(2), "b": np.ones(2)}, terminateds={"b": True})
+    before = episode.fork()
+    for rewards in ({"a": 1.0}, {"b": np.ones(3)}):
+        with pytest.raises(ValueError, match=r"reward: expected shape \(2,\)"):
+            episode.add_env_step({"a": 1}, {}, rewards)
+    assert episode == before
+    episode.add_env_step({"a": 1}, {}, {"b": [1, 2]})
+    assert plain(episode.get_rewards()) == {"a": [[0, 0]], "b": [[2, 3]]}
 
 
 def test_setters_write_all_agents_or_none(phase):

@@ -1,5 +1,7 @@
 """What the files in version_1/ hold. Those files are the record of the format: never write them again."""
 
+from collections import deque
+
 import numpy as np
 from gymnasium import spaces
 
@@ -37,6 +39,8 @@ def values():
     multi = MultiAgentEpisode("multi", observation_space={"a": two}, agent_module_ids={"a": "p"})
     multi.add_env_reset(observations={"a": 1, 7: 1})
     multi.add_env_step({"a": 2}, {"a": 0, 7: 1}, {"a": 1.0, 7: 2.0, "late": 3.0}, terminateds={"a": True})
+    multi.add_env_step({"b": 1}, {}, {})
+    multi.add_env_step({"b": 2}, {}, {})
     replay = ReplayBuffer(4, box, alpha=0.5, seed=0)
     replay.add(episode)
     for t in range(3):
@@ -45,7 +49,7 @@ def values():
     return {
         "buffer": InfiniteLookbackBuffer([item, item], 1, every_space),
         "single": episode,
-        "multi": multi.cut(1).finalize(),
+        "multi": multi.slice(slice(1, None), len_lookback_buffer=1).finalize(),
         "replay": replay,
         "plain": [
             None,
@@ -58,6 +62,7 @@ def values():
             b"\0",
             {1},
             frozenset({2}),
+            deque([1], 3),
             np.int8(3),
             np.eye(2),
             tuple(range(65)),

@@ -3,6 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import lookback
 from lookback.errors import EpisodeError
@@ -135,6 +136,17 @@ def test_info_fields_come_from_the_info_that_closes_a_step(name):
     env.reset()
     own = steps_of(next(iter(env.drain()[0].agent_episodes.values())))
     assert (own["cost"], own["info"][1]) == ([2, 0] if name == "tictactoe" else [1, 2, 3], {})
+
+
+def test_a_step_that_the_replay_buffer_refuses_leaves_the_earlier_ones_to_be_truncated():
+    replay = lookback.ReplayBuffer(9, spaces.Discrete(4))
+    env = lookback.record(make("rps"), into=replay)
+    env.reset(seed=0), env.step(dict.fromkeys(env.agents, 0))
+    env.unwrapped.observe = lambda agent: 0.5
+    with pytest.raises(ValueError, match="int64 holds"):
+        env.step(dict.fromkeys(env.agents, 0))
+    env.reset()
+    assert plain((replay.get(replay.ids())["truncated"], env.stats()["length"])) == ([True, True], [1])
 
 
 def test_bad_arguments_are_refused_before_the_env_is_stepped():

@@ -162,6 +162,18 @@ def test_an_env_with_the_older_gym_interface_is_told_so():
         started(env)
 
 
+def test_an_env_that_raises_blocks_recording_unless_it_refused_an_impossible_action():
+    env = started(gymnasium.make("CartPole-v1"))
+    with pytest.raises(AssertionError):
+        env.step(7)
+    env.step(0)
+    env.unwrapped.state = None
+    with pytest.raises(AssertionError):
+        env.step(0)
+    with pytest.raises(EpisodeError, match="the last call failed"):
+        env.step(0)
+
+
 def test_a_step_needs_a_running_episode_unless_the_env_resets_itself():
     with pytest.raises(EpisodeError, match="has not seen one"):
         lookback.record(Counting()).step(0)

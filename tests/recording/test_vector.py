@@ -351,6 +351,14 @@ def test_bad_arguments_are_refused_before_the_env_is_stepped(actions, extras):
     assert [steps_of(episode)["v"] for episode in env.drain()] == [[1, 3], [2, 4.5]]
 
 
+def test_a_reset_that_fails_halfway_blocks_recording():
+    env = started(vector([Counting] * 2))
+    with pytest.raises(gymnasium.error.Error):
+        env.reset(seed=[0, -1])
+    with pytest.raises(EpisodeError, match="the last call failed"):
+        env.step([0, 0])
+
+
 def test_the_mode_is_never_guessed():
     env = gymnasium.make_vec("CartPole-v1", 2)
     env.metadata = {}

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 from functools import partial
 
 import gymnasium
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 import lookback
 from lookback import ReplayBuffer, SingleAgentEpisode
 from lookback.errors import EpisodeError
-from tests.envs import MODES, Counting, advance, vector
+from tests.envs import MODES, Counting, Sampling, advance, vector
 from tests.plain import plain, rows, steps_of
-from tests.strategies import multi_played, multi_trace, played, traces
+from tests.strategies import VARYING, multi_played, multi_trace, played, traces
 
 
 def episode_of(rewards, first=0, id_=None, **options):
@@ -189,6 +190,22 @@ def test_a_huge_integer_after_many_small_ones_stays_exact():
     assert plain(replay.get([3])["action"]) == [2**63]
 
 
+@pytest.mark.parametrize("space", VARYING, ids=str)
+def test_a_buffer_with_no_spaces_takes_items_of_varying_length_from_a_recorder_also_after_a_fork(space):
+    replay = ReplayBuffer(99)
+    env = lookback.record(Sampling(copy.deepcopy(space)), into=replay)
+    first, after = env.reset(seed=0)[0], env.step(0)[0]
+    replay = replay.fork()
+    replay.add_step(after, 0, 0.0, first, False, False)
+    assert rows(replay.get([0, 1])["obs"]) == plain([first, after])
+
+
+def test_full_sequences_are_found_without_a_scan(monkeypatch):
+    replay = filled(40_000, *(episode_of([0] * 80) for _ in range(500)))
+    monkeypatch.delattr(ReplayBuffer, "_candidates")
+    assert all(replay.sample_sequences(32, 64, full=True)["valid"].all() for _ in range(20))
+
+
 STEP = {"obs": 2, "action": 0, "reward": 0.0, "next_obs": 3, "terminated": False, "truncated": False, "cost": 0.0}
 
 
@@ -215,6 +232,8 @@ STEP = {"obs": 2, "action": 0, "reward": 0.0, "next_obs": 3, "terminated": False
         (lambda r: r.add([costly(1, "new"), costly(1, "id", t_started=3)]), EpisodeError, "overlap steps 1 to 3"),
         (lambda r: r.add([costly(1, "new")] * 2), EpisodeError, "overlap"),
         (lambda r: r.add(costly(1, "id", t_started=4)), EpisodeError, "first observation differs"),
+        (lambda r: r.add(costly(0, "id", t_started=4, truncated=True)), EpisodeError, "first observation differs"),
+        (lambda r: r.sample_sequences(5, 400_000), ValueError, "at most"),
         (lambda r: r.add([1]), TypeError, "expected an episode"),
         (lambda r: r.add_field("cost"), ValueError, "exists already"),
         (lambda r: r.update_priorities([1, 2], [5, np.nan]), ValueError, "found nan"),
@@ -266,10 +285,7 @@ def test_multi_agent_chunks_add_up_to_the_agents_steps_late_rewards_included(see
     assert found.keys() == expected.keys()
     for id_, own in found.items():
         mine, theirs = steps_of(own), steps_of(expected[id_])
-        assert (
-            all(mine[key] == theirs[key] for key in ("action", "reward", "flags"))
-            and mine["obs"][:-1] == theirs["obs"][:-1]
-        )
+        assert all(mine[key] == theirs[key] for key in ("obs", "action", "reward", "flags"))
 
 
 @pytest.mark.parametrize("mode", [None, *MODES], ids=str)

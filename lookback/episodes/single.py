@@ -141,7 +141,10 @@ class SingleAgentEpisode(FieldAccess):
             and a.layout.write(a.arrays, a.size, action)
             and r.layout.write(r.arrays, r.size, reward)
         ):
-            return self._commit_step(None, info)
+            o.size += 1
+            a.size += 1
+            r.size += 1
+            return self._count_step(info)
         terminated, truncated = flag(terminated, "terminated"), flag(truncated, "truncated")
         self._commit_step(self._stage_step(observation, action, reward, extra_model_outputs), info)
         self.is_terminated, self.is_truncated = terminated, truncated
@@ -325,6 +328,9 @@ class SingleAgentEpisode(FieldAccess):
                     buffer._store.size += 1
         else:
             self._commit(change)
+        self._count_step(info)
+
+    def _count_step(self, info: Any) -> None:
         infos = self.infos._store
         if len(entries := infos.arrays) > infos.size:
             del entries[infos.size :]  # Left over from a call that was refused.

@@ -86,7 +86,7 @@ class Reader:
     """An open file. No size that it declares is allocated before it is checked against the size of the file."""
 
     def __init__(self, file: IO[bytes], mmap: bool) -> None:
-        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._size = os.fstat(file.fileno()).st_size
         _check_is_zip(file.read(8))
         self._archive = zipfile.ZipFile(file)
         self._check_sizes()

@@ -247,7 +247,9 @@ class ReplayBuffer(Stateful):
     def _draw(self, count: int) -> Array:
         ring = self._ring
         if ring.priorities is None:
-            return (self._generator.random(count) * float(ring.size)).astype(np.int64)  # Thrice as fast as `integers`.
+            uniform = self._generator.random(count)  # Scaling it is thrice as fast as `integers`.
+            uniform *= float(ring.size)
+            return uniform.astype(np.int64)
         return np.minimum(ring.priorities.draw(self._generator, count), ring.size - 1)
 
     def _draw_allowed(self, read: Read, count: int) -> Array:

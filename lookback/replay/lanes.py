@@ -30,6 +30,7 @@ class Lanes:
         self._ring, self.count, self._compares = ring, count, spaces is None
         self._checker = Checker(STEP_KEYS, count, spaces or {})
         self._restarts = 0
+        self._layout: Layout | None = None
         self.last = np.full(count or 1, START)
         self.t = np.zeros(count or 1, np.int64)
         self.expected: list[Array] | None = None
@@ -65,15 +66,22 @@ class Lanes:
 
         self.last[envs] = ring.append(tables, values, lasts, before, t, None)
         self.t[envs] = t + 1
-        if np.count_nonzero(done := np.logical_or(values["terminated"][0], values["truncated"][0])):
+        terminated, truncated = values["terminated"][0], values["truncated"][0]
+        if (terminated.tobytes() + truncated.tobytes()).strip(b"\0"):  # A tenth of what NumPy's `any` costs.
+            done = np.logical_or(terminated, truncated)
             ended = done if rows is None else rows[done]
             self.last[ended], self.t[ended] = START, 0
         if self._compares:
-            if self.expected is None:
-                self.expected = tables["obs"].layout.allocate(len(self.t))
-            for index, (dtype, _, _) in enumerate(tables["obs"].layout.leaves):
-                self.expected[index] = array = self.expected[index].astype(dtype, copy=False)
-                array[envs] = lasts[index]
+            self._expect(tables["obs"].layout, lasts, envs)
+
+    def _expect(self, layout: Layout, lasts: list[Array], envs: Any) -> None:
+        """Keep the next observations as they are stored."""
+        if layout is not self._layout or self.expected is None:
+            kept = self.expected or layout.allocate(len(self.t))
+            self._layout = layout
+            self.expected = [array.astype(leaf.dtype) for array, leaf in zip(kept, layout.leaves, strict=True)]
+        for index, array in enumerate(self.expected):
+            array[envs] = lasts[index]
 
     def truncate(self, ring: Ring, mask: Array) -> None:
         """End these envs' episodes at their newest steps."""
@@ -110,9 +118,11 @@ class Lanes:
         if self.expected is None:
             return None
         differs = None
-        for leaf, kept, stored in zip(obs, self.expected, layout.leaves):  # noqa: B905
-            new, old = leaf.astype(stored.dtype, copy=False), kept[envs].astype(stored.dtype, copy=False)
-            if stored.dtype.kind == "O":
+        for index, (dtype, _, _) in enumerate(layout.leaves):
+            new, old = obs[index], self.expected[index][envs]
+            if new.dtype is not dtype or old.dtype is not dtype:
+                new, old = new.astype(dtype, copy=False), old.astype(dtype, copy=False)
+            if layout.has_objects and dtype.kind == "O":
                 rows = np.array([not equal(a, b) for a, b in zip(new, old, strict=True)])
             elif (a := new.tobytes()) == (b := old.tobytes()):
                 continue

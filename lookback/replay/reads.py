@@ -38,9 +38,9 @@ class Read:
 
     def _stacks(self, frames: Array, real: Array | None = None) -> tuple[Array, tuple[Array, ...] | None]:
         """What to gather for frames that are oldest first along the last axis, and START before the episode."""
-        before = frames < 0
-        if real is None and not np.count_nonzero(before):
+        if real is None and len(frames) and frames[frames[:, 0].argmin(), 0] >= 0:
             return frames, None
+        before = frames < 0
         if self.repeat:
             first = np.take_along_axis(frames, before.argmin(-1)[..., None], -1)
             frames, before = np.where(before, first, frames), np.zeros_like(before)
@@ -67,10 +67,12 @@ class Transitions(Read):
         path, reached, after = self._windows(ring, slots)
         last, batch = path[-1], dict.fromkeys(STEP_KEYS)
         for name, table in tables.items():
-            if name in self.summed or (reached and name == "reward"):
+            if name in _FLAGS:
+                batch[name] = table.arrays[0][last]
+            elif name in self.summed or (reached and name == "reward"):
                 batch[name] = table.layout.build([self._discounted(array, path, reached) for array in table.arrays])
             elif name != "obs":
-                batch[name] = gather(table.layout, table.arrays, last if name in _FLAGS else slots)
+                batch[name] = gather(table.layout, table.arrays, slots)
         batch["discount"] = discount = np.empty(len(slots), np.float32)
         discount.fill(self.gamma)
         for hop, is_reached in enumerate(reached, 2):
@@ -81,10 +83,11 @@ class Transitions(Read):
             batch["obs"] = gather(obs.layout, obs.arrays, slots)
             batch["next_obs"] = gather(obs.layout, obs.arrays, after)
         else:
-            frames = ring.backward(slots, self.stack - 1)[::-1]
-            later = frames[1:] if last is slots else ring.backward(last, self.stack - 2)[::-1]
-            both = self._stacks(frames.T), self._stacks(np.concatenate([later, after[None]]).T)
-            batch["obs"], batch["next_obs"] = (gather(obs.layout, obs.arrays, *stacks) for stacks in both)
+            frames = ring.around(slots, self.stack - 1, 1)
+            later = frames if last is slots else ring.around(last, self.stack - 1, 1)
+            now, then = self._stacks(frames[:, :-1]), self._stacks(later[:, 1:])
+            batch["obs"] = gather(obs.layout, obs.arrays, *now)
+            batch["next_obs"] = gather(obs.layout, obs.arrays, *then)
         return batch
 
     def _windows(self, ring: Ring, slots: Array) -> tuple[list[Array], list[Array], Array]:
@@ -131,8 +134,7 @@ class Sequences(Read):
 
     def batch(self, ring: Ring, slots: Array) -> Batch:
         depth, steps, obs = self.stack - 1, self.burn_in + self.length, ring.tables["obs"]
-        rows = np.concatenate([ring.backward(slots, self.burn_in + depth)[:0:-1], ring.forward(slots, self.length)]).T
-        rows = np.ascontiguousarray(rows)
+        rows = ring.around(slots, self.burn_in + depth, self.length)
         own = rows[:, depth:-1]
         # A burn-in step whose frames are gone is padding too.
         valid = (own > START) & (own < ring.capacity) & (rows[:, :steps] != LOST)

@@ -7,7 +7,7 @@ observation of one run of linked steps. So the next observation of any step is t
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,15 @@ from lookback.values import Array, copy_value
 
 START = -1  # The step before: there is none.
 LOST = -2  # The step before: it was evicted, or never added.
+
+
+class _Block(NamedTuple):
+    """The steps of the last write, if each was the end of a run."""
+
+    ids: bytes
+    slots: Array
+    where: slice | Array
+    tails: Array
 
 
 class Ring:
@@ -37,6 +46,7 @@ class Ring:
         self.prev[[START, LOST]] = START, LOST
         self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
+        self._newest: _Block | None = None
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags = split_item(np.False_, None, "flag")[0]
         self.tables: Tables = {name: new_table(name, flags, capacity, True) for name in ("terminated", "truncated")}
@@ -87,6 +97,7 @@ class Ring:
         for index, array in enumerate(tables["obs"].arrays):
             array[tails] = lasts[index]
         self.count += len(t)
+        self._newest = _Block(ids.tobytes(), slots, where, tails) if ends is None and 2 * len(t) <= capacity else None
         if self.priorities is not None:
             self.priorities.fill(start, min(stop, capacity), self.priorities.highest)
             if stop > capacity:
@@ -96,13 +107,13 @@ class Ring:
     def _link(self, slots: Array, where: slice | Array, before: Array, ends: Array | None, evict: bool) -> Array:
         """Link new steps, evict those in their slots, and give the tails of the new ends."""
         first, capacity = self.count, self.capacity
+        tails: Array | None
         oldest = max(first + len(slots) - capacity, 0)
-        prev = before % capacity
-        if ends is None and before[before.argmin()] >= oldest:  # Every env goes on, and keeps its tail.
-            tails: Array | None = self.next[prev]
-            self.next[prev] = slots
+        if ends is None and self._newest is not None and before.tobytes() == self._newest.ids:
+            _, prev, earlier, tails = self._newest  # The usual vector step: each env goes on, and keeps its tail.
+            self.next[earlier] = slots
         else:
-            linked = before >= oldest
+            prev, linked = before % capacity, before >= oldest
             stored = linked & (before < first)
             self.free += self.next[prev[stored]].tolist()
             self.next[prev[stored]] = slots[stored]
@@ -134,13 +145,18 @@ class Ring:
         del self.free[len(self.free) - count :]
         return tails
 
-    def forward(self, slots: Array, hops: int) -> Array:
-        """The rows 0 to `hops` links after these slots, hop first. Past the end of a run they stay at its tail."""
-        return _walk(self.next, slots, hops)
+    def around(self, slots: Array, back: int, ahead: int) -> Array:
+        """For each slot, a row of what lies from `back` links before it to `ahead` links after it.
 
-    def backward(self, slots: Array, hops: int) -> Array:
-        """The slots 0 to `hops` links before these, hop first. Past the start of a run they are START or LOST."""
-        return _walk(self.prev, slots, hops)
+        Before the start of a run that is START or LOST, and after its end its tail.
+        """
+        rows = np.empty((len(slots), back + 1 + ahead), np.int64)
+        rows[:, back] = earlier = later = slots
+        for column in range(back - 1, -1, -1):
+            rows[:, column] = earlier = self.prev[earlier]
+        for column in range(back + 1, back + 1 + ahead):
+            rows[:, column] = later = self.next[later]
+        return rows
 
     def mark(self, slots: Array | int, terminated: bool, truncated: bool) -> None:
         self.tables["terminated"].arrays[0][slots] |= terminated
@@ -219,11 +235,3 @@ class Ring:
             for array, leaf in zip(table.arrays, leaves, strict=True):
                 array[where] = copy_value(leaf) if layout.has_objects else leaf
         return table
-
-
-def _walk(links: Array, slots: Array, hops: int) -> Array:
-    rows = np.empty((hops + 1, len(slots)), np.int64)
-    rows[0] = slots
-    for hop in range(1, hops + 1):
-        rows[hop] = slots = links[slots]
-    return rows

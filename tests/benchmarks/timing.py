@@ -3,25 +3,30 @@
 import gc
 import time
 
+import numpy as np
+
 ROUND_SECONDS = 0.03
 
 
-def race(jobs, per=1, rounds=11):
-    """Microseconds per call for each job, divided by `per`: the best of several interleaved rounds.
+def race(jobs, per=1, rounds=21):
+    """Microseconds per call for each job, divided by `per`.
+
+    The jobs take turns. A shared machine changes its speed between rounds, so each time is the median of its ratio to
+    the first job's in the same round, scaled by that job's median.
 
     A job is a function, or a pair of a set-up function and a function of what that returns, for work that uses up its
     input. The garbage collector stays on, as it is for users.
     """
-    best, calls = dict.fromkeys(jobs, float("inf")), dict.fromkeys(jobs, 1)
+    seconds, calls = {name: [] for name in jobs}, dict.fromkeys(jobs, 1)
     gc.collect()
     gc.freeze()  # The peers' modules are not ours to scan.
-    for _ in range(rounds):
+    for _ in range(rounds + 1):
         for name, job in jobs.items():
-            seconds = _run(job, calls[name]) / calls[name]
-            best[name] = min(best[name], seconds)
-            calls[name] = 1 if isinstance(job, tuple) else max(1, int(ROUND_SECONDS / seconds))
+            seconds[name].append(_run(job, calls[name]) / calls[name])
+            calls[name] = 1 if isinstance(job, tuple) else max(1, int(ROUND_SECONDS / seconds[name][-1]))
     gc.unfreeze()
-    return {name: seconds * 1e6 / per for name, seconds in best.items()}
+    first = np.array(next(iter(seconds.values()))[1:])  # The first round only warms up.
+    return {name: np.median(found[1:] / first) * np.median(first) * 1e6 / per for name, found in seconds.items()}
 
 
 def _run(job, calls):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import time
 from itertools import pairwise
 
 import numpy as np
@@ -275,6 +276,15 @@ def test_equality_sees_each_part(change):
     episode = counting()
     change(episode)
     assert episode != counting()
+
+
+def test_duration_runs_from_the_reset_to_the_last_step():
+    episode = SingleAgentEpisode()
+    episode.add_env_reset(0)
+    time.sleep(0.01)
+    assert episode.get_duration_s() == 0
+    episode.add_env_step(1, 0, 0)
+    assert episode.fork().get_duration_s() == episode.get_duration_s() > 0.009
 
 
 def test_repr_tells_length_lookback_phase_and_shapes():

@@ -36,8 +36,10 @@ def test_multi_agent_episodes_go_there_and_back(seed, start, lookback, finalized
     found = from_rllib(theirs)
     assert found.agent_episodes == episode.agent_episodes
     assert found.get_return(True) == episode.get_return(True)
-    # RLlib has no place for an agent that was done before it ever observed.
-    assert found == episode or any(track.ended is not None and not track.seen for track in episode._tracks.values())
+    # RLlib has no place for an agent that has not observed, unless a reward hangs for it.
+    assert found == episode or any(
+        not t.seen and (t.ended is not None or not t.hanging_total()) for t in episode._tracks.values()
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -37,16 +37,14 @@ def blanks(is_blank: Array) -> tuple[Array, ...] | None:
 
 def gather(layout: Layout, arrays: list[Array], rows: Array, blank: tuple[Array, ...] | None = None) -> Any:
     """The items in these rows, as a structure of arrays shaped like `rows`, with zeros at `blank`."""
+    # Clipping lets a blank's row be anything, and is faster than the check of bounds that it replaces.
     if blank is None and layout.is_array:
-        return arrays[0].take(rows, 0)
-    if blank is None:
-        leaves = [array.take(rows, 0) for array in arrays]
-    else:
-        if 2 * len(blank[0]) > rows.size:  # A large batch may pad its many episodes' edges, if most of it is data.
-            check_padding(len(blank[0]), layout.item_bytes)
-        leaves = [array.take(rows, 0, mode="clip") for array in arrays]
-        for leaf in leaves:
-            leaf[blank] = 0
+        return arrays[0].take(rows, 0, None, "clip")
+    if blank is not None and 2 * len(blank[0]) > rows.size:  # A batch that is mostly data may pad many edges.
+        check_padding(len(blank[0]), layout.item_bytes)
+    leaves = [array.take(rows, 0, None, "clip") for array in arrays]
+    for leaf in leaves if blank is not None else ():
+        leaf[blank] = 0
     if layout.has_objects:
         leaves = [copy_value(leaf) if leaf.dtype.kind == "O" else leaf for leaf in leaves]
     return layout.build(leaves)

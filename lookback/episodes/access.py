@@ -54,8 +54,9 @@ class FieldAccess(Episode):
         """Observations by index. There is one more of them than there are steps."""
         if indices is _LAST and copy and not neg_index_as_lookback and not one_hot_discrete:
             store = self.observations._store  # An actor asks for this on every step.
-            if store.size:
-                return store.layout.read(store.arrays, store.size - 1)
+            if size := store.size:
+                read = store.layout.read
+                return read(store.arrays, size - 1)
         return self.observations._read(indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
     def get_infos(

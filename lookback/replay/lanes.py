@@ -54,8 +54,7 @@ class Lanes:
         lasts = values.pop("next_obs")
         if rows is not None and not len(rows):
             return
-        envs = slice(None) if rows is None else rows
-        before, t = self.last[envs], self.t[envs]
+        envs, before, t = (..., self.last, self.t) if rows is None else (rows, self.last[rows], self.t[rows])
         starts = self._differs(tables["obs"].layout, values["obs"], envs) if self._compares else None
         if first is not None:
             starts = self._announced(first, starts, envs)

@@ -13,6 +13,7 @@ from lookback.replay.ring import LOST, START, Ring
 from lookback.replay.tables import CORE
 from lookback.values import Array
 
+_BLANK: Batch = dict.fromkeys(STEP_KEYS)  # For the order of the keys.
 _FLAGS = ("terminated", "truncated")
 
 
@@ -65,7 +66,7 @@ class Transitions(Read):
     def batch(self, ring: Ring, slots: Array) -> Batch:
         tables, obs = ring.tables, ring.tables["obs"]
         path, reached, after = self._windows(ring, slots)
-        last, batch = path[-1], dict.fromkeys(STEP_KEYS)
+        last, batch = path[-1], _BLANK.copy()
         for name, table in tables.items():
             if name in _FLAGS:
                 batch[name] = table.arrays[0][last]

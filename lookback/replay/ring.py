@@ -7,7 +7,7 @@ observation of one run of linked steps. So the next observation of any step is t
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +21,6 @@ from lookback.values import Array, copy_value
 
 START = -1  # The step before: there is none.
 LOST = -2  # The step before: it was evicted, or never added.
-
-
-class _Block(NamedTuple):
-    """The steps of the last write, if each was the end of a run."""
-
-    ids: bytes
-    slots: Array
-    where: slice | Array
-    tails: Array
 
 
 class Ring:
@@ -46,7 +37,8 @@ class Ring:
         self.prev[[START, LOST]] = START, LOST
         self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
-        self._newest: _Block | None = None
+        # Of the last write, if each of its steps ended a run: their ids as bytes, slots, subscript and tails.
+        self._newest: tuple[bytes, Array, slice | Array, Array] | None = None
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags = split_item(np.False_, None, "flag")[0]
         self.tables: Tables = {name: new_table(name, flags, capacity, True) for name in ("terminated", "truncated")}
@@ -97,7 +89,7 @@ class Ring:
         for index, array in enumerate(tables["obs"].arrays):
             array[tails] = lasts[index]
         self.count += len(t)
-        self._newest = _Block(ids.tobytes(), slots, where, tails) if ends is None and 2 * len(t) <= capacity else None
+        self._newest = (ids.tobytes(), slots, where, tails) if ends is None and 2 * len(t) <= capacity else None
         if self.priorities is not None:
             self.priorities.fill(start, min(stop, capacity), self.priorities.highest)
             if stop > capacity:
@@ -109,7 +101,7 @@ class Ring:
         first, capacity = self.count, self.capacity
         tails: Array | None
         oldest = max(first + len(slots) - capacity, 0)
-        if ends is None and self._newest is not None and before.tobytes() == self._newest.ids:
+        if ends is None and self._newest is not None and before.tobytes() == self._newest[0]:
             _, prev, earlier, tails = self._newest  # The usual vector step: each env goes on, and keeps its tail.
             self.next[earlier] = slots
         else:
@@ -129,7 +121,7 @@ class Ring:
 
     def _evict(self, where: slice | Array) -> None:
         after = self.next[where]
-        if len(after) and after[after.argmax()] >= self.capacity:
+        if len(after) and after.item(after.argmax()) >= self.capacity:
             self.free += after[after >= self.capacity].tolist()
             after = after[after < self.capacity]
         self.prev[after] = LOST

@@ -42,10 +42,10 @@ def train(seed=0, steps=1_500_000, target=475):
     torch.manual_seed(seed)
     agent = Agent()
     optimizer = torch.optim.Adam(agent.parameters(), lr=1e-3)
-    positions = gym.spaces.Box(-np.inf, np.inf, (ENVS, 2))
-    env = gym.make_vec("CartPole-v1", ENVS)
-    env = gym.wrappers.vector.TransformObservation(env, lambda obs: obs[:, ::2].copy(), positions)
-    env.single_observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    env, positions = gym.make_vec("CartPole-v1", ENVS), gym.spaces.Box(-np.inf, np.inf, (2,))
+    env = gym.wrappers.vector.TransformObservation(
+        env, lambda obs: obs[:, ::2].copy(), gym.vector.utils.batch_space(positions, ENVS), positions
+    )
     env = lookback.record(env, lookback=BURN_IN)
     obs, _ = env.reset(seed=seed)
     state, returns = torch.zeros(ENVS, WIDTH), deque(maxlen=100)

@@ -253,8 +253,10 @@ class Track:
         return result
 
     def equals(self, other: Track, origin: int) -> bool:
-        """Times before `origin`, where the env steps of the lookback begin, cannot be read and do not count."""
-        mine, theirs = ((t.episode, t.seen[bisect_left(t.seen, origin) :]) for t in (self, other))
+        """What cannot be read does not count: times before `origin`, and the episode of an agent yet to observe."""
+        mine, theirs = (
+            (t.episode, t.seen[bisect_left(t.seen, origin) :]) if t.seen else t.episode.is_done for t in (self, other)
+        )
         return mine == theirs and equal((self.open, self.hanging_total()), (other.open, other.hanging_total()))
 
     def state(self, copy: bool) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lookback.interop.rllib import from_rllib, to_rllib
@@ -27,6 +27,7 @@ def test_buffers_and_single_agent_episodes_go_there_and_back(trace, start, final
     assert from_rllib(to_rllib(episode.observations)) == episode.observations
 
 
+@example(1085, 0, 0, False)  # An agent is paid before it has observed.
 @given(st.integers(0, 10**6), st.integers(0, 6), st.integers(0, 2), st.booleans())
 def test_multi_agent_episodes_go_there_and_back(seed, start, lookback, finalized):
     episode = multi_played(multi_trace(seed)).slice(slice(start, start + 3), len_lookback_buffer=lookback)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lookback.indexing import check_padding
 from lookback.layout import Layout
-from lookback.values import Array, copy_value
+from lookback.values import Array, own_objects
 
 Batch: TypeAlias = dict[Any, Any]
 
@@ -45,9 +45,7 @@ def gather(layout: Layout, arrays: list[Array], rows: Array, blank: tuple[Array,
     leaves = [array.take(rows, 0, None, "clip") for array in arrays]
     for leaf in leaves if blank is not None else ():
         leaf[blank] = 0
-    if layout.has_objects:
-        leaves = [copy_value(leaf) if leaf.dtype.kind == "O" else leaf for leaf in leaves]
-    return layout.build(leaves)
+    return layout.build(own_objects(leaves) if layout.has_objects else leaves)
 
 
 def sequence_masks(valid: Array, burn_in: int) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from lookback.columns import Columns
 from lookback.episodes.fields import check_same_extras
 from lookback.episodes.selection import agent_episodes
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.layout import layout_of_space, split_item
+from lookback.layout import layout_before_items
 from lookback.values import Array, as_numbers
 
 
@@ -168,8 +168,7 @@ class Pool:
 def _no_items(example: InfiniteLookbackBuffer) -> Columns:
     if isinstance(example._store, Columns):
         return example._store.part(0, 0)
-    layout = split_item(0.0, None, "")[0] if example.space is None else layout_of_space(example.space)
-    return Columns(layout, layout.allocate(0), 0)
+    return Columns.empty(layout_before_items(example.space))
 
 
 def _ordered(batch: Batch, pool: Pool, owner: Array) -> Batch:

@@ -10,7 +10,7 @@ import numpy as np
 from lookback import dtypes
 from lookback.indexing import Positions, as_subscript
 from lookback.layout import Layout
-from lookback.values import Array, copy_value
+from lookback.values import Array, own_objects
 
 _FIRST_ROWS = 32
 _SMALL_BYTES = 1 << 16
@@ -32,6 +32,10 @@ class Columns:
         self.arrays = arrays
         self.size = size
         self.shared = shared
+
+    @staticmethod
+    def empty(layout: Layout) -> Columns:
+        return Columns(layout, layout.allocate(0), 0)
 
     def item(self, position: int) -> Any:
         return self.layout.read(self.arrays, position)
@@ -56,9 +60,7 @@ class Columns:
             leaves = [array[where] for array in self.arrays]
             for leaf in leaves:
                 leaf.flags.writeable = False
-        if self.layout.has_objects:
-            return [copy_value(leaf) if leaf.dtype.kind == "O" else leaf for leaf in leaves]
-        return leaves
+        return own_objects(leaves) if self.layout.has_objects else leaves
 
     def part(self, start: int, stop: int) -> Columns:
         """A copy of some items. Stored objects are never changed or handed out, so they need no copy."""

@@ -123,6 +123,13 @@ def layout_of_space(space: Space) -> Layout:
     return split_item(blank(space), space, "space")[0]
 
 
+def layout_before_items(space: Space | None, example: Any = None) -> Layout:
+    """The layout of a field that has no items yet: its space's, else the example's, else that of a float."""
+    if space is not None:
+        return layout_of_space(space)
+    return split_item(0.0 if example is None else example, None, "fill")[0]
+
+
 def own_item(item: Any, space: Space | None, name: str) -> Any:
     """A copy of an item in the form that a read gives it, for items that share no layout."""
     structure = structure_of(item, space)

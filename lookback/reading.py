@@ -10,7 +10,7 @@ import numpy as np
 from lookback import dtypes, spaces
 from lookback.columns import Columns
 from lookback.indexing import Places, Positions, check_padding, split_padding
-from lookback.layout import Layout, layout_of_space, split_item
+from lookback.layout import Layout, layout_before_items, split_item
 from lookback.objects import Objects
 from lookback.structure import flatten, is_branch, place
 from lookback.values import Array, as_numbers, copy_value, object_array
@@ -51,8 +51,7 @@ def read_leaves(
 ) -> tuple[Layout, list[Array], int]:
     """The layout, the leaves and the number of the items at these positions."""
     if not isinstance(store, Columns):
-        layout = layout_of_space(field.space) if field.space is not None else _layout_of_fill(fill)
-        store = Columns(layout, layout.allocate(0), 0)
+        store = Columns.empty(layout_before_items(field.space, fill))
     if fill is None:
         total = len(positions)
     else:
@@ -78,10 +77,6 @@ def _one_hot(leaf: Array, path: tuple[Any, ...], field: Field) -> Array:
         found = "no space" if field.space is None else f"no such leaf in {field.space}"
         raise ValueError(f"{place(field.name, path)}: one_hot_discrete needs a space, found {found}")
     return spaces.one_hot(space, leaf, place(field.name, path))
-
-
-def _layout_of_fill(fill: Any) -> Layout:
-    return split_item(0.0 if fill is None else fill, None, "fill")[0]
 
 
 def _padded(

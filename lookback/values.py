@@ -56,6 +56,11 @@ def copy_value(value: Any, keep_objects: bool = False, depth: int = 0) -> Any:
     return value if keep_objects else copy.deepcopy(value)
 
 
+def own_objects(leaves: list[Array]) -> list[Array]:
+    """Leaves that were taken from a store, with copies of the stored objects that they still refer to."""
+    return [copy_value(leaf) if leaf.dtype.kind == "O" else leaf for leaf in leaves]
+
+
 def from_tensor(value: Any) -> Array | None:
     """A torch or JAX array as NumPy, perhaps sharing its memory; None for anything else."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")

@@ -54,7 +54,7 @@ def appended(store: Store, item: Any, field: Field) -> Store:
         return store.extended([copy_value(item, True)])
     elif not store.size:
         layout, rows = split_item(item, field.space, field.name)
-        return Columns(layout.as_arrays if field.finalized else layout, layout.allocate(0), 0).extended(rows, 1)
+        return Columns.empty(layout.as_arrays if field.finalized else layout).extended(rows, 1)
     return store.extended([own_item(item, field.space, field.name)])
 
 

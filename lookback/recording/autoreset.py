@@ -56,7 +56,7 @@ def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout, fie
     """The last observations of these envs, after a same-step reset."""
     if "final_obs" not in info:
         raise ValueError(f"expected 'final_obs' in the info when an episode ends in same-step mode, found {list(info)}")
-    final, blank = info["final_obs"], Columns(layout, layout.allocate(0), 0)
+    final, blank = info["final_obs"], Columns.empty(layout)
     if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
         return extended(blank, [final[env] for env in envs], field)  # type: ignore[return-value]
     return blank.extended([leaf[envs] for leaf in layout.split_batch(final, field.name)], len(envs))  # As in ale-py.

@@ -11,7 +11,7 @@ from lookback.batches import blanks, gather
 from lookback.buffer import InfiniteLookbackBuffer, assemble
 from lookback.columns import Columns
 from lookback.indexing import check_padding
-from lookback.layout import Layout, layout_of_space, split_batch, split_item
+from lookback.layout import Layout, layout_before_items, split_batch
 from lookback.spaces import Space
 from lookback.values import Array
 from lookback.writing import Field
@@ -24,8 +24,7 @@ class Reel:
         self.field = Field(name, space, True)
         self.num_envs = num_envs
         self.has_layout = False  # Until the first row, the layout is a guess that only shapes empty windows.
-        layout = (split_item(0.0, None, name)[0] if space is None else layout_of_space(space)).batched(num_envs)
-        self.columns = Columns(layout, layout.allocate(0), 0)
+        self.columns = Columns.empty(layout_before_items(space).batched(num_envs))
 
     @property
     def layout(self) -> Layout:
@@ -41,7 +40,7 @@ class Reel:
             leaves = self.layout.split_batch(batch, self.field.name)
         else:
             layout, leaves = split_batch(batch, self.field.space, self.field.name)
-            columns = Columns(layout.batched(self.num_envs), layout.batched(self.num_envs).allocate(0), 0)
+            columns = Columns.empty(layout.batched(self.num_envs))
         if leaves and len(leaves[0]) != self.num_envs:
             raise ValueError(f"{self.field.name}: expected {self.num_envs} rows, one per env, found {len(leaves[0])}")
         return columns.extended([leaf[None] for leaf in leaves], 1)

@@ -59,9 +59,8 @@ class Table:
         for index in range(len(self.arrays)):
             shape = (rows, *self.arrays[index].shape[1:])
             try:
-                self.arrays[index].resize(
-                    shape
-                )  # The allocator remaps the pages, so gigabytes of frames are not copied.
+                # The allocator remaps the pages, so gigabytes of frames are not copied.
+                self.arrays[index].resize(shape)
             except ValueError:
                 old, self.arrays[index] = self.arrays[index], np.zeros(shape, self.arrays[index].dtype)
                 self.arrays[index][: len(old)] = old

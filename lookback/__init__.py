@@ -7,23 +7,24 @@ module is internal.
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from lookback import errors as errors
-from lookback.batching import sequences, transitions
-from lookback.buffer import InfiniteLookbackBuffer
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback import moved as _moved  # noqa: F401
+from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.display.plotting import plot
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.checkpoints import load, save, verify
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
-from lookback.plotting import plot
+from lookback.packed.advantages import add_advantages, gae
+from lookback.packed.reads import sequences, transitions
 from lookback.recording.record import record
 from lookback.recording.single import EnvRecorder
-from lookback.recording.vector import VectorRecorder
+from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
-from lookback.returns import add_advantages, gae
 
 if _TYPE_CHECKING:
-    from lookback.recording.pettingzoo import AECRecorder as AECRecorder
-    from lookback.recording.pettingzoo import ParallelRecorder as ParallelRecorder
+    from lookback.recording.multi_agent.pettingzoo import AECRecorder as AECRecorder
+    from lookback.recording.multi_agent.pettingzoo import ParallelRecorder as ParallelRecorder
 
 __version__ = "0.1.0"
 
@@ -55,6 +56,6 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in ("AECRecorder", "ParallelRecorder"):
             raise AttributeError(f"module 'lookback' has no attribute {name!r}")
-        from lookback.recording import pettingzoo
+        from lookback.recording.multi_agent import pettingzoo
 
         return getattr(pettingzoo, name)

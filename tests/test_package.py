@@ -14,14 +14,14 @@ import lookback
 PACKAGE = Path(lookback.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors arguments indexing tables",
-    "values dtypes spaces structure accessors layout",
-    "columns objects writing reading states",
-    "buffer",
-    "episodes",
-    "batches batching returns replay",
-    "forking files recording",
-    "plotting interop cli __init__ __main__",
+    "errors arguments states",
+    "items",
+    "storage buffers episodes display",
+    "batches",
+    "packed",
+    "replay",
+    "files forking recording",
+    "interop cli moved __init__ __main__",
 ]
 PUBLIC = {
     "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode ReplayBuffer record transitions sequences "
@@ -88,6 +88,6 @@ def test_a_missing_extra_is_named(call, package):
 
 
 def test_the_checks_hold_with_optimisations_on():
-    files = ["tests/test_indexing.py", "tests/test_buffer.py", "tests/episodes/test_single.py"]
+    files = ["tests/buffers/test_indexing.py", "tests/buffers/test_buffer.py", "tests/episodes/test_single.py"]
     result = python("-O", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "refuse or bad or not_indices", *files)
     assert result.returncode == 0, result.stdout

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import lookback
 from lookback.cli import record, show
-from lookback.tables import printable
+from lookback.display.tables import printable
 
 
 class _Parser(argparse.ArgumentParser):

@@ -17,8 +17,8 @@ import gymnasium
 import numpy as np
 
 import lookback
+from lookback.display.tables import cell, printable
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.tables import cell, printable
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"
 

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import lookback
-from lookback.buffer import InfiniteLookbackBuffer
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.display.tables import Row, Table, cell, printable, shown_positions
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.replay.buffer import ReplayBuffer
-from lookback.tables import Row, Table, cell, printable, shown_positions
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from lookback.buffer import InfiniteLookbackBuffer
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes import fields
 from lookback.episodes.lifecycle import Episode
 from lookback.errors import EpisodeError
-from lookback.spaces import Space
+from lookback.items.spaces import Space
 
 _LAST = -1  # Any other -1 than CPython's one shared object takes the general way, to the same result.
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from lookback import writing
 from lookback.arguments import integer, shown
-from lookback.buffer import InfiniteLookbackBuffer, assemble
-from lookback.columns import Columns
+from lookback.buffers import writing
+from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble
+from lookback.buffers.writing import Field
 from lookback.errors import EpisodeError
-from lookback.objects import Objects
-from lookback.spaces import Space, check_space
-from lookback.values import as_numbers, copy_value
-from lookback.writing import Field
+from lookback.items.spaces import Space, check_space
+from lookback.items.values import as_numbers, copy_value
+from lookback.storage.arrays import Columns
+from lookback.storage.objects import Objects
 
 INFOS = Field("infos", None, False)
 NO_INFO: dict[Any, Any] = {}  # Stored items are never changed or handed out, so all empty infos are this one.

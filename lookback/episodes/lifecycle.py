@@ -8,10 +8,10 @@ from time import time
 from typing import Any
 
 from lookback.arguments import flag, shown
+from lookback.display.tables import Table
 from lookback.errors import EpisodeError
+from lookback.items.values import copy_value, equal
 from lookback.states import Stateful
-from lookback.tables import Table
-from lookback.values import copy_value, equal
 
 
 def new_id() -> str:

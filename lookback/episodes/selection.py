@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lookback.arguments import shown
-from lookback.episodes.agent_access import agent_list
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback.episodes.multi_agent.access import agent_list
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 
 

@@ -9,21 +9,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lookback import writing
 from lookback.arguments import flag, integer, shown
-from lookback.buffer import InfiniteLookbackBuffer, assemble
+from lookback.buffers import writing
+from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble
+from lookback.buffers.indexing import step_bounds
+from lookback.buffers.writing import Store
+from lookback.display.rows import single_table
+from lookback.display.tables import Table
 from lookback.episodes import fields
 from lookback.episodes.access import FieldAccess
 from lookback.episodes.fields import NO_INFO, new_field
 from lookback.episodes.lifecycle import mapping, new_id
-from lookback.episodes.steps import single_table
 from lookback.errors import EpisodeError
-from lookback.indexing import step_bounds
-from lookback.spaces import Space
+from lookback.items.spaces import Space
+from lookback.items.values import copy_value, equal
 from lookback.states import restored
-from lookback.tables import Table
-from lookback.values import copy_value, equal
-from lookback.writing import Store
 
 Buffer: TypeAlias = InfiniteLookbackBuffer
 Change: TypeAlias = "tuple[list[tuple[Buffer, Store]], dict[Any, Buffer]]"  # New stores, and the extras from then on.

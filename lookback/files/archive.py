@@ -14,9 +14,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import integer
-from lookback.dtypes import DType
 from lookback.errors import CorruptFileError
-from lookback.values import Array
+from lookback.items.dtypes import DType
+from lookback.items.values import Array
 
 FORMAT, VERSION = "lookback", 1
 MANIFEST = "manifest.json"

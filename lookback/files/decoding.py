@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from lookback import spaces
 from lookback.arguments import integer
 from lookback.errors import CorruptFileError
 from lookback.files.archive import Reader
 from lookback.files.encoding import MAX_COLUMN_DEPTH
 from lookback.files.kinds import CLASSES, COLLECTIONS
+from lookback.items import spaces
+from lookback.items.values import Array, object_array
 from lookback.states import restored
-from lookback.values import Array, object_array
 
 
 class _Stream:

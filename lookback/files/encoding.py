@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from lookback import spaces
 from lookback.files.archive import Member
 from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, is_plain_dtype, kind_of
-from lookback.values import MAX_DEPTH, Array
+from lookback.items import spaces
+from lookback.items.values import MAX_DEPTH, Array
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
-from lookback import spaces
-from lookback.buffer import InfiniteLookbackBuffer
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.archive import PLAIN_DTYPE
+from lookback.items import spaces
+from lookback.items.values import check_depth, from_tensor, object_array
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import Stateful
-from lookback.values import check_depth, from_tensor, object_array
 
 CLASSES: dict[str, type[Stateful]] = {
     "buffer": InfiniteLookbackBuffer,

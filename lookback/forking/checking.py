@@ -15,7 +15,7 @@ from lookback.arguments import integer, shown
 from lookback.errors import EpisodeError, ForkError
 from lookback.forking.copies import fork
 from lookback.forking.outcomes import digest, outcome
-from lookback.values import copy_value
+from lookback.items.values import copy_value
 
 
 def check_fork(env: Any, steps: int = 100) -> None:

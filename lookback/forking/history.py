@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from lookback.errors import ForkError
 from lookback.forking.copies import grafted, rebuilt
 from lookback.forking.outcomes import digest, outcome
-from lookback.values import IMMUTABLE, copy_value, equal
+from lookback.items.values import IMMUTABLE, copy_value, equal
 
 
 class Call(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.values import Array
+from lookback.items.values import Array
 
 
 class Memory:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.values import IMMUTABLE, copy_value
+from lookback.items.values import IMMUTABLE, copy_value
 
 _PARTS = {"reset": ("observation",), "step": ("observation", "reward", "terminated", "truncated")}
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from lookback.batches import Batch
+from lookback.batches.keys import Batch
 from lookback.files.checkpoints import load, save
+from lookback.items.values import Array
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.reads import Read
 from lookback.replay.runs import chunks_of
 from lookback.replay.tables import Tables
-from lookback.values import Array
 
 
 class Shard:

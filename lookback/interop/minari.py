@@ -11,11 +11,11 @@ from gymnasium import spaces
 from lookback.arguments import optional_module, shown
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.layout import layout_of_space
-from lookback.recording.vector_infos import VectorInfo
+from lookback.items.layout import layout_of_space
+from lookback.items.spaces import Space, space_at
+from lookback.items.values import Array, as_numbers
+from lookback.recording.vector.infos import VectorInfo
 from lookback.replay.tables import new_table
-from lookback.spaces import Space, space_at
-from lookback.values import Array, as_numbers
 
 __all__ = ["from_minari", "to_minari"]
 

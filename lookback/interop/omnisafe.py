@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lookback.arguments import integer, number, optional_module, shown
-from lookback.layout import Layout, layout_of_space, split_item
+from lookback.items.layout import Layout, layout_of_space, split_item
+from lookback.items.spaces import Space, check_space, space_at
+from lookback.items.structure import flatten
 from lookback.replay.tables import Table, new_table
-from lookback.spaces import Space, check_space, space_at
-from lookback.structure import flatten
 
 __all__ = ["VectorOffPolicyBuffer"]
 

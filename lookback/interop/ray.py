@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import integer, number, optional_module
-from lookback.batches import Batch
+from lookback.batches.keys import Batch
 from lookback.episodes.selection import episode_list
 from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
+from lookback.items.spaces import Space, check_space
+from lookback.items.values import Array
 from lookback.replay.buffer import checked_ids, nothing_to_draw
 from lookback.replay.priorities import checked_masses, weights
 from lookback.replay.reads import Read, Sequences, Transitions
-from lookback.spaces import Space, check_space
-from lookback.values import Array
 
 __all__ = ["ShardedReplay"]
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 from typing import Any
 
 from lookback.arguments import optional_module, shown
-from lookback.buffer import InfiniteLookbackBuffer
-from lookback.episodes import agent_spaces
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.fields import summand
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback.episodes.multi_agent import agent_spaces
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.multi_agent.track import OpenStep, Track
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.episodes.track import OpenStep, Track
-from lookback.values import copy_value
+from lookback.items.values import copy_value
 
 __all__ = ["from_rllib", "to_rllib"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import tree
 
 from lookback.arguments import optional_module
-from lookback.values import NUMERIC_KINDS
+from lookback.items.values import NUMERIC_KINDS
 
 __all__ = ["to_torch"]
 

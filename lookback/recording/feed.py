@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from lookback.items.spaces import Space
+from lookback.items.values import Array
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.checker import Checker
 from lookback.replay.lanes import Lanes
-from lookback.spaces import Space
-from lookback.values import Array
 
 
 class Feed:

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lookback.arguments import shown
 from lookback.recording.single import EnvRecorder
-from lookback.recording.vector import VectorRecorder
+from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
 
 
@@ -58,7 +58,7 @@ def _recorder_for(env: Any) -> Any:
         return EnvRecorder
     zoo = sys.modules.get("pettingzoo")
     if zoo is not None and isinstance(env, (zoo.AECEnv, zoo.ParallelEnv)):
-        from lookback.recording.pettingzoo import AECRecorder, ParallelRecorder
+        from lookback.recording.multi_agent.pettingzoo import AECRecorder, ParallelRecorder
 
         return AECRecorder if isinstance(env, zoo.AECEnv) else ParallelRecorder
     hint = f"; pass gymnasium.make({env!r})" if isinstance(env, str) else ""

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lookback import reading
-from lookback.batches import blanks, gather
-from lookback.buffer import InfiniteLookbackBuffer, assemble
-from lookback.columns import Columns
-from lookback.indexing import check_padding
-from lookback.layout import Layout, layout_before_items, split_batch
-from lookback.spaces import Space
-from lookback.values import Array
-from lookback.writing import Field
+from lookback.batches.keys import blanks, gather
+from lookback.buffers import reading
+from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble
+from lookback.buffers.indexing import check_padding
+from lookback.buffers.writing import Field
+from lookback.items.layout import Layout, layout_before_items, split_batch
+from lookback.items.spaces import Space
+from lookback.items.values import Array
+from lookback.storage.arrays import Columns
 
 
 class Reel:

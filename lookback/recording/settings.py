@@ -9,11 +9,11 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from lookback.arguments import flag, integer, repeats, shown
-from lookback.batches import check_extra_names
+from lookback.batches.keys import check_extra_names
 from lookback.errors import EpisodeError
-from lookback.layout import layout_of_space
+from lookback.items.layout import layout_of_space
+from lookback.items.spaces import Space
 from lookback.replay.buffer import ReplayBuffer
-from lookback.spaces import Space
 
 STEP_FIELDS = ("obs", "action", "reward")
 

@@ -9,9 +9,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from lookback.arguments import flag
+from lookback.buffers.writing import is_unset
 from lookback.episodes import fields
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import Change, SingleAgentEpisode
+from lookback.items.values import Array
 from lookback.recording import windows
 from lookback.recording.feed import Feed
 from lookback.recording.recorder import Recorder
@@ -26,8 +28,6 @@ from lookback.recording.settings import (
     warn_if_unlike,
 )
 from lookback.recording.stats import Stats
-from lookback.values import Array
-from lookback.writing import is_unset
 
 _TRIM_STEPS = 64  # With `into`, how many steps gather before those that no window needs are dropped.
 

@@ -6,7 +6,7 @@ from array import array
 
 import numpy as np
 
-from lookback.values import Array
+from lookback.items.values import Array
 
 
 class Stats:

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from lookback.buffer import assemble
-from lookback.columns import Columns
+from lookback.buffers.buffer import assemble
 from lookback.episodes.fields import INFOS, NO_INFO
 from lookback.episodes.lifecycle import new_id, new_ids
 from lookback.episodes.single import SingleAgentEpisode, assemble_episode
-from lookback.objects import Objects
+from lookback.items.spaces import Space
+from lookback.items.values import Array
 from lookback.recording.reel import Reel
-from lookback.recording.vector_infos import VectorInfo
-from lookback.spaces import Space
-from lookback.values import Array
+from lookback.recording.vector.infos import VectorInfo
+from lookback.storage.arrays import Columns
+from lookback.storage.objects import Objects
 
 _SPARE_ROWS = 64  # Dropping rows costs a move, so that many gather first.
 

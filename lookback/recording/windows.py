@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lookback import reading
-from lookback.buffer import InfiniteLookbackBuffer
+from lookback.buffers import reading
+from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.buffers.indexing import check_padding
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.indexing import check_padding
 
 _BUFFERS = {"obs": "observations", "action": "actions", "reward": "rewards"}
 

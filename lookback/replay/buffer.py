@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback import spaces
 from lookback.arguments import integer, is_integer, number, shown
-from lookback.batches import Batch, check_extra_names
+from lookback.batches.keys import Batch, check_extra_names
+from lookback.buffers.indexing import integer_array
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.indexing import integer_array
-from lookback.layout import layout_of_space, split_item
+from lookback.items import spaces
+from lookback.items.layout import layout_of_space, split_item
+from lookback.items.spaces import Space
+from lookback.items.values import NUMERIC_KINDS, Array, as_numbers, copy_value, equal
 from lookback.replay.lanes import Lanes
 from lookback.replay.priorities import checked_masses, weights
 from lookback.replay.reads import Read, Sequences, Transitions
 from lookback.replay.ring import START, Ring
 from lookback.replay.runs import Run, Runs, chunks_of, episodes_of
 from lookback.replay.tables import new_table
-from lookback.spaces import Space
 from lookback.states import Stateful, restored
-from lookback.values import NUMERIC_KINDS, Array, as_numbers, copy_value, equal
 
 
 class ReplayBuffer(Stateful):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lookback import dtypes
-from lookback.layout import layout_of_arrays
+from lookback.items import dtypes
+from lookback.items.layout import layout_of_arrays
+from lookback.items.spaces import Space
+from lookback.items.structure import Structure
+from lookback.items.values import Array
 from lookback.replay.ring import Ring
 from lookback.replay.tables import Draft, Tables
-from lookback.spaces import Space
-from lookback.structure import Structure
-from lookback.values import Array
 
 _TABLES = {"next_obs": "obs"}
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.batches import STEP_KEYS
-from lookback.layout import Layout
+from lookback.batches.keys import STEP_KEYS
+from lookback.items.layout import Layout
+from lookback.items.spaces import Space
+from lookback.items.values import Array, as_numbers, equal
 from lookback.replay.checker import Checker
 from lookback.replay.ring import LOST, START, Ring
-from lookback.spaces import Space
-from lookback.values import Array, as_numbers, equal
 
 _SUSPECT_RESTARTS = 100
 

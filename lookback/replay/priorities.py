@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.values import Array, as_numbers
+from lookback.items.values import Array, as_numbers
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT

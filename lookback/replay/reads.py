@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, integer, number, repeats, shown
-from lookback.batches import STEP_KEYS, Batch, blanks, check_reach, gather, sequence_masks
+from lookback.batches.keys import STEP_KEYS, Batch, blanks, check_reach, gather, sequence_masks
+from lookback.items.values import Array
 from lookback.replay.ring import LOST, START, Ring
 from lookback.replay.tables import CORE
-from lookback.values import Array
 
 _BLANK: Batch = dict.fromkeys(STEP_KEYS)  # For the order of the keys.
 _FLAGS = ("terminated", "truncated")

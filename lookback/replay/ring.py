@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, integer
-from lookback.indexing import integer_array
-from lookback.layout import layout_of_arrays, split_item
+from lookback.buffers.indexing import integer_array
+from lookback.items.layout import layout_of_arrays, split_item
+from lookback.items.structure import flatten, structure_of, with_opaque
+from lookback.items.values import Array, copy_value
 from lookback.replay.priorities import Priorities
 from lookback.replay.tables import CORE, Draft, Table, Tables, new_table
-from lookback.structure import flatten, structure_of, with_opaque
-from lookback.values import Array, copy_value
 
 START = -1  # The step before: there is none.
 LOST = -2  # The step before: it was evicted, or never added.

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.batching import Pool
-from lookback.buffer import assemble
-from lookback.columns import Columns
+from lookback.buffers.buffer import assemble
+from lookback.buffers.writing import Field
 from lookback.episodes import fields
-from lookback.episodes.multi import MultiAgentEpisode
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode, assemble_episode
 from lookback.errors import EpisodeError
+from lookback.items.spaces import Space
+from lookback.items.values import Array, equal
+from lookback.packed.reads import Pool
 from lookback.replay.ring import LOST, START, Ring
 from lookback.replay.tables import CORE, Draft
-from lookback.spaces import Space
-from lookback.values import Array, equal
-from lookback.writing import Field
+from lookback.storage.arrays import Columns
 
 
 class Run(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lookback import dtypes
-from lookback.batches import check_extra_names
-from lookback.layout import Layout, split_batch, split_item
-from lookback.spaces import Space
-from lookback.structure import place
-from lookback.values import Array
+from lookback.batches.keys import check_extra_names
+from lookback.items import dtypes
+from lookback.items.layout import Layout, split_batch, split_item
+from lookback.items.spaces import Space
+from lookback.items.structure import place
+from lookback.items.values import Array
 
 Tables: TypeAlias = "dict[Any, Table]"
 

@@ -1,0 +1,60 @@
+"""Which dtype holds which values: the rule that no value changes silently."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lookback.items.values import Array
+
+DType: TypeAlias = "np.dtype[Any]"
+
+OBJECT: DType = np.dtype(object)
+_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "O": 4}
+_WIDEST: tuple[DType, ...] = (np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.float64), np.dtype(np.complex128))
+
+
+def holds(dtype: DType, values: Array, exact: bool = False) -> bool:
+    """Whether `dtype` keeps these values. A float may round to a narrower float, unless `exact`, but not overflow."""
+    source, target = values.dtype.kind, dtype.kind
+    if values.dtype == dtype or target == "O" or source == "b" or not values.size:
+        return True
+    if source == "O" or (source == "c" and target != "c"):
+        return False
+    if target in "biu":
+        low, high = (0, 1) if target == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        # Python compares integers with floats exactly; NumPy does not.
+        inside = low <= values.min().item() and values.max().item() <= high
+        return bool(inside and (source != "f" or (values == np.floor(values)).all()))
+    if values.dtype == _WIDEST[2] and not exact and np.vdot(values, values) < 4e9:
+        return True  # Even float16 reaches that far, and this is the cheapest test of a whole array.
+    with np.errstate(over="ignore"):
+        cast = values.astype(dtype)
+    if source in "iu":
+        return holds(values.dtype, cast.real) and bool((cast.real.astype(values.dtype) == values).all())
+    if exact:
+        return bool(np.array_equal(cast, values, equal_nan=True))
+    return bool(np.count_nonzero(np.isinf(cast)) == np.count_nonzero(np.isinf(values)))
+
+
+def after_write(stored: Array, values: Array, exact: bool = False) -> DType:
+    """The dtype of a leaf that holds `stored` once `values` are written to it."""
+    if _RANK[values.dtype.kind] > _RANK[stored.dtype.kind] and values.size:
+        return _first_that_holds(values.dtype, stored, values)  # The first float sets the precision.
+    return beside(stored, values, exact)
+
+
+def beside(stored: Array, values: Array, exact: bool = False) -> DType:
+    """The dtype of `stored` if it holds `values`, else the next one that holds both."""
+    if holds(stored.dtype, values, exact):
+        return stored.dtype
+    return _first_that_holds(np.promote_types(stored.dtype, values.dtype), stored, values)
+
+
+def _first_that_holds(preferred: DType, stored: Array, values: Array) -> DType:
+    rank = max(_RANK[stored.dtype.kind], _RANK[values.dtype.kind])
+    for dtype in (preferred, *_WIDEST):
+        if _RANK[dtype.kind] == rank and holds(dtype, values, True) and holds(dtype, stored, True):
+            return dtype
+    return OBJECT

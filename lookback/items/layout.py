@@ -1,0 +1,178 @@
+"""The layout of a field's items: their structure, and the dtype and shape of each leaf."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import shown
+from lookback.items import accessors
+from lookback.items.accessors import BUILTIN_TYPES, Leaf
+from lookback.items.dtypes import DType
+from lookback.items.spaces import Space, blank
+from lookback.items.structure import Mismatch, Structure, flatten, leaves_of, place, structure_of
+from lookback.items.values import Array, as_numbers, copy_value, object_array
+
+
+class Layout:
+    """Turns items into one array per leaf, and back. Layouts never change, and equal ones are shared."""
+
+    def __init__(self, structure: Structure, leaves: tuple[Leaf, ...]) -> None:
+        self.structure = structure
+        self.leaves = leaves
+        self.paths = [path for path, _ in leaves_of(structure)]
+        self.opaque = [opaque for _, opaque in leaves_of(structure)]
+        self.has_objects = any(leaf.dtype.kind == "O" for leaf in leaves)
+        self.is_array = structure.kind is None and not self.has_objects
+        self.item_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
+        self.build = accessors.builder(structure)
+        self.read = accessors.reader(structure, leaves)
+        self.write = accessors.writer(structure, leaves)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_for, (self.structure, self.leaves)
+
+    @cached_property
+    def as_arrays(self) -> Layout:
+        """This layout with its Python numbers read as NumPy's."""
+        return self.with_builtins([False] * len(self.leaves))
+
+    @cached_property
+    def match(self) -> Callable[[Any], list[Any] | None]:
+        return accessors.matcher(self.structure, self.leaves)
+
+    def batched(self, rows: int) -> Layout:
+        """The layout in which a batch of that many items is one item."""
+        return layout_for(self.structure, tuple(Leaf(leaf.dtype, (rows, *leaf.shape)) for leaf in self.leaves))
+
+    @cached_property
+    def unbatched(self) -> Layout:
+        return layout_for(self.structure, tuple(Leaf(leaf.dtype, leaf.shape[1:]) for leaf in self.leaves))
+
+    def with_builtins(self, builtins: Sequence[bool]) -> Layout:
+        return self._with([leaf.dtype for leaf in self.leaves], builtins)
+
+    def with_dtypes(self, dtypes: Sequence[DType]) -> Layout:
+        return self._with(dtypes, [leaf.builtin for leaf in self.leaves])
+
+    def _with(self, dtypes: Sequence[DType], builtins: Sequence[bool]) -> Layout:
+        leaves = zip(self.leaves, dtypes, builtins, strict=True)
+        return layout_for(self.structure, tuple(Leaf(d, leaf.shape, b and d in BUILTIN_TYPES) for leaf, d, b in leaves))
+
+    def allocate(self, rows: int) -> list[Array]:
+        return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+    def split_item(self, item: Any, name: str) -> list[Array]:
+        """The leaves of an item, each as one row. They have this layout's shapes, but their own dtypes."""
+        values = flatten(self.structure, item, name)
+        return self.check_shapes(list(map(_one_row, values, self.opaque)), name)
+
+    def split_batch(self, batch: Any, name: str) -> list[Array]:
+        """The leaves of a batch, time first. They have this layout's shapes, but their own dtypes."""
+        return self.check_shapes(_rows(self.structure, batch, name), name)
+
+    def check_shapes(self, arrays: list[Array], name: str) -> list[Array]:
+        for array, leaf, path in zip(arrays, self.leaves, self.paths, strict=True):
+            if array.shape[1:] != leaf.shape:
+                found = shown(array[0]) if array.shape == (1,) and array.dtype.kind == "O" else array.shape[1:]
+                raise Mismatch(f"{place(name, path)}: expected shape {leaf.shape}, found {found}")
+        return arrays
+
+    def items(self, arrays: list[Array], count: int) -> list[Any]:
+        """Arrays with time first as a list of items, whose leaves are views of them."""
+        rows = [a.tolist() if leaf.builtin and a.ndim == 1 else a for a, leaf in zip(arrays, self.leaves, strict=True)]
+        if self.paths == [()]:
+            return list(rows[0])
+        return [self.build([leaf[row] for leaf in rows]) for row in range(count)]
+
+    def __str__(self) -> str:
+        return _SHORT.repr(self.build([_Label(_label(leaf)) for leaf in self.leaves]))
+
+
+@lru_cache(maxsize=1024)
+def layout_for(structure: Structure, leaves: tuple[Leaf, ...]) -> Layout:
+    return Layout(structure, leaves)
+
+
+def layout_of_arrays(structure: Structure, arrays: Sequence[Array]) -> Layout:
+    return layout_for(structure, tuple([Leaf(array.dtype, array.shape[1:]) for array in arrays]))
+
+
+def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
+    """The layout of an item, and its leaves, each as one row that may share the item's memory."""
+    structure = structure_of(item, space)
+    values = flatten(structure, item, name)
+    rows = [_one_row(value, opaque) for value, (_, opaque) in zip(values, leaves_of(structure), strict=True)]
+    leaves = [Leaf(r.dtype, r.shape[1:], BUILTIN_TYPES.get(r.dtype) is type(v)) for r, v in zip(rows, values)]  # noqa: B905
+    return layout_for(structure, tuple(leaves)), rows
+
+
+def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
+    """The layout of a batch's items, and its leaves, which may share the batch's memory."""
+    structure = structure_of(batch, space)
+    arrays = _rows(structure, batch, name)
+    return layout_of_arrays(structure, arrays), arrays
+
+
+def layout_of_space(space: Space) -> Layout:
+    return split_item(blank(space), space, "space")[0]
+
+
+def layout_before_items(space: Space | None, example: Any = None) -> Layout:
+    """The layout of a field that has no items yet: its space's, else the example's, else that of a float."""
+    if space is not None:
+        return layout_of_space(space)
+    return split_item(0.0 if example is None else example, None, "fill")[0]
+
+
+def own_item(item: Any, space: Space | None, name: str) -> Any:
+    """A copy of an item in the form that a read gives it, for items that share no layout."""
+    structure = structure_of(item, space)
+    leaves = []
+    for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):
+        numbers = as_numbers(value) if isinstance(value, list) and not opaque else None
+        leaves.append(copy_value(value) if numbers is None else numbers)
+    return accessors.builder(structure)(leaves)
+
+
+def _one_row(value: Any, opaque: bool) -> Array:
+    numbers = None if opaque else as_numbers(value)
+    return object_array([copy_value(value)]) if numbers is None else numbers[None]
+
+
+def _rows(structure: Structure, batch: Any, name: str) -> list[Array]:
+    arrays: list[Array] = []
+    for value, (path, opaque) in zip(flatten(structure, batch, name), leaves_of(structure), strict=True):
+        if not isinstance(value, (list, tuple)) and not getattr(value, "shape", ()):
+            raise TypeError(
+                f"{place(name, path)}: expected a list of items, or arrays with one row per item; found {shown(value)}"
+            )
+        holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O"
+        array = None if opaque or holds_objects else as_numbers(value)
+        if array is None and holds_objects:
+            array = copy_value(value)
+        elif array is None:
+            is_text = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "SU"
+            array = object_array(map(copy_value, value.tolist() if is_text else value))
+        if arrays and len(array) != len(arrays[0]):
+            raise ValueError(f"{place(name, path)}: expected {len(arrays[0])} rows like the rest, found {len(array)}")
+        arrays.append(array)
+    return arrays
+
+
+class _Label(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _label(leaf: Leaf) -> str:
+    return leaf.dtype.name + (str(list(leaf.shape)) if leaf.shape else "")
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxtuple = 3, 6, 6

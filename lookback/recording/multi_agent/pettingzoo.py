@@ -1,0 +1,111 @@
+"""The recorders of PettingZoo's two kinds of env. This module is imported only for such an env."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lookback.arguments import optional_module, shown
+from lookback.episodes.lifecycle import mapping
+from lookback.episodes.multi_agent.env_step import EnvStep
+from lookback.items.values import copy_value
+from lookback.recording.multi_agent.recorder import AgentsRecorder
+from lookback.recording.settings import INTERRUPTED, Settings
+
+optional_module("pettingzoo")
+
+from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper  # noqa: E402
+
+
+class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[misc]
+    """Records a PettingZoo `ParallelEnv`. `record` makes one, and describes the settings."""
+
+    def __init__(self, env: Any, **settings: Any) -> None:
+        super().__init__(env)
+        self._start(Settings(**settings))
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset the env. An episode that was running ends as truncated."""
+        observations, infos = result = self._move("reset", seed=seed, options=options)
+        self._begin({agent: observations[agent] for agent in self.env.agents if agent in observations}, infos)
+        return result
+
+    def step(self, actions: Mapping[Any, Any], **extras: Mapping[Any, Any]) -> Any:
+        """Step the env. Each extra is a dict by agent, and becomes a per-step field."""
+        acting = mapping(actions, "actions")
+        by_agent: dict[Any, dict[str, Any]] = {agent: {} for agent in acting}
+        for name, values in extras.items():
+            if not isinstance(values, Mapping) or any(agent not in values for agent in acting):
+                raise ValueError(
+                    f"{name}: expected a dict with a value for each of {list(acting)}, found {shown(values)}"
+                )
+            for agent in acting:
+                by_agent[agent][name] = values[agent]
+        own_actions, own_extras = self._check(acting, by_agent)
+        before = list(self.env.agents)
+        observations, rewards, terminations, truncations, infos = result = self._move("step", actions)
+        agents = {*before, *self.env.agents, *terminations}  # An env may add other keys, such as "common".
+        observations = {agent: value for agent, value in observations.items() if agent in agents}
+        step = EnvStep.checked(observations, own_actions, rewards, infos, terminations, truncations, own_extras)
+        self._record(step, [agent for agent in self.env.agents if agent not in step.ends])
+        return result
+
+    def _is_outside_space(self, action: Any) -> bool:
+        return not all(self.env.action_space(agent).contains(own) for agent, own in action.items())
+
+
+class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
+    """Records a PettingZoo `AECEnv`. `record` makes one, and describes the settings."""
+
+    def __init__(self, env: Any, **settings: Any) -> None:
+        super().__init__(env)
+        self._start(Settings(**settings))
+        self._views: dict[Any, Any] = {}
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Reset the env. An episode that was running ends as truncated."""
+        self._move("reset", seed=seed, options=options)
+        self._views = {}
+        self._begin(self._look([self.env.agent_selection]), self.env.infos)
+
+    def observe(self, agent: Any) -> Any:
+        """What the agent sees. An env may draw it anew on each call, so the one that was recorded is given again."""
+        return copy_value(self._views[agent]) if agent in self._views else self._call("observe", agent)
+
+    def step(self, action: Any, **extras: Any) -> None:
+        """Step the selected agent. Each extra becomes a per-step field; those of a finished agent are ignored."""
+        env, agent = self.env, self.env.agent_selection if self._episode is not None else None
+        if agent is not None and agent in env.agents and (env.terminations[agent] or env.truncations[agent]):
+            self._call("step", action)  # It only takes the agent out of the game, and pays nothing.
+            self._views.pop(agent, None)
+            if not self._blocked:
+                self._note({}, {}, {})
+            return
+        actions, own_extras = self._check({agent: action}, {agent: extras})
+        self._move("step", action)
+        self._note(actions, own_extras, env.rewards)
+
+    def _is_outside_space(self, action: Any) -> bool:
+        return not self.env.action_space(self.env.agent_selection).contains(action)
+
+    def _note(self, actions: dict[Any, Any], extras: dict[Any, Any], rewards: Any) -> None:
+        """Record a move. Agents that it finished observe at once; so does the agent whose turn comes."""
+        env, tracks = self.env, self._episode._tracks if self._episode is not None else {}
+        self._blocked = INTERRUPTED
+        done = [agent for agent in env.agents if env.terminations[agent] or env.truncations[agent]]
+        alive = [agent for agent in env.agents if agent not in done]
+        observers = [agent for agent in done if agent not in tracks or tracks[agent].ended is None]
+        observers += [env.agent_selection] if env.agent_selection in alive else []
+        self._views = {agent: view for agent, view in self._views.items() if agent in done}
+        if actions or observers:
+            seen = self._look(observers)
+            self._record(
+                EnvStep.checked(seen, actions, rewards, env.infos, env.terminations, env.truncations, extras), alive
+            )
+        else:
+            self._blocked = None
+
+    def _look(self, agents: list[Any]) -> dict[Any, Any]:
+        views = {agent: copy_value(self._call("observe", agent)) for agent in agents}
+        self._views |= views
+        return views

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from lookback import errors as errors
 from lookback import moved as _moved  # noqa: F401
+from lookback.batches.advantages import gae
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.display.plotting import plot
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
@@ -15,7 +16,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.checkpoints import load, save, verify
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
-from lookback.packed.advantages import add_advantages, gae
+from lookback.packed.advantages import add_advantages
 from lookback.packed.reads import sequences, transitions
 from lookback.recording.record import record
 from lookback.recording.single import EnvRecorder

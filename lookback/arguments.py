@@ -6,15 +6,32 @@ import importlib
 import math
 import numbers
 import reprlib
+import struct
+import sys
+import warnings
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+_FAR = 1 << 62  # Beyond any index or id, with room left to add a size in int64.
 
 
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and with its type."""
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 episode" and "2 episodes"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def printable(text: str) -> str:
+    """Text whose control characters cannot move a terminal's cursor."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def is_integer(value: Any) -> bool:
@@ -31,6 +48,23 @@ def integer(value: Any, name: str, least: int | None = 0) -> int:
     if least is not None and value < least:
         raise ValueError(f"{name}: expected at least {least}, found {value}")
     return int(value)
+
+
+def integer_array(values: Any, name: str) -> NDArray[np.int64]:
+    """A list, tuple, range or array of integers as int64. An entry too large for that stays out of any range."""
+    if isinstance(values, (list, tuple, range)):
+        if list(map(type, values)).count(int) != len(values):
+            values = [integer(entry, name, None) for entry in values]
+        try:
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)  # Thrice as fast as np.array.
+        except struct.error:
+            return np.array([max(-_FAR, min(entry, _FAR)) for entry in values], np.int64)
+    if not hasattr(values, "__array__") or isinstance(values, np.generic):
+        raise TypeError(f"{name}: expected integers, found {shown(values)}")
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        raise TypeError(f"{name}: expected a flat array of integers, found {array.dtype} of shape {array.shape}")
+    return (np.minimum(array, _FAR) if array.dtype == np.uint64 else array).astype(np.int64, copy=False)
 
 
 def number(value: Any, name: str, least: float = 0.0, most: float = 1.0) -> float:
@@ -51,11 +85,29 @@ def flag(value: Any, name: str) -> bool:
     raise TypeError(f"{name}: expected True or False, found {shown(value)}")
 
 
+def mapping(value: Any, name: str) -> dict[Any, Any]:
+    """An argument that is a dict, or None for an empty one."""
+    if type(value) is dict:
+        return value
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name}: expected a dict, found {shown(value)}")
+    return dict(value or {})
+
+
 def repeats(pad: Any) -> bool:
     """Whether `pad` asks to repeat an episode's first value, in place of zeros."""
     if not isinstance(pad, str) or pad not in ("zeros", "repeat"):
         raise ValueError(f"pad: expected 'zeros' or 'repeat', found {shown(pad)}")
     return pad == "repeat"
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep within the package it is raised."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "lookback":
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
 
 
 def optional_module(module: str, package: str | None = None) -> ModuleType:

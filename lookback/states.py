@@ -7,6 +7,7 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 from lookback.arguments import shown
+from lookback.commits import assigning, commit
 
 T = TypeVar("T", bound="Stateful")
 
@@ -26,6 +27,9 @@ class Stateful:
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         raise NotImplementedError
 
+    def _check_state(self) -> None:
+        """Raise what `_restore` would. Users can assign to public attributes, so a save asks this first."""
+
     def fork(self: T) -> T:
         """An independent equal."""
         raise NotImplementedError
@@ -41,11 +45,13 @@ class Stateful:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Become an equal of the object that gave `state`. A bad state changes nothing."""
-        other = self.from_state(state)
-        for cls in type(self).__mro__:
-            if cls.__module__.startswith("lookback."):
-                for name in vars(cls).get("__slots__", ()):
-                    setattr(self, name, getattr(other, name))
+        self._become(self.from_state(state))
+
+    def _become(self, other: Stateful) -> None:
+        """Take the place of an object that nobody else holds."""
+        ours = [cls for cls in type(self).__mro__ if cls.__module__.startswith("lookback.")]
+        names = [name for cls in ours for name in vars(cls).get("__slots__", ())]
+        commit(assigning(self, **{name: getattr(other, name) for name in names}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restored, (type(self), self._state(False), False), getattr(self, "__dict__", None) or None
@@ -58,6 +64,21 @@ class Stateful:
         if hasattr(self, "__dict__"):  # A subclass's own attributes.
             vars(result).update(deepcopy(vars(self), memo))
         return result
+
+
+def state_of(value: Stateful, copy: bool) -> dict[str, Any]:
+    """The state of a part, for the state of the whole."""
+    return value._state(copy)
+
+
+def check_state(value: Stateful) -> None:
+    value._check_state()
+
+
+def state_to_save(value: Stateful) -> dict[str, Any]:
+    """A state that `restored` will take, with views of the object's arrays."""
+    value._check_state()
+    return value._state(False)
 
 
 def restored(cls: type[T], state: Mapping[str, Any], copy: bool) -> T:

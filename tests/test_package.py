@@ -14,14 +14,20 @@ import lookback
 PACKAGE = Path(lookback.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors arguments states",
+    "errors arguments commits states",
     "items",
-    "storage buffers episodes display",
+    "storage",
+    "buffers",
+    "episodes",
     "batches",
     "packed",
     "replay",
-    "files forking recording",
-    "interop cli moved __init__ __main__",
+    "files",
+    "forking",
+    "recording",
+    "display",
+    "interop",
+    "cli moved __init__ __main__",
 ]
 PUBLIC = {
     "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode ReplayBuffer record transitions sequences "
@@ -33,6 +39,7 @@ PUBLIC = {
     "lookback.interop.minari": "to_minari from_minari",
     "lookback.interop.ray": "ShardedReplay",
 }
+PROMPT_METHODS = ["_repr_html_"]  # They may import a later layer when they are called.
 EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco"]
 
 
@@ -40,17 +47,52 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
 
 
+def modules():
+    """The path within the package and the syntax tree of each."""
+    return [(path.relative_to(PACKAGE), ast.parse(path.read_text())) for path in sorted(PACKAGE.rglob("*.py"))]
+
+
 def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
     layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    for path in PACKAGE.rglob("*.py"):
-        own = layer[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(path.read_text())):
+    for path, tree in modules():
+        own = layer[path.parts[0].removesuffix(".py")]
+        at_the_prompt = [node for node in ast.walk(tree) if getattr(node, "name", "") in PROMPT_METHODS]
+        exempt = {inner for method in at_the_prompt for inner in ast.walk(method)}
+        for node in ast.walk(tree):
             assert not isinstance(node, ast.Assert), path
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
+            if isinstance(node, (ast.Import, ast.ImportFrom)) and node not in exempt:
                 names = [
                     f"{getattr(node, 'module', '')}.{alias.name}.__init__".strip(".").split(".") for alias in node.names
                 ]
                 assert all(layer[name[1]] <= own for name in names if name[0] == "lookback"), (path, names)
+
+
+def test_no_module_reaches_into_anothers_private_attributes():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    def is_own(node):
+        return ast.unparse(node.value) in ("self", "cls", "super()")
+
+    trees = dict(modules())
+    defined = {path: set() for path in trees}
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                defined[path].add(node.name)
+            elif isinstance(node, ast.AnnAssign):
+                defined[path].add(ast.unparse(node.target))
+            elif isinstance(node, ast.Attribute) and is_own(node):
+                defined[path].add(node.attr)
+    ours = set().union(*defined.values())
+    reaches = [
+        f"{path.as_posix()}: {node.attr}"
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in ours - defined[path]
+    ]
+    # On the two calls that an actor makes at every step, a function call for each would cost a tenth of the time.
+    assert reaches == ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 4
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,16 @@ import numpy as np
 from lookback.arguments import flag, integer, shown
 from lookback.buffers import reading, writing
 from lookback.buffers.indexing import resolve
-from lookback.buffers.writing import Field, Store
-from lookback.display.tables import Row, Table, cell, shown_positions
+from lookback.buffers.writing import BufferStore, Traits
+from lookback.commits import Write, commit
 from lookback.items import spaces
 from lookback.items.layout import layout_of_arrays
 from lookback.items.spaces import Space
-from lookback.items.structure import flatten, structure_of
+from lookback.items.structure import flatten, leaves_of, structure_of, with_opaque
 from lookback.items.values import Array, as_numbers, copy_value, equal
 from lookback.states import Stateful
-from lookback.storage.arrays import Columns
-from lookback.storage.objects import Objects
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.objects import ObjectList
 
 
 class InfiniteLookbackBuffer(Stateful):
@@ -39,16 +41,16 @@ class InfiniteLookbackBuffer(Stateful):
     array([ 0, 10, 11, 12])
     """
 
-    __slots__ = ("_field", "_lookback", "_store")
+    __slots__ = ("_lookback", "_store", "_traits")
     __array_ufunc__ = None
 
-    _field: Field
     _lookback: int
-    _store: Store
+    _store: BufferStore
+    _traits: Traits
 
     def __init__(self, data: Any = None, lookback: int = 0, space: Space | None = None) -> None:
-        self._field = Field("item", spaces.check_space(space), writing.is_batch(data))
-        self._store = Objects([], 0)
+        self._traits = Traits("item", spaces.check_space(space), writing.is_batch(data))
+        self._store = ObjectList([], 0)
         if data is not None:
             self.extend(data)
         self.lookback = lookback
@@ -56,7 +58,7 @@ class InfiniteLookbackBuffer(Stateful):
     @property
     def data(self) -> Any:
         """All items, lookback included, read-only: a list, or one structure of arrays once finalized."""
-        return reading.read(self._store, range(self._store.size), self._field, None, False, False)
+        return reading.read(self._store, range(self._store.size), self._traits, None, False, False)
 
     @property
     def lookback(self) -> int:
@@ -70,16 +72,16 @@ class InfiniteLookbackBuffer(Stateful):
     @property
     def space(self) -> Space | None:
         """The items' space, or None."""
-        return self._field.space
+        return self._traits.space
 
     @space.setter
     def space(self, space: Space | None) -> None:
-        self._field = self._field._replace(space=spaces.check_space(space))
+        self._traits = self._traits._replace(space=spaces.check_space(space))
 
     @property
     def finalized(self) -> bool:
         """Whether a read of many items gives arrays, and not a list."""
-        return self._field.finalized
+        return self._traits.finalized
 
     def len_incl_lookback(self) -> int:
         """The number of items, those of the lookback included."""
@@ -88,17 +90,17 @@ class InfiniteLookbackBuffer(Stateful):
     def append(self, item: Any) -> None:
         """Add a copy of one item."""
         store = self._store
-        if store.layout.write(store.arrays, store.size, item):
+        if store.stage(item):
             store.size += 1
         else:
-            self._store = writing.appended(store, item, self._field)
+            self._store = writing.appended(store, item, self._traits)
 
     def extend(self, items: Any) -> None:
         """Add a list of items, or one structure of arrays with time first."""
         if isinstance(items, InfiniteLookbackBuffer):
-            self._store = writing.joined(self._store, items._from(0), self._field, exact=False)
+            self._store = writing.joined(self._store, items_from(items, 0), self._traits, exact=False)
         else:
-            self._store = writing.extended(self._store, items, self._field)
+            self._store = writing.extended(self._store, items, self._traits)
 
     def concat(self, other: InfiniteLookbackBuffer) -> None:
         """Add the items of another buffer, without its lookback."""
@@ -112,12 +114,13 @@ class InfiniteLookbackBuffer(Stateful):
                 f"index {index} lies in the lookback, and only the {len(self)} items after it can be popped"
             )
         item = self._store.item(position)
-        self._store = self._store.without(position)
+        store, close_gap = self._store.prepare_removal(position)
+        commit(close_gap, prepare_store(self, store))
         return item
 
     def finalize(self) -> None:
         """Make reads of many items give arrays. An item that does not fit the others is a `ValueError`."""
-        self._store, self._field = self._as_finalized()
+        commit(prepare_finalize(self))
 
     def get(
         self,
@@ -136,15 +139,15 @@ class InfiniteLookbackBuffer(Stateful):
             one_hot_discrete: Turn Discrete and MultiDiscrete leaves into float32 vectors.
             copy: With False, give read-only views where that saves a copy.
         """
-        return self._read(indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+        return read_buffer(self, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
     def set(self, new_data: Any, *, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
         """Overwrite the items that `get` gives for these indices: one item for an integer, else as many as it gives."""
-        self._prepare_set(new_data, at_indices, neg_index_as_lookback)()
+        commit(prepare_set(self, new_data, at_indices, neg_index_as_lookback))
 
     def fork(self) -> InfiniteLookbackBuffer:
         """An independent equal. The two share memory until one of them changes an item."""
-        return assemble(self._store.fork(), self._lookback, self._field, type(self))
+        return assemble(self._store.fork(), self._lookback, self._traits, type(self))
 
     def __len__(self) -> int:
         return self._store.size - self._lookback
@@ -156,7 +159,7 @@ class InfiniteLookbackBuffer(Stateful):
             position += 1
 
     def __getitem__(self, indices: Any) -> Any:
-        return self._read(indices, False, None, False, True)
+        return read_buffer(self, indices, False, None, False, True)
 
     def __setitem__(self, indices: Any, new_data: Any) -> None:
         self.set(new_data, at_indices=indices)
@@ -169,8 +172,8 @@ class InfiniteLookbackBuffer(Stateful):
             return False
         if self.space is not other.space and self.space != other.space:
             return False
-        if isinstance(a, Columns) and isinstance(b, Columns) and a.size:
-            return equal(a.layout.build(a.rows()), b.layout.build(b.rows()))
+        if isinstance(a, ArrayStore) and isinstance(b, ArrayStore) and a.size:
+            return equal(a.layout.build(a.leaves()), b.layout.build(b.leaves()))
         return equal(a.items(), b.items())
 
     def __add__(self, other: Any) -> InfiniteLookbackBuffer:
@@ -178,64 +181,21 @@ class InfiniteLookbackBuffer(Stateful):
         if not isinstance(other, numbers.Number):
             result.extend(other)
         elif self._store.size:
-            store = writing.finalized(self._store, self._field)
-            if not isinstance(store, Columns):
+            store = writing.finalized(self._store, self._traits)
+            if not isinstance(store, ArrayStore):
                 raise TypeError(f"expected numbers to add {other} to, found infos")
-            sums = store.layout.build([_plus(leaf, other) for leaf in store.rows()])
-            result._store = writing.extended(self._store.part(0, 0), sums, self._field)
+            sums = store.layout.build([_plus(leaf, other) for leaf in store.leaves()])
+            result._store = writing.extended(self._store.part(0, 0), sums, self._traits)
         return result
 
     def __repr__(self) -> str:
         phase = "finalized" if self.finalized else "list"
-        return f"InfiniteLookbackBuffer(len={len(self)}, lookback={self._lookback}, {phase}, {self._summary()})"
-
-    def _table(self, everything: bool) -> Table:
-        store, lookback = self._store, self._lookback
-        rows = [
-            Row(["...", ""]) if p is None else Row([str(p - lookback), cell(store.item(p))], p < lookback)
-            for p in shown_positions(lookback, store.size, everything)
-        ]
-        return Table(["index", "item"], rows)
+        return f"InfiniteLookbackBuffer(len={len(self)}, lookback={self._lookback}, {phase}, {summary_of(self)})"
 
     def _repr_html_(self) -> str:
-        return self._table(False).html(repr(self))
+        from lookback.display.rows import html_of
 
-    def _summary(self) -> str:
-        if isinstance(self._store, Columns):
-            return str(self._store.layout)
-        return "infos" if self._store.are_infos else "mixed items" if self._store.size else "no items"
-
-    def _read(self, indices: Any, from_lookback: bool, fill: Any, one_hot: bool, copy: bool) -> Any:
-        store = self._store
-        positions = resolve(indices, store.size, self._lookback, from_lookback, fill is not None)
-        if not isinstance(positions, int):
-            return reading.read(store, positions, self._field, fill, one_hot, copy)
-        if copy and not one_hot and 0 <= positions < store.size:
-            return store.layout.read(store.arrays, positions)
-        return reading.read_one(store, positions, self._field, fill, one_hot, copy)
-
-    def _appended(self, item: Any) -> tuple[InfiniteLookbackBuffer, Store]:
-        """This buffer, still unchanged, and the store that it would have after `append`."""
-        return self, writing.appended(self._store, item, self._field)
-
-    def _from(self, index: int) -> Store:
-        """The items from this index on, to be joined to another store."""
-        return self._store.part(min(self._lookback + index, self._store.size), self._store.size)
-
-    def _as_finalized(self) -> tuple[Store, Field]:
-        store = writing.finalized(self._store, self._field)
-        return store, self._field._replace(finalized=isinstance(store, Columns) or not store.are_infos)
-
-    def _prepare_set(self, new_data: Any, indices: Any, from_lookback: bool) -> Callable[[], None]:
-        """Check a write. The function returned makes it, and cannot fail."""
-        try:
-            positions = resolve(indices, self._store.size, self._lookback, from_lookback, False)
-        except IndexError as error:
-            raise IndexError(f"{self._field.name}: {str(error).partition(';')[0]}") from None
-        if isinstance(positions, int):
-            positions, new_data = range(positions, positions + 1), [new_data]
-        write = writing.overwrite(self._store, positions, new_data, self._field)
-        return lambda: setattr(self, "_store", write())
+        return html_of(self)
 
     def _state(self, copy: bool) -> dict[str, Any]:
         store = self._store
@@ -245,43 +205,141 @@ class InfiniteLookbackBuffer(Stateful):
             "finalized": self.finalized,
             "space": spaces.to_plain(self.space) if copy else self.space,
         }
-        if isinstance(store, Objects):
-            return {**state, "data": store.items() if copy else store.rows(), "infos": store.are_infos}
-        leaves = store.take(range(store.size)) if copy else store.fork().arrays
+        if isinstance(store, ObjectList):
+            return {**state, "data": store.items() if copy else store.entries(), "infos": store.are_infos}
+        leaves = copy_value(store.leaves()) if copy else store.fork().leaves()
         return {**state, "data": store.layout.build(leaves), "builtins": [leaf.builtin for leaf in store.layout.leaves]}
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
-        self._field = Field("item", spaces.from_plain(state["space"]), flag(state["finalized"], "finalized"))
-        data, size = state["data"], integer(state["length"], "length")
-        if isinstance(data, list):
-            are_infos = flag(state["infos"], "infos")
-            self._store = Objects(
-                [copy_value(item, are_infos) for item in data] if copy else data, len(data), are_infos
-            )
-            lengths = [len(data)]
-            if self.finalized:
-                self.finalize()
-        else:
-            structure = structure_of(data, self.space)
-            arrays = flatten(structure, data, "data")
-            if not all(isinstance(a, np.ndarray) and a.ndim and a.dtype.kind in "biufcO" for a in arrays):
-                raise ValueError(f"data: expected a list, or arrays with time first; found {shown(data)}")
-            layout = layout_of_arrays(structure, arrays)
-            layout = layout.with_builtins(state["builtins"]) if any(state["builtins"]) else layout
-            self._store = Columns(layout, list(map(copy_value, arrays)) if copy else arrays, size, shared=not copy)
-            lengths = [len(array) for array in arrays]
+        self._traits = Traits("item", spaces.from_plain(state["space"]), flag(state["finalized"], "finalized"))
+        size = integer(state["length"], "length")
         self._lookback = integer(state["lookback"], "lookback")
-        if self._lookback > size or any(length != size for length in lengths):
-            raise ValueError(f"data: expected {size} items with {self._lookback} of lookback, found {lengths}")
+        is_list = isinstance(state["data"], list)
+        self._store = _restored_list(state, copy) if is_list else _restored_arrays(state, self.space, size, copy)
+        if self._lookback > size or self._store.size != size:
+            raise ValueError(f"data: expected {size} items with {self._lookback} of lookback, found {self._store.size}")
+        if is_list and self.finalized:
+            self.finalize()
+
+
+# The rest of the package works on buffers through what follows, which keeps it out of the public names.
+
+store_of: Callable[[InfiniteLookbackBuffer], BufferStore] = attrgetter("_store")
+traits_of: Callable[[InfiniteLookbackBuffer], Traits] = attrgetter("_traits")
 
 
 def assemble(
-    store: Store, lookback: int, field: Field, cls: type[InfiniteLookbackBuffer] = InfiniteLookbackBuffer
+    store: BufferStore, lookback: int, traits: Traits, cls: type[InfiniteLookbackBuffer] = InfiniteLookbackBuffer
 ) -> InfiniteLookbackBuffer:
     """A buffer around a store that nobody else holds, with no checks."""
     buffer = cls.__new__(cls)
-    buffer._store, buffer._lookback, buffer._field = store, lookback, field
+    buffer._store = store
+    buffer._lookback = lookback
+    buffer._traits = traits
     return buffer
+
+
+def rename(buffer: InfiniteLookbackBuffer, name: str) -> None:
+    """Set what errors call the buffer."""
+    buffer._traits = Traits(name, buffer._traits.space, buffer._traits.finalized)
+
+
+def part_of(buffer: InfiniteLookbackBuffer, start: int, stop: int, lookback: int) -> InfiniteLookbackBuffer:
+    """A copy of the items at these positions, of which so many are lookback."""
+    part = InfiniteLookbackBuffer.__new__(InfiniteLookbackBuffer)
+    part._store = buffer._store.part(start, stop)
+    part._lookback = lookback
+    part._traits = buffer._traits
+    return part
+
+
+def items_from(buffer: InfiniteLookbackBuffer, index: int) -> BufferStore:
+    """The items from this index on, to be joined to another store."""
+    store = buffer._store
+    return store.part(min(buffer._lookback + index, store.size), store.size)
+
+
+def read_buffer(
+    buffer: InfiniteLookbackBuffer, indices: Any, from_lookback: bool, fill: Any, one_hot: bool, copy: bool
+) -> Any:
+    """What `get` gives."""
+    store = buffer._store
+    positions = resolve(indices, store.size, buffer._lookback, from_lookback, fill is not None)
+    if not isinstance(positions, int):
+        return reading.read(store, positions, buffer._traits, fill, one_hot, copy)
+    if copy and not one_hot and 0 <= positions < store.size:
+        return store.item(positions)
+    return reading.read_one(store, positions, buffer._traits, fill, one_hot, copy)
+
+
+def summary_of(buffer: InfiniteLookbackBuffer) -> str:
+    """What kind of items it holds, in a few words."""
+    store = buffer._store
+    if isinstance(store, ArrayStore):
+        return str(store.layout)
+    if store.are_infos:
+        return "infos"
+    return "mixed items" if store.size else "no items"
+
+
+def prepare_store(buffer: InfiniteLookbackBuffer, store: BufferStore) -> Write:
+    return partial(setattr, buffer, "_store", store)
+
+
+def prepare_append(buffer: InfiniteLookbackBuffer, item: Any) -> Write:
+    return partial(setattr, buffer, "_store", writing.appended(buffer._store, item, buffer._traits))
+
+
+def prepare_finalize(buffer: InfiniteLookbackBuffer) -> Write:
+    store = writing.finalized(buffer._store, buffer._traits)
+    traits = Traits(buffer._traits.name, buffer._traits.space, not writing.holds_infos(store))
+
+    def write() -> None:
+        buffer._store = store
+        buffer._traits = traits
+
+    return write
+
+
+def prepare_set(buffer: InfiniteLookbackBuffer, new_data: Any, indices: Any, from_lookback: bool) -> Write:
+    try:
+        positions = resolve(indices, buffer._store.size, buffer._lookback, from_lookback, False)
+    except IndexError as error:
+        without_hint = str(error).partition(";")[0]
+        raise IndexError(f"{buffer._traits.name}: {without_hint}") from None
+    if isinstance(positions, int):
+        positions = range(positions, positions + 1)
+        new_data = [new_data]
+    store, put = writing.prepare_overwrite(buffer._store, positions, new_data, buffer._traits)
+
+    def write() -> None:
+        put()
+        buffer._store = store
+
+    return write
+
+
+def _restored_list(state: Mapping[str, Any], copy: bool) -> ObjectList:
+    are_infos = flag(state["infos"], "infos")
+    items = [copy_value(item, are_infos) for item in state["data"]] if copy else state["data"]
+    return ObjectList(items, len(items), are_infos)
+
+
+def _restored_arrays(state: Mapping[str, Any], space: Space | None, size: int, copy: bool) -> ArrayStore:
+    data = state["data"]
+    structure = structure_of(data, None)
+    arrays = flatten(structure, data, "data")
+    if not all(isinstance(a, np.ndarray) and a.ndim and a.dtype.kind in "biufcO" for a in arrays):
+        raise ValueError(f"data: expected a list, or arrays with time first; found {shown(data)}")
+    if any(len(array) != size for array in arrays):
+        raise ValueError(f"data: expected {size} items, found {[len(array) for array in arrays]}")
+    if any(array.dtype.kind == "O" for array in arrays):
+        is_varying = (spaces.varies(spaces.space_at(space, path)) for path, _ in leaves_of(structure))
+        structure = with_opaque(structure, is_varying)
+    layout = layout_of_arrays(structure, arrays)
+    if any(state["builtins"]):
+        layout = layout.with_builtins(state["builtins"])
+    return ArrayStore(layout, copy_value(arrays) if copy else arrays, size, shared=not copy)
 
 
 def _plus(leaf: Array, number: Any) -> Array:

@@ -5,20 +5,16 @@ A buffer holds `size` items, of which the first `lookback` lie before index 0. A
 
 from __future__ import annotations
 
-import struct
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lookback.arguments import integer, is_integer, shown
+from lookback.arguments import integer, integer_array, is_integer, shown
+from lookback.items.padding import MAX_PADDING_ITEMS, check_padding
 
 Positions: TypeAlias = "range | NDArray[np.int64]"
 Places: TypeAlias = "slice | NDArray[np.bool_]"
-
-MAX_PADDING_ITEMS = 1_000_000
-MAX_PADDING_BYTES = 1 << 30
-_FAR = 1 << 62  # Beyond any buffer, with room left to add a size in int64.
 
 
 def resolve(indices: Any, size: int, lookback: int, from_lookback: bool, padded: bool) -> int | Positions:
@@ -56,9 +52,11 @@ def _of_slice(indices: slice, size: int, lookback: int, origin: int, padded: boo
     elif (step := integer(step, "slice step", None)) == 0:
         raise ValueError("slice step: expected an integer other than 0, found 0")
     if step > 0:
-        start, stop = lookback if start is None else start, size if stop is None else stop
+        start = lookback if start is None else start
+        stop = size if stop is None else stop
         return range(start, stop, step) if padded else range(max(start, 0), min(stop, size), step)
-    start, stop = size - 1 if start is None else start, lookback - 1 if stop is None else stop
+    start = size - 1 if start is None else start
+    stop = lookback - 1 if stop is None else stop
     return range(start, stop, step) if padded else range(min(start, size - 1), max(stop, -1), step)
 
 
@@ -78,23 +76,6 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
     return positions
 
 
-def integer_array(values: Any, name: str) -> NDArray[np.int64]:
-    """A list, tuple, range or array of integers as int64. An entry too large for that stays out of any range."""
-    if isinstance(values, (list, tuple, range)):
-        if list(map(type, values)).count(int) != len(values):
-            values = [integer(entry, name, None) for entry in values]
-        try:
-            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)  # Thrice as fast as np.array.
-        except struct.error:
-            return np.array([max(-_FAR, min(entry, _FAR)) for entry in values], np.int64)
-    if not hasattr(values, "__array__") or isinstance(values, np.generic):
-        raise TypeError(f"{name}: expected integers, found {shown(values)}")
-    array = np.asarray(values)
-    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
-        raise TypeError(f"{name}: expected a flat array of integers, found {array.dtype} of shape {array.shape}")
-    return (np.minimum(array, _FAR) if array.dtype == np.uint64 else array).astype(np.int64, copy=False)
-
-
 def split_padding(positions: Positions, size: int) -> tuple[Positions, Places, int]:
     """The positions that hold an item, their places in the result, and the length of the result."""
     if not isinstance(positions, range):
@@ -104,22 +85,15 @@ def split_padding(positions: Positions, size: int) -> tuple[Positions, Places, i
         return inside, real, len(positions)
     start, step = positions.start, positions.step
     enter, leave = (0, size) if step > 0 else (size - 1, -1)
-    total = max(0, -((start - positions.stop) // step))
-    first, last = max(0, -((start - enter) // step)), max(0, -((start - leave) // step))
+    total = max(0, -((start - positions.stop) // step))  # `len` would overflow for a huge range.
+    first = max(0, -((start - enter) // step))
+    last = max(0, -((start - leave) // step))
     inner = positions[first:last]
     check_padding(total - len(inner))
     return inner, slice(first, first + len(inner)), total
 
 
-def check_padding(count: int, item_bytes: int = 0) -> None:
-    """Refuse a read that would be mostly padding and very large: it comes from a wrong index."""
-    if count > MAX_PADDING_ITEMS:
-        raise ValueError(f"one read may pad at most {MAX_PADDING_ITEMS:,} items, and this one needs {count:,} or more")
-    if count * item_bytes > MAX_PADDING_BYTES:
-        raise ValueError(f"one read may pad at most 1 GiB, and this one needs {count * item_bytes:,} bytes")
-
-
-def as_subscript(positions: Positions) -> slice | NDArray[np.int64]:
+def as_rows(positions: Positions) -> slice | NDArray[np.int64]:
     """Positions that all hold an item, in the form that NumPy reads fastest."""
     if not isinstance(positions, range):
         return positions

@@ -1,4 +1,4 @@
-"""Reading positions from a store, with fill and one-hot."""
+"""Reading positions from what a buffer holds, with fill and one-hot."""
 
 from __future__ import annotations
 
@@ -7,94 +7,101 @@ from typing import Any
 
 import numpy as np
 
-from lookback.buffers.indexing import Places, Positions, check_padding, split_padding
-from lookback.buffers.writing import Field, Store, is_unset
+from lookback.buffers.indexing import Places, Positions, as_rows, split_padding
+from lookback.buffers.writing import BufferStore, Traits, is_unset
 from lookback.items import dtypes, spaces
-from lookback.items.layout import Layout, layout_before_items, split_item
-from lookback.items.structure import flatten, is_branch, place
-from lookback.items.values import Array, as_numbers, copy_value, object_array
-from lookback.storage.arrays import Columns
-from lookback.storage.objects import Objects
+from lookback.items.layout import Layout, layout_before_items, layout_of_item, split_item
+from lookback.items.padding import check_padding
+from lookback.items.structure import Path, flatten, is_branch, place
+from lookback.items.values import Array, as_numbers, copy_value, object_array, own_objects
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.objects import ObjectList
 
 _NUMBERS = (int, float)
 
 
-def read(store: Store, positions: Positions, field: Field, fill: Any, one_hot: bool, copy: bool) -> Any:
-    """The items at these positions: a structure of arrays if the field is finalized, else a list."""
-    if type(fill) in _NUMBERS and not fill and field.finalized and not one_hot and type(positions) is range:
+def read(store: BufferStore, positions: Positions, traits: Traits, fill: Any, one_hot: bool, copy: bool) -> Any:
+    """The items at these positions: a structure of arrays if the buffer is finalized, else a list."""
+    if type(fill) in _NUMBERS and not fill and traits.finalized and not one_hot and type(positions) is range:
         start, stop = positions.start, positions.stop
-        if start < 0 <= stop <= store.size and positions.step == 1 and type(store) is Columns:
-            return _window(store, -start, stop)
-    if isinstance(store, Objects) and not is_unset(store):
-        return _read_objects(store, positions, field, fill, one_hot)
-    layout, leaves, count = read_leaves(store, positions, field, fill, one_hot, copy)
-    return layout.build(leaves) if field.finalized else layout.items(leaves, count)
-
-
-def _window(store: Columns, padding: int, count: int) -> Any:
-    """The first items after some zeros: what an actor reads on every step near the start of an episode."""
-    layout, leaves = store.layout, []
-    check_padding(padding, layout.item_bytes)
-    for array, (dtype, shape, _) in zip(store.arrays, layout.leaves):  # noqa: B905
-        leaf = np.zeros((padding + count, *shape), dtype)
-        leaf[padding:] = copy_value(array[:count]) if layout.has_objects else array[:count]
-        leaves.append(leaf)
-    return layout.build(leaves)
-
-
-def read_one(store: Store, position: int, field: Field, fill: Any, one_hot: bool, copy: bool) -> Any:
-    return read(store, range(position, position + 1), field._replace(finalized=False), fill, one_hot, copy)[0]
-
-
-def read_leaves(
-    store: Store, positions: Positions, field: Field, fill: Any, one_hot: bool, copy: bool
-) -> tuple[Layout, list[Array], int]:
-    """The layout, the leaves and the number of the items at these positions."""
-    if not isinstance(store, Columns):
-        store = Columns.empty(layout_before_items(field.space, fill))
+        if start < 0 <= stop <= store.size and positions.step == 1 and type(store) is ArrayStore:
+            return _after_zeros(store, -start, stop)
+    if isinstance(store, ObjectList):
+        if not is_unset(store):
+            return _read_objects(store, positions, traits, fill, one_hot)
+        store = ArrayStore.zeros(layout_before_items(traits.space, fill), 0)
     if fill is None:
         total = len(positions)
     else:
         positions, places, total = split_padding(positions, store.size)
-    padded = total > len(positions)
-    leaves = store.take(positions, copy and not padded)
+    is_padded = total > len(positions)
+    layout = store.layout
+    leaves = _taken(store, positions, copy and not is_padded)
     if one_hot:
-        leaves = one_hot_leaves(store.layout, leaves, field)
-    if padded:
+        leaves = one_hot_leaves(layout, leaves, traits)
+    if is_padded:
         check_padding(total - len(positions), sum([a.itemsize * math.prod(a.shape[1:]) for a in leaves]))
-        leaves = _padded(store.layout, leaves, places, total, fill, field, one_hot)
-    return store.layout, leaves, total
+        leaves = _padded(layout, leaves, places, total, fill, traits, one_hot)
+    return layout.build(leaves) if traits.finalized else layout.items(leaves, total)
 
 
-def one_hot_leaves(layout: Layout, leaves: list[Array], field: Field) -> list[Array]:
+def read_one(store: BufferStore, position: int, traits: Traits, fill: Any, one_hot: bool, copy: bool) -> Any:
+    """The item at one position."""
+    return read(store, range(position, position + 1), traits._replace(finalized=False), fill, one_hot, copy)[0]
+
+
+def one_hot_leaves(layout: Layout, leaves: list[Array], traits: Traits) -> list[Array]:
     """Leaves with time first, those of a discrete space one-hot."""
-    return [_one_hot(leaf, path, field) for leaf, path in zip(leaves, layout.paths, strict=True)]
+    return [_one_hot(leaf, path, traits) for leaf, path in zip(leaves, layout.paths, strict=True)]
 
 
-def _one_hot(leaf: Array, path: tuple[Any, ...], field: Field) -> Array:
-    space = spaces.space_at(field.space, path)
+def _after_zeros(store: ArrayStore, padding: int, count: int) -> Any:
+    """The fast path for a fill of zero before the first items, which an actor reads near the start of each episode."""
+    layout = store.layout
+    check_padding(padding, layout.item_bytes)
+    leaves = layout.allocate(padding + count)
+    for index, items in enumerate(store.view(slice(count))):
+        leaves[index][padding:] = items
+    return layout.build(own_objects(leaves) if layout.has_objects else leaves)
+
+
+def _taken(store: ArrayStore, positions: Positions, copy: bool) -> list[Array]:
+    """The leaves at positions that all hold an item: the caller's own or, without `copy`, perhaps read-only views."""
+    rows = as_rows(positions)
+    if not isinstance(rows, slice):
+        leaves = store.take(rows)
+    elif copy:
+        leaves = [leaf.copy() for leaf in store.view(rows)]
+    else:
+        leaves = store.view(rows)
+        for leaf in leaves:
+            leaf.flags.writeable = False
+    return own_objects(leaves) if store.layout.has_objects else leaves
+
+
+def _one_hot(leaf: Array, path: Path, traits: Traits) -> Array:
+    space = spaces.space_at(traits.space, path)
     if space is None:
-        found = "no space" if field.space is None else f"no such leaf in {field.space}"
-        raise ValueError(f"{place(field.name, path)}: one_hot_discrete needs a space, found {found}")
-    return spaces.one_hot(space, leaf, place(field.name, path))
+        found = "no space" if traits.space is None else f"no such leaf in {traits.space}"
+        raise ValueError(f"{place(traits.name, path)}: one_hot_discrete needs a space, found {found}")
+    return spaces.one_hot(space, leaf, place(traits.name, path))
 
 
 def _padded(
-    layout: Layout, leaves: list[Array], places: Places, total: int, fill: Any, field: Field, one_hot: bool
+    layout: Layout, leaves: list[Array], places: Places, total: int, fill: Any, traits: Traits, one_hot: bool
 ) -> list[Array]:
+    """Leaves of `total` rows, with these at `places` and the fill elsewhere."""
     if type(fill) in _NUMBERS and not fill:  # Every dtype holds it.
         results = [np.zeros((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
     else:
-        name = f"fill for {field.name}"
+        name = f"fill for {traits.name}"
         fills = flatten(layout.structure, fill, name) if is_branch(fill) else [fill] * len(leaves)
         results = []
-        for leaf, value, path, opaque, stored in zip(
-            leaves, fills, layout.paths, layout.opaque, layout.leaves, strict=True
-        ):
-            numbers = None if opaque else _fill_numbers(value)
-            if one_hot and numbers is not None and numbers.ndim and numbers.shape == stored.shape:
-                numbers = _one_hot(numbers[None], path, field)[0]
-            results.append(_filled(leaf, total, value, numbers, place(name, path)))
+        for index, path in enumerate(layout.paths):
+            numbers = None if layout.opaque[index] else _fill_numbers(fills[index])
+            if one_hot and numbers is not None and numbers.ndim and numbers.shape == layout.leaves[index].shape:
+                numbers = _one_hot(numbers[None], path, traits)[0]
+            results.append(_filled(leaves[index], total, fills[index], numbers, place(name, path)))
     for result, leaf in zip(results, leaves, strict=True):
         result[places] = leaf
     return results
@@ -114,19 +121,22 @@ def _filled(leaf: Array, total: int, value: Any, numbers: Array | None, where: s
     return np.full(shape, numbers, dtypes.beside(leaf, numbers))
 
 
-def _read_objects(store: Objects, positions: Positions, field: Field, fill: Any, one_hot: bool) -> list[Any]:
+def _read_objects(store: ObjectList, positions: Positions, traits: Traits, fill: Any, one_hot: bool) -> list[Any]:
     """Items that share no layout are read one by one, and the first lends its shape to the padding."""
 
-    def alone(position: int, row: int) -> Any:
-        layout, rows = split_item(store.arrays[position], field.space, field.name)
-        return read_one(Columns(layout, rows, 1), row, field, fill, one_hot, True)
+    def read_alone(position: int, row: int) -> Any:
+        """Row 0 is the item, as if it were a buffer's only one, and row -1 the padding before it."""
+        layout, leaves = split_item(store.item(position), traits.space, traits.name)
+        return read_one(ArrayStore(layout, leaves, 1), row, traits, fill, one_hot, True)
+
+    def at(position: int) -> Any:
+        if not 0 <= position < store.size:
+            return copy_value(padding, keep_objects=True)
+        return read_alone(position, 0) if one_hot else store.item(position)
 
     inside, _, total = split_padding(positions, store.size)
     padding = fill
     if total > len(inside) and not store.are_infos:
-        padding = alone(0, -1)
-        check_padding(total - len(inside), sum(row.nbytes for row in split_item(padding, None, "fill")[1]))
-    return [
-        copy_value(padding, True) if not 0 <= p < store.size else alone(p, 0) if one_hot else store.item(p)
-        for p in positions
-    ]
+        padding = read_alone(0, -1)
+        check_padding(total - len(inside), layout_of_item(padding).item_bytes)
+    return [at(position) for position in positions]

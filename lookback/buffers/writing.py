@@ -1,37 +1,41 @@
-"""Putting items into a store: `Columns` while they share a layout, else `Objects`.
+"""Putting items into what a buffer holds: an `ArrayStore` while they share a layout, else an `ObjectList`.
 
-Each function leaves the items of the store that it is given as they were, so the caller can still back out.
+Each function leaves the items that it is given as they were, so the caller can still back out.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from lookback.arguments import shown
-from lookback.buffers.indexing import Positions
+from lookback.buffers.indexing import Positions, as_rows
+from lookback.commits import Write, nothing
 from lookback.items.layout import own_item, split_batch, split_item
 from lookback.items.spaces import Space
-from lookback.items.structure import Mismatch, flatten
 from lookback.items.values import copy_value
-from lookback.storage.arrays import Columns
-from lookback.storage.objects import Objects
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.objects import ObjectList
 
-Store: TypeAlias = "Columns | Objects"
+BufferStore: TypeAlias = "ArrayStore | ObjectList"
 
 
-class Field(NamedTuple):
-    """What a write must know of its buffer. A finalized one refuses an item that does not fit."""
+class Traits(NamedTuple):
+    """What a read or write must know of its buffer. A finalized one refuses an item that does not fit."""
 
     name: str
     space: Space | None
     finalized: bool
 
 
-def is_unset(store: Store) -> bool:
+def is_unset(store: BufferStore) -> bool:
     """Whether no item has given the store a layout yet."""
-    return type(store) is Objects and not store.size and not store.are_infos
+    return type(store) is ObjectList and not store.size and not store.are_infos
+
+
+def holds_infos(store: BufferStore) -> bool:
+    return type(store) is ObjectList and store.are_infos
 
 
 def is_batch(data: Any) -> bool:
@@ -39,101 +43,89 @@ def is_batch(data: Any) -> bool:
     return isinstance(data, (dict, tuple, Mapping)) or hasattr(data, "shape")
 
 
-def appended(store: Store, item: Any, field: Field) -> Store:
-    if isinstance(store, Columns):
+def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
+    """The store with one more item."""
+    if isinstance(store, ArrayStore):
         store = store.with_room(1)
-        if store.layout.write(store.arrays, store.size, item):
-            return Columns(store.layout, store.arrays, store.size + 1, store.shared)
+        if store.stage(item):
+            return store.resized(store.size + 1)
         try:
-            return store.extended(store.layout.split_item(item, field.name), 1)
-        except Mismatch:
-            if field.finalized:
+            return store.extended(store.layout.split_item(item, traits.name), 1)
+        except ValueError:
+            if traits.finalized:
                 raise
-            store = Objects(store.items(), store.size)
+            store = ObjectList(store.items(), store.size)
     elif store.are_infos:
-        return store.extended([copy_value(item, True)])
+        return store.extended([copy_value(item, keep_objects=True)])
     elif not store.size:
-        layout, rows = split_item(item, field.space, field.name)
-        return Columns.empty(layout.as_arrays if field.finalized else layout).extended(rows, 1)
-    return store.extended([own_item(item, field.space, field.name)])
+        layout, rows = split_item(item, traits.space, traits.name)
+        return ArrayStore.zeros(layout.as_arrays if traits.finalized else layout, 0).extended(rows, 1)
+    return store.extended([own_item(item, traits.space, traits.name)])
 
 
-def extended(store: Store, data: Any, field: Field) -> Store:
+def extended(store: BufferStore, data: Any, traits: Traits) -> BufferStore:
     """The store with a list of items, or a batch, at its end."""
-    if is_batch(data) and not (isinstance(store, Objects) and store.are_infos):
-        return joined(store, from_batch(data, field), field, exact=False)
+    if is_batch(data) and not holds_infos(store):
+        return joined(store, _viewing(data, traits), traits, exact=False)
     if not isinstance(data, Iterable) or isinstance(data, (str, bytes, Mapping)):
-        raise TypeError(f"{field.name}: expected a list of items or a structure of arrays, found {shown(data)}")
+        raise TypeError(f"{traits.name}: expected a list of items or a structure of arrays, found {shown(data)}")
     result = store
     for index, item in enumerate(list(data)):
-        if result is not store and result.layout.write(result.arrays, result.size, item):
+        if result is not store and result.stage(item):
             result.size += 1
             continue
         try:
-            result = appended(result, item, field)
-        except Mismatch as error:
-            raise Mismatch(f"{error}, in item {index}") from None
+            result = appended(result, item, traits)
+        except ValueError as error:
+            raise ValueError(f"{error}, in item {index}") from None
     return result
 
 
-def from_batch(batch: Any, field: Field) -> Columns:
-    """Columns that view the caller's arrays, and so must be copied to be kept."""
-    layout, arrays = split_batch(batch, field.space, field.name)
-    if not arrays:
-        raise ValueError(f"{field.name}: expected a list of items or a structure of arrays, found {shown(batch)}")
-    return Columns(layout, arrays, len(arrays[0]), shared=True)
-
-
-def joined(store: Store, other: Store, field: Field, exact: bool) -> Store:
+def joined(store: BufferStore, other: BufferStore, traits: Traits, exact: bool) -> BufferStore:
     """The store with the items of another at its end. With `exact`, a leaf widens rather than round a float."""
-    if isinstance(other, Columns) and is_unset(store):
+    if isinstance(other, ArrayStore) and is_unset(store):
         store = other.part(0, other.size)
-        return finalized(store, field) if field.finalized else store
+        return finalized(store, traits) if traits.finalized else store
     if not other.size:
         return store
-    if isinstance(store, Columns) and isinstance(other, Columns):
+    if isinstance(store, ArrayStore) and isinstance(other, ArrayStore):
         try:
-            return store.extended(_aligned(other, store, field), other.size, exact)
-        except Mismatch:
-            if field.finalized:
+            return store.extended(store.layout.aligned(other.layout, other.leaves(), traits.name), other.size, exact)
+        except ValueError:
+            if traits.finalized:
                 raise
-    elif isinstance(store, Objects) and isinstance(other, Objects) and store.are_infos:
-        return store.extended(other.rows())
-    return extended(store, other.items(), field)
+    elif isinstance(store, ObjectList) and isinstance(other, ObjectList) and store.are_infos:
+        return store.extended(other.entries())
+    return extended(store, other.items(), traits)
 
 
-def overwrite(store: Store, positions: Positions, data: Any, field: Field) -> Callable[[], Store]:
-    """Check a write of many items. The function returned makes it, cannot fail, and gives the store to use."""
-    new = extended(store.part(0, 0), data, field)
+def prepare_overwrite(store: BufferStore, positions: Positions, data: Any, traits: Traits) -> tuple[BufferStore, Write]:
+    """The store to use from now on, and the write that puts these items into it."""
+    new = extended(store.part(0, 0), data, traits)
     if new.size != len(positions):
-        raise IndexError(f"{field.name}: expected {len(positions)} items, one for each index, found {new.size}")
+        raise IndexError(f"{traits.name}: expected {len(positions)} items, one for each index, found {new.size}")
     if not new.size:
-        return lambda: store
-    if isinstance(store, Columns) and isinstance(new, Columns):
-        leaves = _aligned(new, store, field)
-        return partial(_put, store.writable(leaves, exact=True), positions, leaves)
-    target = store if isinstance(store, Objects) else Objects(store.items(), store.size)
-    return partial(_put, target, positions, new.items())
+        return store, nothing
+    if isinstance(store, ArrayStore) and isinstance(new, ArrayStore):
+        leaves = store.layout.aligned(new.layout, new.leaves(), traits.name)
+        arrays = store.writable(leaves)
+        return arrays, partial(arrays.put, as_rows(positions), leaves)
+    objects = store if isinstance(store, ObjectList) else ObjectList(store.items(), store.size)
+    return objects, partial(objects.put, positions, new.items())
 
 
-def finalized(store: Store, field: Field) -> Store:
-    """The store as a finalized buffer holds it. An item that does not fit the others is a `Mismatch`."""
-    if isinstance(store, Columns):
-        return Columns(store.layout.as_arrays, store.arrays, store.size, store.shared)
-    return store if store.are_infos else extended(Objects([], 0), store.rows(), field._replace(finalized=True))
+def finalized(store: BufferStore, traits: Traits) -> BufferStore:
+    """The store as a finalized buffer holds it. An item that does not fit the others is a `ValueError`."""
+    if isinstance(store, ArrayStore):
+        return store.resized(store.size, store.layout.as_arrays)
+    if store.are_infos:
+        return store
+    return extended(ObjectList([], 0), store.entries(), traits._replace(finalized=True))
 
 
-def _put(store: Store, positions: Positions, values: list[Any]) -> Store:
-    store.put(positions, values)
-    return store
-
-
-def _aligned(other: Columns, store: Columns, field: Field) -> list[Any]:
-    """The leaves of `other` in the order of those of `store`."""
-    leaves = other.rows()
-    if other.layout is store.layout:
-        return leaves
-    leaves = flatten(store.layout.structure, other.layout.build(leaves), field.name)
-    if any(isinstance(leaf, (dict, tuple)) for leaf in leaves):
-        raise Mismatch(f"{field.name}: expected items like {store.layout}, found {other.layout}")
-    return store.layout.check_shapes(leaves, field.name)
+def _viewing(batch: Any, traits: Traits) -> ArrayStore:
+    """A store on the caller's arrays, which must be copied to be kept."""
+    layout, arrays = split_batch(batch, traits.space, traits.name)
+    if not arrays:
+        raise ValueError(f"{traits.name}: expected a list of items or a structure of arrays, found {shown(batch)}")
+    return ArrayStore(layout, arrays, len(arrays[0]), shared=True)

@@ -1,4 +1,4 @@
-"""The `lookback` command."""
+"""The `lookback` command. `main` parses it, and each subcommand has a module."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lookback
+from lookback.arguments import printable
 from lookback.cli import record, show
-from lookback.display.tables import printable
 
 
 class _Parser(argparse.ArgumentParser):

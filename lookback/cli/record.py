@@ -17,7 +17,9 @@ import gymnasium
 import numpy as np
 
 import lookback
-from lookback.display.tables import cell, printable
+from lookback.arguments import counted, printable
+from lookback.display.tables import cell
+from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"
@@ -36,22 +38,24 @@ def run(options: argparse.Namespace) -> int:
     if options.out is not None:
         _check_writable(options.out)
     kept: list[SingleAgentEpisode] = []
-    count, bar = 0, _Bar(options.episodes)
+    count = 0
+    bar = _Bar(options.episodes)
     with contextlib.closing(_make(options.env_id, options.envs)) as env, _catching_interrupt() as interrupted:
         print(_ROW.format("episode", "steps", "return", "ended"))
         try:
             for episode in _play(env, options.episodes, options.seed, interrupted):
                 if episode is not None:
                     bar.clear()
-                    print(_ROW.format(count, len(episode), _number(episode.get_return()), episode._status()))
-                    kept += [episode] if options.out is not None else []
+                    print(_ROW.format(count, len(episode), _number(episode.get_return()), status_of(episode)))
+                    if options.out is not None:
+                        kept.append(episode)
                     count += 1
                 bar.show(count)
         finally:
             bar.clear()
             if options.out is not None and kept:
                 lookback.save(options.out, kept, skip_unknown=True)
-                print(f"saved {len(kept)} episode{'s' * (len(kept) != 1)} to {printable(options.out)}", file=sys.stderr)
+                print(f"saved {counted(len(kept), 'episode')} to {printable(options.out)}", file=sys.stderr)
     return 130 if interrupted.is_set() else 0
 
 
@@ -61,9 +65,8 @@ def _play(
     """Each episode as it ends, and None after every step."""
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     # Each env plays a fixed share. Taking the first episodes to end would favour short ones.
-    left = (
-        np.bincount(np.arange(episodes) % env.num_envs, minlength=env.num_envs) if is_vector else np.array([episodes])
-    )
+    envs = env.num_envs if is_vector else 1
+    left = np.bincount(np.arange(episodes) % envs, minlength=envs)
     env.action_space.seed(seed)
     env.reset(seed=seed)
     while left.any():
@@ -125,11 +128,15 @@ class _Bar:
     """A progress bar on the last line of a terminal, and nothing anywhere else."""
 
     def __init__(self, total: int) -> None:
-        self._total, self._is_on, self._due, self._is_drawn = total, sys.stderr.isatty(), 0.0, False
+        self._total = total
+        self._is_on = sys.stderr.isatty()
+        self._due = 0.0
+        self._is_drawn = False
 
     def show(self, done: int) -> None:
         if self._is_on and (not self._is_drawn or time.monotonic() >= self._due):
-            self._due, self._is_drawn = time.monotonic() + 0.1, True
+            self._due = time.monotonic() + 0.1
+            self._is_drawn = True
             bar = "#" * (30 * done // self._total)
             print(f"\r[{bar:<30}] {done}/{self._total} episodes", end="", file=sys.stderr, flush=True)
 

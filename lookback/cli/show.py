@@ -13,10 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import lookback
+from lookback.arguments import counted, printable
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.display.tables import Row, Table, cell, printable, shown_positions
+from lookback.display.rows import table_of
+from lookback.display.tables import Row, Table, cell, shown_positions
+from lookback.episodes.lifecycle import status_of
+from lookback.episodes.multi_agent.access import env_lookback_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.trees import all_leaves
 from lookback.replay.buffer import ReplayBuffer
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
@@ -59,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     elif options.json:
         print(_json(_facts(chosen) | _fields(chosen)))
     else:
-        print(printable(repr(chosen)), chosen._table(True).text(), sep="\n")
+        print(printable(repr(chosen)), table_of(chosen, everything=True).text(), sep="\n")
     return 0
 
 
@@ -84,9 +89,7 @@ def _contents(value: Any, place: str) -> Iterator[tuple[str, Any]]:
 
 
 def _holds_data(value: Any) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return any(map(_holds_data, value.values() if isinstance(value, dict) else value))
-    return _is_entry(value) or isinstance(value, ReplayBuffer)
+    return any(_is_entry(leaf) or isinstance(leaf, ReplayBuffer) for leaf in all_leaves(value))
 
 
 def _is_entry(value: Any) -> bool:
@@ -94,7 +97,9 @@ def _is_entry(value: Any) -> bool:
 
 
 def _entries(value: Any) -> list[Any]:
-    return value.episodes() if isinstance(value, ReplayBuffer) else [value] if _is_entry(value) else []
+    if isinstance(value, ReplayBuffer):
+        return value.episodes()
+    return [value] if _is_entry(value) else []
 
 
 def _choose(entries: list[Entry], number: int | None) -> Entry:
@@ -114,28 +119,28 @@ def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], en
         print(_json({"file": options.file, "steps": steps, "episodes": list(map(_facts, entries)), "other": others}))
         return
     noun = "buffer" if entries and all(isinstance(entry, InfiniteLookbackBuffer) for entry in entries) else "episode"
-    print(printable(f"{options.file}: {len(entries)} {noun}{'s' * (len(entries) != 1)}, {steps} steps"))
+    print(printable(f"{options.file}: {counted(len(entries), noun)}, {steps} steps"))
     for place, value in list(others.items())[:40]:
         print(printable(f"{place}: {value!r}" if isinstance(value, ReplayBuffer) else f"{place}: {cell(value)}"))
     if entries:
         print(printable(f"first: {entries[0]!r}"))
-        header, rows = [noun, "steps", "lookback", "return", "ended"], []
+        table = Table([noun, "steps", "lookback", "return", "ended"], [])
         for number in shown_positions(0, len(entries), False):
-            facts = {} if number is None else _facts(entries[number])
-            cells = [facts.get(key, "") for key in header[1:]]
-            rows.append(
-                Row(["..." if number is None else str(number), *(c if isinstance(c, str) else cell(c) for c in cells)])
-            )
-        print(Table(header, rows).text())
+            if number is None:
+                table.add_gap()
+                continue
+            facts = [_facts(entries[number]).get(key, "") for key in table.header[1:]]
+            table.rows.append(Row([str(number), *(fact if isinstance(fact, str) else cell(fact) for fact in facts)]))
+        print(table.text())
 
 
 def _facts(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, InfiniteLookbackBuffer):
         return {"steps": len(entry), "lookback": entry.lookback}
-    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": entry._status()}
+    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": status_of(entry)}
     if isinstance(entry, MultiAgentEpisode):
         return facts | {
-            "lookback": entry._lookback,
+            "lookback": env_lookback_of(entry),
             "t_started": entry.env_t_started,
             "agents": list(entry.agent_episodes),
         }

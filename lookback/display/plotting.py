@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import optional_module
-from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.display.tables import printable
+from lookback.arguments import counted, optional_module, printable
+from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
+from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.structure import place
 from lookback.items.values import Array
-from lookback.storage.arrays import Columns
+from lookback.storage.arrays import ArrayStore
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LEAVES, _MOST_LINES, _MOST_LANES, _MOST_BORDERS, _FRAMES = 4, 8, 8, 60, 8
+_MOST_LEAVES = 4
+_MOST_LINES = 8
+_MOST_LANES = 8
+_MOST_BORDERS = 60
+_FRAMES = 8
 
 
 class _Piece(NamedTuple):
@@ -62,7 +66,7 @@ def plot(episodes: Any) -> Figure:
     axes[-1].set_xlabel("env step" + (", episodes side by side" if borders else ""))
     axes[-1].xaxis.get_major_locator().set_params(integer=True)
     more = f"; details for {_MOST_LANES} of {len(agents)} agents" if len(agents) > _MOST_LANES else ""
-    figure.suptitle(f"{len(found)} episode{'s' * (len(found) != 1)}, {sum(map(len, found))} steps{more}", fontsize=11)
+    figure.suptitle(f"{counted(len(found), 'episode')}, {sum(map(len, found))} steps{more}", fontsize=11)
     return figure  # type: ignore[no-any-return]
 
 
@@ -72,7 +76,7 @@ def _pieces(episodes: list[SingleAgentEpisode | MultiAgentEpisode]) -> tuple[lis
     for episode in episodes:
         if isinstance(episode, MultiAgentEpisode):
             for agent, own in episode.agent_episodes.items():
-                times = np.array(episode._tracks[agent].seen[own.actions.lookback :]) - episode.env_t_started
+                times = np.array(tracks_of(episode)[agent].seen[own.actions.lookback :]) - episode.env_t_started
                 pieces.append(_Piece(agent, own.fork().finalize(), offset + times.clip(0)))
         elif episode.is_reset:
             pieces.append(_Piece(None, episode.fork().finalize(), offset + np.arange(len(episode) + 1)))
@@ -89,16 +93,21 @@ def _panels(pieces: list[_Piece], prefix: str, most: int) -> list[tuple[str, Cal
             for path, values in _numeric_leaves(getattr(piece.episode, field)):
                 series.setdefault((path, values.shape[1:]), []).append((piece.x[: len(values)], values))
         for (path, shape), parts in list(series.items())[:most]:
-            draw = _strip if _is_image(shape) else _lines if np.prod(shape) <= _MOST_LINES else _heat
-            panels.append((prefix + _label(place(name, path)), partial(draw, parts=parts)))
+            panels.append((prefix + _label(place(name, path)), partial(_drawing_for(shape), parts=parts)))
     return panels  # type: ignore[return-value]
 
 
+def _drawing_for(shape: tuple[int, ...]) -> Callable[..., None]:
+    if _is_image(shape):
+        return _strip
+    return _lines if np.prod(shape) <= _MOST_LINES else _heat
+
+
 def _numeric_leaves(buffer: InfiniteLookbackBuffer) -> list[tuple[Any, Array]]:
-    store = buffer._store
-    if not isinstance(store, Columns) or not len(buffer):
+    store = store_of(buffer)
+    if not isinstance(store, ArrayStore) or not len(buffer):
         return []
-    leaves = zip(store.layout.paths, store.rows(), strict=True)
+    leaves = zip(store.layout.paths, store.leaves(), strict=True)
     return [(path, rows[buffer.lookback :]) for path, rows in leaves if rows.dtype.kind in "biuf" and rows.size]
 
 
@@ -121,7 +130,7 @@ def _lines(axis: Any, parts: list[tuple[Array, Array]]) -> None:
         axis.legend(
             [str(dimension) for dimension in range(width)],
             fontsize=7,
-            ncols=1 + (width > 4),
+            ncols=2 if width > 4 else 1,
             loc="center left",
             bbox_to_anchor=(1, 0.5),
             frameon=False,

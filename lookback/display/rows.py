@@ -1,42 +1,59 @@
-"""An episode as a table with a row per step."""
+"""A buffer or an episode as a table with a row per item or step."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
 from lookback.display.tables import Row, Table, cell, shown_positions
-from lookback.episodes.access import FieldAccess
+from lookback.episodes.multi_agent.access import tracks_of
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode
+
+_MOST_AGENT_CHARACTERS = 40
 
 
-def step_cells(episode: FieldAccess, position: int, extras: list[Any]) -> list[str]:
-    """The observation at this position, and the step from it if there is one."""
-
-    def at(buffer: InfiniteLookbackBuffer | None) -> str:
-        return cell(buffer._store.item(position)) if buffer is not None and position < buffer._store.size else ""
-
-    buffers = [episode.observations, episode.actions, episode.rewards, *map(episode.extra_model_outputs.get, extras)]
-    info = at(episode.infos)
-    return [*map(at, buffers), "" if info == "{}" else info]
+def html_of(value: Any) -> str:
+    """What a notebook shows."""
+    return table_of(value, everything=False).html(repr(value))
 
 
-def single_table(episode: FieldAccess, t_started: int, everything: bool) -> Table:
+def table_of(value: InfiniteLookbackBuffer | SingleAgentEpisode | MultiAgentEpisode, everything: bool) -> Table:
+    """All rows or, of many, those at the edges."""
+    if isinstance(value, InfiniteLookbackBuffer):
+        return _buffer_table(value, everything)
+    if isinstance(value, SingleAgentEpisode):
+        return _single_table(value, everything)
+    return _multi_table(value, everything)
+
+
+def _buffer_table(buffer: InfiniteLookbackBuffer, everything: bool) -> Table:
+    table, lookback = Table(["index", "item"], []), buffer.lookback
+    for position in shown_positions(lookback, buffer.len_incl_lookback(), everything):
+        if position is None:
+            table.add_gap()
+        else:
+            table.rows.append(Row([str(position - lookback), _cell_at(buffer, position)], position < lookback))
+    return table
+
+
+def _single_table(episode: SingleAgentEpisode, everything: bool) -> Table:
     extras, lookback = list(episode.extra_model_outputs), episode.actions.lookback
-    header, rows = ["t", "obs", "action", "reward", *map(str, extras), "info"], []
+    table = Table(["t", "obs", "action", "reward", *map(str, extras), "info"], [])
     for position in shown_positions(lookback, episode.observations.len_incl_lookback(), everything):
         if position is None:
-            rows.append(Row(["..."] + [""] * (len(header) - 1)))
+            table.add_gap()
         else:
-            rows.append(
-                Row([str(t_started + position - lookback), *step_cells(episode, position, extras)], position < lookback)
-            )
-    return Table(header, rows)
+            t = episode.t_started + position - lookback
+            table.rows.append(Row([str(t), *_step_cells(episode, position, extras)], position < lookback))
+    return table
 
 
-def multi_table(tracks: dict[Any, Any], everything: bool) -> Table:
+def _multi_table(episode: MultiAgentEpisode, everything: bool) -> Table:
     """A row for each observation of each agent, by env step."""
+    tracks = tracks_of(episode)
     extras = list({key: None for track in tracks.values() for key in track.episode.extra_model_outputs})
-    header, rows = ["env_t", "agent", "obs", "action", "reward", *map(str, extras), "info"], []
+    table = Table(["env_t", "agent", "obs", "action", "reward", *map(str, extras), "info"], [])
     places = [
         (position >= track.episode.actions.lookback, time, order, position, agent)
         for order, (agent, track) in enumerate(tracks.items())
@@ -45,12 +62,25 @@ def multi_table(tracks: dict[Any, Any], everything: bool) -> Table:
     places.sort(key=lambda place: place[:3])
     for index in shown_positions(sum(not place[0] for place in places), len(places), everything):
         if index is None:
-            rows.append(Row(["..."] + [""] * (len(header) - 1)))
+            table.add_gap()
             continue
         is_own, time, _, position, agent = places[index]
         track = tracks[agent]
-        cells = step_cells(track.episode, position, extras)
+        cells = _step_cells(track.episode, position, extras)
         if track.open is not None and position == len(track.seen) - 1:
             cells[1:3] = f"{cell(track.open.action)} (open)", f"{cell(track.hanging_total())} so far"
-        rows.append(Row([str(time), str(agent)[:40], *cells], not is_own))
-    return Table(header, rows)
+        table.rows.append(Row([str(time), str(agent)[:_MOST_AGENT_CHARACTERS], *cells], not is_own))
+    return table
+
+
+def _step_cells(episode: SingleAgentEpisode, position: int, extras: list[Any]) -> list[str]:
+    """The observation at this position, and the step from it if there is one."""
+    buffers = [episode.observations, episode.actions, episode.rewards, *map(episode.extra_model_outputs.get, extras)]
+    info = _cell_at(episode.infos, position)
+    return [*(_cell_at(buffer, position) for buffer in buffers), "" if info == "{}" else info]
+
+
+def _cell_at(buffer: InfiniteLookbackBuffer | None, position: int) -> str:
+    if buffer is None or position >= buffer.len_incl_lookback():
+        return ""
+    return cell(store_of(buffer).item(position))

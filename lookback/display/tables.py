@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.arguments import printable
+
 _MOST_ENTRIES = 6
 _MOST_CHARACTERS = 70
 _EDGE_ROWS = 8
@@ -22,6 +24,10 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     header: list[str]
     rows: list[Row]
+
+    def add_gap(self) -> None:
+        """Add the row that stands for those left out."""
+        self.rows.append(Row(["..."] + [""] * (len(self.header) - 1)))
 
     def text(self) -> str:
         lines = [[printable(cell) for cell in cells] for cells in (self.header, *(row.cells for row in self.rows))]
@@ -60,16 +66,14 @@ def shown_positions(lookback: int, size: int, everything: bool) -> list[int | No
     }
     positions: list[int | None] = []
     for position in sorted(near):
-        positions += [position] if position - 1 in near or not position else [None, position]
+        if position and position - 1 not in near:
+            positions.append(None)
+        positions.append(position)
     return positions
 
 
-def printable(text: str) -> str:
-    """Text whose control characters cannot move a terminal's cursor."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def cell(value: Any) -> str:
+    """Any value in a few characters."""
     text = _short(value)
     return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
 
@@ -79,14 +83,16 @@ def _short(value: Any) -> str:
         if value.size > _MOST_ENTRIES:
             return f"{value.dtype.name}{list(value.shape)}"
         value = value.tolist()
-    if isinstance(value, (Mapping, list, tuple)):
-        if isinstance(value, Mapping):
-            entries, ends = [f"{key}: {cell(value[key])}" for key in islice(value, _MOST_ENTRIES)], "{}"
-        else:
-            entries, ends = list(map(cell, value[:_MOST_ENTRIES])), "[]" if isinstance(value, list) else "()"
-        return ends[0] + ", ".join(entries + ["..."] * (len(value) > _MOST_ENTRIES)) + ends[1]
-    return (
-        f"{value:.4g}"
-        if isinstance(value, float)
-        else repr(value[:_MOST_CHARACTERS] if isinstance(value, str) else value)
-    )
+    if isinstance(value, Mapping):
+        entries = [f"{key}: {cell(value[key])}" for key in islice(value, _MOST_ENTRIES)]
+        return f"{{{_listed(entries, len(value))}}}"
+    if isinstance(value, (list, tuple)):
+        listed = _listed(list(map(cell, value[:_MOST_ENTRIES])), len(value))
+        return f"[{listed}]" if isinstance(value, list) else f"({listed})"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return repr(value[:_MOST_CHARACTERS] if isinstance(value, str) else value)
+
+
+def _listed(entries: list[str], total: int) -> str:
+    return ", ".join(entries if len(entries) == total else [*entries, "..."])

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from lookback.arguments import integer, shown
 from lookback.buffers import writing
-from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble
-from lookback.buffers.writing import Field
-from lookback.errors import EpisodeError
+from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble, store_of, traits_of
+from lookback.buffers.writing import BufferStore, Traits
 from lookback.items.spaces import Space, check_space
 from lookback.items.values import as_numbers, copy_value
-from lookback.storage.arrays import Columns
-from lookback.storage.objects import Objects
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.objects import ObjectList
 
-INFOS = Field("infos", None, False)
+ATTRIBUTES = {"obs": "observations", "action": "actions", "reward": "rewards"}  # By the keys of batches.
+INFOS = Traits("infos", None, False)
 NO_INFO: dict[Any, Any] = {}  # Stored items are never changed or handed out, so all empty infos are this one.
 
 
@@ -25,26 +24,41 @@ def extra_name(key: Any) -> str:
     return f"extra_model_outputs[{key!r}]"
 
 
+def field_name(key: Any) -> str:
+    """What an episode calls the field that a batch has under this key."""
+    return ATTRIBUTES.get(key) or extra_name(key)
+
+
 def new_field(name: str, data: Any, space: Space | None, finalized: bool) -> InfiniteLookbackBuffer:
     """A buffer with a copy of a list, a batch or all items of another buffer, and no lookback yet."""
-    field = Field(name, check_space(space, f"space of {name}"), finalized)
-    store: writing.Store = Objects([], 0, name == INFOS.name)
+    traits = Traits(name, check_space(space, f"space of {name}"), finalized)
+    store: BufferStore = ObjectList([], 0, are_infos=name == INFOS.name)
     if isinstance(data, InfiniteLookbackBuffer):
-        field = field if space is not None else field._replace(space=data.space)
-        store = writing.joined(store, data._store, field, exact=True)
+        if space is None:
+            traits = traits._replace(space=data.space)
+        store = writing.joined(store, store_of(data), traits, exact=True)
     elif data is not None:
-        store = writing.extended(store, data, field)
-    return assemble(store, 0, field)
+        store = writing.extended(store, data, traits)
+    return assemble(store, 0, traits)
+
+
+def new_extras(keys: Any, finalized: bool) -> dict[Any, InfiniteLookbackBuffer]:
+    """An empty buffer for each of these extras."""
+    return {key: new_field(extra_name(key), None, None, finalized) for key in keys}
 
 
 def own_info(info: Any) -> Any:
+    """An info as it is stored."""
+    if info is None or (type(info) is dict and not info):
+        return NO_INFO
     if isinstance(info, (bool, np.bool_)):
         raise TypeError(f"infos: expected a dict, found {shown(info)}; terminated= and truncated= go by keyword")
-    return NO_INFO if info is None or (type(info) is dict and not info) else copy_value(info, True)
+    return copy_value(info, keep_objects=True)
 
 
-def no_infos(count: int) -> Objects:
-    return Objects([NO_INFO] * count, count, True)
+def infos_field(infos: list[Any], lookback: int) -> InfiniteLookbackBuffer:
+    """A buffer around a list of stored infos."""
+    return assemble(ObjectList(infos, len(infos), True), lookback, INFOS)
 
 
 def is_finalized(data: Any) -> bool:
@@ -58,13 +72,16 @@ def lookback_of(setting: Any, steps: int) -> int:
     return min(integer(setting, "len_lookback_buffer"), steps)
 
 
-def zeros_like(name: str, template: InfiniteLookbackBuffer, count: int) -> InfiniteLookbackBuffer:
-    """A buffer of `count` zeros in the layout and phase of another."""
-    field = Field(name, None, template.finalized)
-    store = template._store
-    if isinstance(store, Columns):
-        return assemble(Columns(store.layout, store.layout.allocate(count), count), 0, field)
-    return new_field(name, [template.get(store.size, fill=0)] * count, None, template.finalized)
+def after_zeros(field: InfiniteLookbackBuffer, lookback: int) -> InfiniteLookbackBuffer:
+    """The items of a buffer with no lookback, after that many zeros as their lookback."""
+    store, traits = store_of(field), traits_of(field)
+    if isinstance(store, ArrayStore):
+        result = assemble(ArrayStore.zeros(store.layout, lookback), 0, traits)
+    else:
+        result = new_field(traits.name, [field.get(store.size, fill=0)] * lookback, None, traits.finalized)
+    result.concat(field)
+    result.lookback = lookback
+    return result
 
 
 def summand(reward: Any) -> Any:
@@ -77,21 +94,12 @@ def summand(reward: Any) -> Any:
     return numbers.astype(np.float64) if numbers.ndim else numbers.item()
 
 
-def check_same_extras(expected: Collection[Any], found: Collection[Any], where: str) -> None:
-    for key in found:
-        if key not in expected:
-            raise EpisodeError(f"{where}: extra output {key!r} starts late; earlier steps have {list(expected)}")
-    for key in expected:
-        if key not in found:
-            raise EpisodeError(f"{where}: extra output {key!r} is missing; every step must have {list(expected)}")
-
-
 def total(rewards: InfiniteLookbackBuffer) -> Any:
     """The sum of the rewards outside the lookback: a float, or an array for several objectives."""
     if not len(rewards):
         return 0.0
-    store = writing.finalized(rewards._store, rewards._field)
-    if not isinstance(store, Columns):
+    store = writing.finalized(store_of(rewards), traits_of(rewards))
+    if not isinstance(store, ArrayStore):
         raise TypeError("rewards: expected numbers, found infos")
-    sums = [np.sum(rows[rewards.lookback :], 0, np.float64) for rows in store.rows()]
+    sums = [np.sum(leaf, 0, np.float64) for leaf in store.view(slice(rewards.lookback, store.size))]
     return store.layout.build([leaf if leaf.ndim else float(leaf) for leaf in sums])

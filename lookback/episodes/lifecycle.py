@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from time import time
 from typing import Any
 
-from lookback.arguments import flag, shown
-from lookback.display.tables import Table
+from lookback.arguments import flag, mapping
+from lookback.commits import Write
 from lookback.errors import EpisodeError
 from lookback.items.values import copy_value, equal
 from lookback.states import Stateful
 
+ID_BYTES = 16
+
 
 def new_id() -> str:
-    return os.urandom(16).hex()
-
-
-def new_ids() -> Iterator[str]:
-    """Ids without end, at one system call for many."""
-    while True:
-        yield from os.urandom(16 * 64).hex(" ", 16).split()
+    return os.urandom(ID_BYTES).hex()
 
 
 class Episode(Stateful):
@@ -34,14 +30,6 @@ class Episode(Stateful):
     _start_time: float
     _last_step_time: float | None
 
-    def _begin(self, id_: Any, terminated: bool, truncated: bool, custom_data: dict[Any, Any]) -> None:
-        self.id_ = id_
-        self.is_terminated = terminated
-        self.is_truncated = truncated
-        self.custom_data = custom_data
-        self._start_time = time()
-        self._last_step_time = None
-
     @property
     def is_done(self) -> bool:
         """Whether the episode is terminated or truncated."""
@@ -51,17 +39,10 @@ class Episode(Stateful):
         """The seconds from the start of this chunk to its last step."""
         return 0.0 if self._last_step_time is None else max(0.0, self._last_step_time - self._start_time)
 
-    def _table(self, everything: bool) -> Table:
-        raise NotImplementedError
-
     def _repr_html_(self) -> str:
-        return self._table(False).html(repr(self))
+        from lookback.display.rows import html_of
 
-    def _refuse_step(self) -> EpisodeError:
-        if self.is_done:
-            how = "terminated" if self.is_terminated else "truncated"
-            return EpisodeError(f"episode {self.id_} is {how}, and takes no more steps; start a new one")
-        return EpisodeError(f"episode {self.id_} has no first observation; call add_env_reset before add_env_step")
+        return html_of(self)
 
     def _check_can_reset(self, is_reset: bool) -> None:
         if is_reset or self.is_done:
@@ -71,24 +52,14 @@ class Episode(Stateful):
         if self.is_done:
             raise EpisodeError(f"episode {self.id_} is done, so no chunk follows it; slice it instead")
 
-    def _check_follows(self, other: Episode, end: int, start: int, steps: int) -> None:
-        if other.id_ != self.id_:
-            raise EpisodeError(f"expected a chunk of episode {self.id_}, found one of {other.id_}")
-        if start != end:
-            raise EpisodeError(f"episode {self.id_}: expected a chunk that starts at step {end}, found step {start}")
-        if self.is_done and steps:
-            raise self._refuse_step()
-
-    def _join(self, other: Episode, custom_data: dict[Any, Any]) -> None:
-        self.is_terminated |= other.is_terminated
-        self.is_truncated |= other.is_truncated
-        self.custom_data.update(custom_data)
-        if other._last_step_time is not None:
-            self._last_step_time = other._last_step_time
-
     def _same_life(self, other: Episode) -> bool:
         mine, theirs = ((e.id_, e.is_terminated, e.is_truncated, e.custom_data) for e in (self, other))
         return equal(mine, theirs)
+
+    def _check_state(self) -> None:
+        flag(self.is_terminated, "is_terminated")
+        flag(self.is_truncated, "is_truncated")
+        mapping(self.custom_data, "custom_data")
 
     def _life_state(self) -> dict[str, Any]:
         return {
@@ -105,17 +76,54 @@ class Episode(Stateful):
         self.is_terminated = flag(state["is_terminated"], "is_terminated")
         self.is_truncated = flag(state["is_truncated"], "is_truncated")
         self.custom_data = mapping(copy_value(state["custom_data"]) if copy else state["custom_data"], "custom_data")
-        self._start_time, self._last_step_time = state["start_time"], state["last_step_time"]
-
-    def _status(self) -> str:
-        ends = [how for how, is_so in (("terminated", self.is_terminated), ("truncated", self.is_truncated)) if is_so]
-        return " and ".join(ends) or "running"
+        self._start_time = state["start_time"]
+        self._last_step_time = state["last_step_time"]
 
 
-def mapping(value: Any, name: str) -> dict[Any, Any]:
-    """An argument that is a dict, or None for an empty one."""
-    if type(value) is dict:
-        return value
-    if value is not None and not isinstance(value, Mapping):
-        raise TypeError(f"{name}: expected a dict, found {shown(value)}")
-    return dict(value or {})
+def begin(episode: Episode, id_: Any, terminated: bool, truncated: bool, custom_data: dict[Any, Any]) -> None:
+    """Give a new object its life."""
+    episode.id_ = id_
+    episode.is_terminated = terminated
+    episode.is_truncated = truncated
+    episode.custom_data = custom_data
+    episode._start_time = time()
+    episode._last_step_time = None
+
+
+def set_clock(episode: Episode, start_time: float, last_step_time: float | None) -> None:
+    episode._start_time = start_time
+    episode._last_step_time = last_step_time
+
+
+def status_of(episode: Episode) -> str:
+    """How the episode ended, or "running"."""
+    flags = {"terminated": episode.is_terminated, "truncated": episode.is_truncated}
+    return " and ".join(name for name, is_set in flags.items() if is_set) or "running"
+
+
+def refused_step(episode: Episode) -> EpisodeError:
+    """The error for a step before the reset or after the end."""
+    if episode.is_done:
+        how = "terminated" if episode.is_terminated else "truncated"
+        return EpisodeError(f"episode {episode.id_} is {how}, and takes no more steps; start a new one")
+    return EpisodeError(f"episode {episode.id_} has no first observation; call add_env_reset before add_env_step")
+
+
+def prepare_life_join(episode: Episode, other: Episode, end: int, start: int, steps: int) -> Write:
+    """Take on the flags, custom data and clock of a chunk of so many `steps`, which must `start` at the `end`."""
+    if other.id_ != episode.id_:
+        raise EpisodeError(f"expected a chunk of episode {episode.id_}, found one of {other.id_}")
+    if start != end:
+        raise EpisodeError(f"episode {episode.id_}: expected a chunk that starts at step {end}, found step {start}")
+    if episode.is_done and steps:
+        raise refused_step(episode)
+    custom_data = copy_value(other.custom_data)
+
+    def write() -> None:
+        episode.is_terminated = episode.is_terminated or other.is_terminated
+        episode.is_truncated = episode.is_truncated or other.is_truncated
+        episode.custom_data.update(custom_data)
+        if other._last_step_time is not None:
+            episode._last_step_time = other._last_step_time
+
+    return write

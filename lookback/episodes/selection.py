@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lookback.arguments import shown
-from lookback.episodes.multi_agent.access import agent_list
+from lookback.arguments import shown, warn
+from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 
@@ -39,7 +38,7 @@ def agent_episodes(episodes: Any, agent_ids: Any) -> tuple[list[SingleAgentEpiso
     known = {agent: None for episode in multi for agent in episode.agent_episodes}
     chosen = list(known) if agent_ids is None else agent_list(agent_ids, known)
     if known and chosen and known.keys().isdisjoint(chosen):
-        warnings.warn(f"agent_ids: none of {chosen} is among the episodes' agents, {list(known)}", stacklevel=3)
+        warn(f"agent_ids: none of {chosen} is among the episodes' agents, {list(known)}")
     index = {agent: place for place, agent in enumerate(chosen)}
     pairs = [
         (own, index[agent]) for episode in multi for agent, own in episode.agent_episodes.items() if agent in index

@@ -1,1 +1,1 @@
-"""Checkpoints: values into one `.npz` file and back, with no pickle."""
+"""Checkpoints. Start at `checkpoints`: values go through `encoding` into an `archive`, and back through `decoding`."""

@@ -8,7 +8,9 @@ import os
 import re
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,8 @@ from lookback.errors import CorruptFileError
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
 
-FORMAT, VERSION = "lookback", 1
+FORMAT = "lookback"
+VERSION = 1
 MANIFEST = "manifest.json"
 PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 
@@ -39,18 +42,27 @@ class Member(NamedTuple):
 
 
 def write(file: IO[bytes], content: dict[str, Any], members: list[Member], compress: bool) -> None:
+    """Write an archive of these members, with `content` in its manifest."""
     described = [[member.name, member.dtype.str, member.shape] for member in members]
     manifest = json.dumps(
         {"format": FORMAT, "version": VERSION, "members": described, **content}, separators=(",", ":")
     )
-    with zipfile.ZipFile(file, "w") as archive:
-        with _new_member(archive, file, MANIFEST, compress) as out:
-            out.write(manifest.encode())
-        for member in members:
-            with _new_member(archive, file, f"{member.name}.npy", compress) as out:
-                out.write(_npy_header(member.dtype, member.shape))
-                for block in _blocks(member.parts):
-                    out.write(block)
+    contents: dict[str, Iterable[Any]] = {MANIFEST: [manifest.encode()]}
+    for member in members:
+        contents[f"{member.name}.npy"] = chain([_npy_header(member.dtype, member.shape)], _blocks(member.parts))
+    opened: list[Any] = []  # The archive, and then its members.
+    try:
+        opened.append(zipfile.ZipFile(file, "w"))
+        for name, blocks in contents.items():
+            opened.append(_new_member(opened[0], file, name, compress))
+            opened[-1].writelines(blocks)
+            opened[-1].close()
+        opened[0].close()
+    except BaseException:  # In a `with`, zipfile's complaint of a member that is still open would hide an interrupt.
+        for handle in reversed(opened):
+            with suppress(OSError, ValueError):
+                handle.close()
+        raise
 
 
 def _new_member(archive: zipfile.ZipFile, file: IO[bytes], name: str, compress: bool) -> IO[bytes]:
@@ -71,13 +83,15 @@ def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
     """The bytes of these arrays in blocks of about a megabyte, so that no large array is copied whole."""
     small = bytearray()
     for part in parts:
-        if part.nbytes < _BLOCK:
+        is_large = part.nbytes >= _BLOCK
+        if not is_large:
             small += part.tobytes()
-        if len(small) >= _BLOCK or part.nbytes >= _BLOCK:
+        if is_large or len(small) >= _BLOCK:
             yield small
             small = bytearray()
-        if part.nbytes >= _BLOCK:
-            flat, step = part.reshape(-1) if part.flags.c_contiguous else part.flat, max(_BLOCK // part.itemsize, 1)
+        if is_large:
+            flat = part.reshape(-1) if part.flags.c_contiguous else part.flat
+            step = max(_BLOCK // part.itemsize, 1)
             yield from (flat[start : start + step].view(np.uint8).data for start in range(0, part.size, step))
     yield small
 
@@ -125,6 +139,7 @@ class Reader:
         return np.ndarray(shape, dtype, data.data)
 
     def check_all(self) -> None:
+        """Read every member to its end, at which zipfile compares its checksum."""
         for entry in self._archive.infolist():
             with self._archive.open(entry) as member:
                 while member.read(_BLOCK):

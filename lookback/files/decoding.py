@@ -23,8 +23,12 @@ from lookback.states import restored
 
 
 class _Stream:
+    """One of the three members that are read once from start to end."""
+
     def __init__(self, reader: Reader, name: str, kind: str) -> None:
-        self._name, self._data, self._at = name, reader.array(name, may_map=False), 0
+        self._name = name
+        self._data = reader.array(name, may_map=False)
+        self._at = 0
         if self._data.ndim != 1 or self._data.dtype.str[1:] != kind:
             raise CorruptFileError(f"{name}: expected a flat array of {kind}, found {self._data.dtype}")
 
@@ -39,12 +43,15 @@ class Decoder:
     """Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._columns, self._depth = reader, iter(reader.manifest["columns"]), 0
+        self._reader = reader
+        self._columns = iter(reader.manifest["columns"])
+        self._depth = 0
         self._bytes = _Stream(reader, "bytes", "u1")
         self._ints = _Stream(reader, "ints", "i8")
         self._floats = _Stream(reader, "floats", "f8")
 
     def column(self, count: int) -> list[Any]:
+        """The next column, which has that many values."""
         groups = next(self._columns, None)
         if groups is None or self._depth > MAX_COLUMN_DEPTH:
             raise CorruptFileError("its manifest ends early" if groups is None else "its values nest too deeply")

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from lookback.files.archive import Member
-from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, is_plain_dtype, kind_of
+from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of
 from lookback.items import spaces
-from lookback.items.values import MAX_DEPTH, Array
+from lookback.items.values import MAX_DEPTH, Array, Stacked
+from lookback.states import state_to_save
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
@@ -25,7 +26,15 @@ class Encoder:
     def __init__(self) -> None:
         self.columns: list[list[list[Any]]] = []
         self._members: list[Member] = []
-        self._bytes, self._ints, self._floats = bytearray(), array("q"), array("d")
+        self._bytes = bytearray()
+        self._ints = array("q")
+        self._floats = array("d")
+
+    @staticmethod
+    def of(value: Any) -> Encoder:
+        encoder = Encoder()
+        encoder.column([value])
+        return encoder
 
     def members(self) -> list[Member]:
         streams = {
@@ -40,9 +49,11 @@ class Encoder:
         """Add values of any kinds: they are grouped by kind, and a tag for each says which group it is in."""
         if len(path) > MAX_COLUMN_DEPTH:
             raise ValueError(f"expected nesting of at most {MAX_DEPTH} levels, found more")
-        keys, groups = _group_keys(values), dict[Hashable, list[Any]]()
+        keys = _group_keys(values)
+        groups: dict[Hashable, list[Any]] = {}
         if len(set(keys)) == 1:
-            groups, tags = {keys[0]: list(values)}, [0] * len(values)
+            groups[keys[0]] = list(values)
+            tags = [0] * len(values)
         else:
             for key, value in zip(keys, values, strict=True):
                 groups.setdefault(key, []).append(value)
@@ -65,18 +76,23 @@ class Encoder:
         self._ints.extend(map(len, values))
         self.column(list(chain.from_iterable(values)), (*path, None))
 
+    def _sets(self, values: list[Any], path: tuple[Any, ...]) -> None:
+        check_keys(chain.from_iterable(values))
+        self._collection(values, path)
+
     def _deques(self, values: list[Any], path: tuple[Any, ...]) -> list[Any]:
         self._collection(values, path)
         return [values[0].maxlen]
 
     def _record(self, values: list[dict[Any, Any]], path: tuple[Any, ...]) -> list[Any]:
+        check_keys(values[0])
         self.column(list(values[0]), (*path, None))
         for key in values[0]:
             self.column([value[key] for value in values], (*path, key))
         return [len(values[0])]
 
     def _pairs(self, values: list[dict[Any, Any]], path: tuple[Any, ...]) -> None:
-        self._collection(values, path)
+        self._sets(values, path)
         self.column([entry for value in values for entry in value.values()], (*path, None))
 
     def _row(self, values: list[tuple[Any, ...]], path: tuple[Any, ...]) -> list[Any]:
@@ -104,7 +120,8 @@ class Encoder:
             raise Unsavable
         label = re.sub(r"[^A-Za-z0-9_.]", "_", ".".join(str(key) for key in path if key is not None))[-80:]
         name = f"{len(self._members)}.{label}".rstrip(".")
-        self._members.append(Member(name, parts[0].dtype, shape, [np.asarray(part) for part in parts]))
+        arrays = [np.asarray(a) for part in parts for a in (part.parts if isinstance(part, Stacked) else [part])]
+        self._members.append(Member(name, parts[0].dtype, shape, arrays))
         return name
 
     def _spaces(self, values: list[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -112,6 +129,8 @@ class Encoder:
         described = [spaces.to_plain(space) for space in distinct.values()]
         if not all(isinstance(entry, dict) for entry in described):
             raise Unsavable
+        for plain, space in zip(described, distinct.values(), strict=True):
+            _check_rebuilds(plain, space)
         number = {key: index for index, key in enumerate(distinct)}
         self._ints.extend(number[id(space)] for space in values)
         self.column(described, (*path, None))
@@ -119,8 +138,16 @@ class Encoder:
 
     def _states(self, values: list[Any], path: tuple[Any, ...]) -> None:
         self.column(
-            [value.state if isinstance(value, State) else value._state(False) for value in values], (*path, None)
+            [value.state if isinstance(value, State) else state_to_save(value) for value in values], (*path, None)
         )
+
+
+def _check_rebuilds(plain: Any, space: Any) -> None:
+    """A space's attributes can be set to what its constructor refuses."""
+    try:
+        spaces.from_plain(plain)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ValueError(f"expected a space that Gymnasium can build again, found {space} ({error})") from error
 
 
 def _group_keys(values: Sequence[Any]) -> list[Hashable]:
@@ -166,5 +193,6 @@ _WRITERS: dict[Any, Callable[[Encoder, list[Any], tuple[Any, ...]], list[Any] | 
     "scalar": Encoder._scalars,
     "space": Encoder._spaces,
     **dict.fromkeys(COLLECTIONS, Encoder._collection),
+    **dict.fromkeys(("set", "frozenset"), Encoder._sets),
     **dict.fromkeys(CLASSES, Encoder._states),
 }

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
+from lookback.arguments import shown, warn
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.archive import PLAIN_DTYPE
 from lookback.items import spaces
-from lookback.items.values import check_depth, from_tensor, object_array
+from lookback.items.values import Stacked, check_depth, from_tensor, object_array
 from lookback.replay.buffer import ReplayBuffer
-from lookback.states import Stateful
+from lookback.states import Stateful, state_to_save
 
 CLASSES: dict[str, type[Stateful]] = {
     "buffer": InfiniteLookbackBuffer,
@@ -58,20 +59,40 @@ class State(NamedTuple):
 
 _EXACT: dict[type, str | None] = {base: kind for kind, base in _KINDS.items()}
 _EXACT[State] = "state"
+_EXACT[Stacked] = "array"
 
 
 def kind_of(cls: type) -> str | None:
+    """What docs/files.md calls values of this type; None if they have no plain form."""
     if cls in _EXACT or cls.__name__ == "MaskedArray":  # Its mask would be lost. Importing numpy.ma is slow.
         return _EXACT.get(cls)
     return next((k for k, base in _KINDS.items() if issubclass(cls, base)), None)
 
 
-def check_nesting(value: Any, depth: int = 0) -> None:
-    """Depth first, as columns are not: a list that holds itself twice would double at every level."""
-    if isinstance(value, (dict, list, tuple, deque)) or (isinstance(value, np.ndarray) and value.dtype.kind == "O"):
-        check_depth(depth + 1)
-        for entry in value.values() if isinstance(value, dict) else value.flat if hasattr(value, "flat") else value:
-            check_nesting(entry, depth + 1)
+def replay_buffers_in(value: Any, depth: int = 0) -> list[ReplayBuffer]:
+    """It goes depth first, as columns do not, and so also stops at a list that holds itself before that can double."""
+    if isinstance(value, ReplayBuffer):
+        return [value]
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        value = list(value.flat)
+    if not isinstance(value, (dict, list, tuple, deque)):
+        return []
+    check_depth(depth + 1)
+    entries = value.values() if isinstance(value, dict) else value
+    return [replay for entry in entries for replay in replay_buffers_in(entry, depth + 1)]
+
+
+def check_keys(keys: Iterable[Any]) -> None:
+    """Refuse keys, or members of a set, that would load as something that cannot be one."""
+    for key in keys:
+        kind = kind_of(type(key))
+        if kind in ("tuple", "frozenset"):
+            check_keys(key)
+        elif (
+            kind in ("list", "set", "dict", "deque", "array", "space", "graph", *CLASSES)
+            or from_tensor(key) is not None
+        ):
+            raise TypeError(f"expected keys and members of sets that are plain values, found {shown(key)}")
 
 
 def plain(value: Any, skip_unknown: bool) -> Any:
@@ -82,7 +103,7 @@ def plain(value: Any, skip_unknown: bool) -> Any:
         raise TypeError(f"{skipped[0]} has no plain form; remove it, or pass skip_unknown=True to leave it out")
     if skipped:
         more = f", and {len(skipped) - 1} more like it" if skipped[1:] else ""
-        warnings.warn(f"not saved, for lack of a plain form: {skipped[0]}{more}", stacklevel=3)
+        warn(f"not saved, for lack of a plain form: {skipped[0]}{more}")
     return result
 
 
@@ -90,21 +111,12 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
     """A skipped value becomes None, which keeps lists aligned and states whole. In a user's dict its key goes too."""
     kind = kind_of(type(value))
     if kind in CLASSES:
-        return State(str(kind), _plain(value._state(False), place, skipped, False))
+        return State(str(kind), _plain(state_to_save(value), place, skipped, False))
     if kind == "dict":
-        result = {}
-        for key, entry in value.items():
-            inner = is_users or key == "custom_data" or (key == "data" and value.get("infos") is True)
-            where = place if not is_users and key == "data" else f"{place}[{key!r}]"
-            cleaned, bad_keys = _plain(entry, where, skipped, inner), list[str]()
-            _plain(key, f"a key of {place}", bad_keys, True)
-            if bad_keys and not is_users:
-                raise TypeError(f"{bad_keys[0]} has no plain form, and cannot be left out")
-            skipped += bad_keys
-            if not bad_keys and (cleaned is not None or entry is None or not is_users):
-                result[key] = cleaned
-        return result
+        return _plain_dict(value, place, skipped, is_users)
     if kind in COLLECTIONS or kind in ("graph", "deque") or (kind == "array" and value.dtype.kind == "O"):
+        if kind in ("set", "frozenset"):
+            check_keys(value)
         entries = value.flat if kind == "array" else value
         found = [_plain(entry, f"{place}[{index}]", skipped, is_users) for index, entry in enumerate(entries)]
         if kind == "array":
@@ -118,6 +130,24 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
         skipped.append(f"{place}, of type {type(value).__name__},")
         return None
     return value
+
+
+def _plain_dict(value: dict[Any, Any], place: str, skipped: list[str], is_users: bool) -> dict[Any, Any]:
+    """`is_users` is false for a dict that belongs to a state."""
+    result = {}
+    for key, entry in value.items():
+        is_items = not is_users and key == "data"
+        holds_users = is_users or key == "custom_data" or (is_items and value.get("infos") is True)
+        cleaned = _plain(entry, place if is_items else f"{place}[{key!r}]", skipped, holds_users)
+        bad_keys: list[str] = []
+        _plain(key, f"a key of {place}", bad_keys, True)
+        if bad_keys and not is_users:
+            raise TypeError(f"{bad_keys[0]} has no plain form, and cannot be left out")
+        skipped += bad_keys
+        was_skipped = cleaned is None and entry is not None
+        if not bad_keys and not (was_skipped and is_users):
+            result[key] = cleaned
+    return result
 
 
 def is_plain_dtype(dtype: np.dtype[Any]) -> bool:

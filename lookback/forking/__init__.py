@@ -1,1 +1,1 @@
-"""Exact copies of envs."""
+"""Exact copies of envs. Start at `copies`; `history` forks what cannot be copied."""

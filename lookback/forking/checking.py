@@ -23,9 +23,11 @@ def check_fork(env: Any, steps: int = 100) -> None:
 
     This advances `env`, and resets it when an episode ends.
     """
-    steps, pair = integer(steps, "steps", 1), _Pair(env)
-    is_gymnasium = isinstance(env, (gymnasium.Env, VectorEnv))
-    play = _play_gymnasium if is_gymnasium else _play_turns if hasattr(env, "agent_iter") else _play_parallel
+    steps = integer(steps, "steps", 1)
+    pair = _Pair(env)
+    play = _play_turns if hasattr(env, "agent_iter") else _play_parallel
+    if isinstance(env, (gymnasium.Env, VectorEnv)):
+        play = _play_gymnasium
     try:
         for _ in islice(play(pair), steps):
             pair.step += 1
@@ -35,8 +37,12 @@ def check_fork(env: Any, steps: int = 100) -> None:
 
 
 class _Pair:
+    """An env and its fork, which get the same calls."""
+
     def __init__(self, env: Any) -> None:
-        self.env, self.twin, self.step = env, fork(env), 0
+        self.env = env
+        self.twin = fork(env)
+        self.step = 0
         self._seeds = np.random.default_rng(0)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -32,6 +32,13 @@ _SHARED = (type, types.ModuleType, types.CodeType, property, enum.Enum, EnvSpec,
 _LOSSY_PACKAGES = ("ale_py", "Box2D", "pymunk", "pybullet")  # If their objects pickle at all, they leave state behind.
 
 
+class ForksItself:
+    """An object within an env that knows how to copy itself: a recorder."""
+
+    def _forked(self: T) -> T:
+        raise NotImplementedError
+
+
 def register_fork(cls: type[T], function: Callable[[T], T]) -> None:
     """Teach `fork` to copy instances of `cls` and its subclasses with `function`, wherever they are within an env."""
     if not isinstance(cls, type) or not callable(function):
@@ -86,7 +93,8 @@ class _Copier(pickle.Pickler):
         super().__init__(stream, 4)
         self.made: list[Any] = []
         self.memory = Memory()
-        self._fresh, self._given = fresh, given
+        self._fresh = fresh
+        self._given = given
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -107,7 +115,7 @@ class _Copier(pickle.Pickler):
             return self._reference(value)
         if kind.__module__.startswith("mujoco") and kind.__name__ in ("MjModel", "MjData"):
             return self._as(self.memory.mujoco(value))
-        if hasattr(kind, "_forked"):  # A recorder.
+        if isinstance(value, ForksItself):
             return self._as(value._forked())
         if hasattr(kind, "__deepcopy__") and kind.__module__.partition(".")[0] not in ("numpy", *_LOSSY_PACKAGES):
             return self._as(self.memory.deep(value))
@@ -143,9 +151,7 @@ class _Copier(pickle.Pickler):
             options = {name: getattr(env, name) for name in ("shared_memory", "copy", "autoreset_mode")}
             return self._as(type(env)(env.env_fns, context=getattr(env, "context", None), **options))
         if getattr(type(env), "np_random", None) in (gymnasium.Env.np_random, VectorEnv.np_random):
-            _ = (
-                env.np_random
-            )  # It is made on first use. Else an env with no seed and its copy would each make their own.
+            _ = env.np_random  # It is made on first use, so else each side would make its own.
         if self._fresh and isinstance(env, EzPickle):
             extra = {"_np_random": env.np_random, "spec": env.spec} if isinstance(env, gymnasium.Env) else {}
             return _blank, (type(env),), (cast(Any, env).__getstate__(), extra), None, None, _construct

@@ -67,7 +67,8 @@ class Memory:
 
     def _once(self, value: Any, make: Callable[[Any], Any]) -> Any:
         if id(value) not in self._memo:
-            self._known[id(value)], self._memo[id(value)] = value, make(value)
+            self._known[id(value)] = value
+            self._memo[id(value)] = make(value)
         return self._memo[id(value)]
 
 

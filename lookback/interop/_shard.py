@@ -1,18 +1,21 @@
-"""One shard of a `ShardedReplay`: a replay buffer, with the halves of its calls that a client puts together."""
+"""One shard of a `ShardedReplay`: a replay buffer, with the halves of its calls that a client puts together.
+
+Ray runs an actor's calls one at a time, so they need no lock.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from lookback.batches.keys import Batch
+from lookback.batches.read import Read
+from lookback.batches.source import Batch
+from lookback.commits import commit
 from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
-from lookback.replay.buffer import ReplayBuffer
-from lookback.replay.reads import Read
-from lookback.replay.runs import chunks_of
-from lookback.replay.tables import Tables
+from lookback.replay import drawing
+from lookback.replay.buffer import ReplayBuffer, generator_of, plan_add, prepare_masses, ring_of
+from lookback.replay.ids import check_known
+from lookback.storage.fields import FieldStores
 
 
 class Shard:
@@ -24,43 +27,44 @@ class Shard:
         return len(self._replay)
 
     def check_add(self, episodes: list[Any]) -> dict[Any, Any] | None:
-        """The fields as they would be after `add`; None if there would still be no step."""
-        replay, chunks = self._replay, chunks_of(episodes)
-        draft, _ = replay._runs.prepare(replay._ring, chunks)
-        return _shapes(draft.tables) if len(replay) or any(len(chunk.episode) for chunk in chunks) else None
+        """The shapes of the fields as they would be after `add`; None if there would still be no step."""
+        fields = plan_add(self._replay, episodes).fields
+        return _shapes(fields) if "reward" in fields.stores else None
 
     def add(self, episodes: list[Any]) -> None:
         self._replay.add(episodes)
 
     def mass(self, read: Read, count: int, exact: bool) -> float:
         """The total mass of its steps or, if `exact`, of those that can be read."""
-        replay, priorities = self._replay, self._replay._ring.priorities
-        if not len(replay):
+        ring = ring_of(self._replay)
+        if not ring.size:
             return 0.0
-        read.check(replay._ring, count)
+        read.check(ring, count)
         if exact:
-            return float(replay._masses(replay._candidates(read)).sum())
-        return len(replay) if priorities is None else priorities.total()
+            return float(drawing.masses_of(ring, drawing.candidates(ring, read)).sum())
+        return ring.size if ring.priorities is None else ring.priorities.total()
 
     def draw(self, read: Read, count: int, exact: bool) -> tuple[Batch, Array]:
         """The rows and masses of those of `count` draws that can be read."""
-        replay, ring = self._replay, self._replay._ring
-        candidates = replay._candidates(read) if exact else ()
-        slots = replay._draw_among(np.asarray(candidates), count) if len(candidates) else replay._draw(count)
-        allowed = read.allowed(ring, slots)
-        slots = slots if allowed is None else slots[allowed]
-        return (read.batch(ring, slots) | {"id": ring.ids[slots]} if len(slots) else {}), replay._masses(slots)
+        ring, generator = ring_of(self._replay), generator_of(self._replay)
+        if exact and len(candidates := drawing.candidates(ring, read)):
+            slots = drawing.draw_among(ring, generator, count, candidates)
+        else:
+            slots = drawing.allowed_among(ring, drawing.draw(ring, generator, count), read)
+        batch = read.batch(ring, slots) | {"id": ring.ids_at(slots)} if len(slots) else {}
+        return batch, drawing.masses_of(ring, slots)
 
     def check_update(self, ids: Array, masses: Array) -> float:
         """The highest mass that the update would leave on record."""
-        ring = self._replay._ring
-        self._replay._check_known(ids, 0)
+        ring = ring_of(self._replay)
+        check_known(ids, range(ring.oldest, ring.count), evicted_too=True)
         return float(masses[ids >= ring.oldest].max(initial=ring.priorities.highest if ring.priorities else 1.0))
 
     def update(self, ids: Array, masses: Array, highest: float) -> None:
-        self._replay._set_masses(ids, masses)
-        if (priorities := self._replay._ring.priorities) is not None:
-            priorities.highest = max(priorities.highest, highest)
+        ring = ring_of(self._replay)
+        commit(prepare_masses(ring, ids, masses))
+        if ring.priorities is not None:
+            ring.priorities.highest = max(ring.priorities.highest, highest)
 
     def save(self, path: str) -> None:
         save(path, self._replay)
@@ -74,8 +78,8 @@ class Shard:
         self._loaded = None
 
 
-def _shapes(tables: Tables) -> dict[Any, Any]:
+def _shapes(fields: FieldStores) -> dict[Any, Any]:
     return {
-        name: {path: leaf.shape for path, leaf in zip(table.layout.paths, table.layout.leaves, strict=True)}
-        for name, table in tables.items()
+        name: {path: leaf.shape for path, leaf in zip(store.layout.paths, store.layout.leaves, strict=True)}
+        for name, store in fields.stores.items()
     }

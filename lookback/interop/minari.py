@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from lookback.arguments import optional_module, shown
+from lookback.arguments import optional_module, shown, warn
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space, space_at
 from lookback.items.values import Array, as_numbers
 from lookback.recording.vector.infos import VectorInfo
-from lookback.replay.tables import new_table
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -35,7 +33,7 @@ def to_minari(episodes: Any, dataset_id: str, **metadata: Any) -> Any:
     lost: dict[str, None] = {}
     buffers = [_episode_buffer(minari, number, episode, metadata, lost) for number, episode in enumerate(joined)]
     if lost:
-        warnings.warn(f"Minari cannot hold these, so they are left out: {', '.join(lost)}", stacklevel=2)
+        warn(f"Minari cannot hold these, so they are left out: {', '.join(lost)}")
     return minari.create_dataset_from_buffers(dataset_id, buffers, **{"jpeg_encoding": False, **metadata})
 
 
@@ -83,11 +81,11 @@ def _checked_space(space: Space | None, name: str) -> Space:
 
 
 def _episode_buffer(minari: Any, number: int, episode: SingleAgentEpisode, given: Any, lost: dict[str, None]) -> Any:
-    def field(name: str, batch: Any, count: int) -> Any:
+    def field(name: str, batch: Any) -> Any:
         """With the structure and shapes of its space."""
-        table = new_table(f"{name}s", layout_of_space(given[f"{name}_space"]), 0, False)
-        leaves = table.split(batch, count)
-        return table.layout.build([leaf.tolist() if leaf.dtype.kind == "O" else leaf for leaf in leaves])
+        layout = layout_of_space(given[f"{name}_space"])
+        leaves = layout.split_batch(batch, f"{name}s")
+        return layout.build([leaf.tolist() if leaf.dtype.kind == "O" else leaf for leaf in leaves])
 
     steps = len(episode)
     infos = _packed(episode.get_infos(), "infos", lost)
@@ -98,8 +96,8 @@ def _episode_buffer(minari: Any, number: int, episode: SingleAgentEpisode, given
     is_last = np.arange(steps) == steps - 1
     return minari.data_collector.EpisodeBuffer(
         id=number,
-        observations=field("observation", episode.get_observations(), steps + 1),
-        actions=field("action", episode.get_actions(), steps),
+        observations=field("observation", episode.get_observations()),
+        actions=field("action", episode.get_actions()),
         rewards=episode.get_rewards(),
         terminations=is_last & episode.is_terminated,
         truncations=is_last & episode.is_truncated,

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from lookback.arguments import integer, number, optional_module, shown
+from lookback.commits import assigning, commit
 from lookback.items.layout import Layout, layout_of_space, split_item
 from lookback.items.spaces import Space, check_space, space_at
+from lookback.items.steps import StepCheck
 from lookback.items.structure import flatten
-from lookback.replay.tables import Table, new_table
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.fields import FieldStores
 
 __all__ = ["VectorOffPolicyBuffer"]
 
@@ -35,18 +39,21 @@ class VectorOffPolicyBuffer:
         device: Any = "cpu",
     ) -> None:
         self._torch = optional_module("torch")
-        self._max_size, self._batch_size = integer(size, "size", 1), integer(batch_size, "batch_size", 1)
-        self._num_envs, self._device = integer(num_envs, "num_envs", 1), self._torch.device(device)
+        self._max_size = integer(size, "size", 1)
+        self._batch_size = integer(batch_size, "batch_size", 1)
+        self._num_envs = integer(num_envs, "num_envs", 1)
+        self._device = self._torch.device(device)
         self._penalty = number(penalty_coefficient, "penalty_coefficient", -math.inf, math.inf)
         self._generator = np.random.default_rng(self._torch.initial_seed())
         self._count = 0
-        self._checks: dict[str, Table] = {}  # Tables of no rows: they check what is stored, as in ReplayBuffer.
+        self._check = StepCheck(self._num_envs, {})
+        self._fields = FieldStores({})  # Stores of no rows: they check what is stored, as in ReplayBuffer.
         self.data: dict[str, Any] = {}
         self._add("obs", _layout(obs_space, "obs_space"))
         self._add("act", _layout(act_space, "act_space"))
         for name in ("reward", "cost", "done"):
             self.add_field(name, (), np.float32)
-        self._add("next_obs", self._checks["obs"].layout)
+        self._add("next_obs", self._fields.stores["obs"].layout)
 
     @property
     def size(self) -> int:
@@ -83,20 +90,21 @@ class VectorOffPolicyBuffer:
 
     def store(self, **data: Any) -> None:
         """Store one step of every env. Each key is given, with a leading env axis."""
-        if data.keys() != self._checks.keys():
-            odd = next(key for key in (*self._checks, *data) if (key in data) != (key in self._checks))
-            raise ValueError(
-                f"the key {odd!r} is {'unknown' if odd in data else 'missing'}: expected {list(self._checks)}"
-            )
-        step = {name: table.split(data[name], self._num_envs) for name, table in self._checks.items()}
+        stores = self._fields.stores
+        if data.keys() != stores.keys():
+            odd = next(key for key in (*stores, *data) if (key in data) != (key in stores))
+            raise ValueError(f"the key {odd!r} is {'unknown' if odd in data else 'missing'}: expected {list(stores)}")
+        steps = self._check.checked(data, self._fields.layout_of)
         if self._penalty:
-            step["reward"] = [step["reward"][0].astype(float) - self._penalty * step["cost"][0].astype(float)]
-        for name, table in self._checks.items():
-            table.holding(step[name])
-        for name, table in self._checks.items():
-            for tensor, leaf, like in zip(self._tensors(name), step[name], table.layout.leaves, strict=True):
-                tensor[self._count % self._max_size] = self._torch.from_numpy(leaf.astype(like.dtype))
-        self._count += 1
+            reward, cost = (steps.leaves[name][0].astype(float) for name in ("reward", "cost"))
+            steps = self._check.checked(data | {"reward": reward - self._penalty * cost}, self._fields.layout_of)
+        leaves = self._fields.fitted(steps, lambda name, layout: stores[name])[1]
+        writes = [
+            partial(tensor.__setitem__, self._count % self._max_size, self._torch.from_numpy(leaf.astype(dtype)))
+            for name, store in stores.items()
+            for tensor, leaf, dtype in zip(self._tensors(name), leaves[name], store.layout.dtypes, strict=True)
+        ]
+        commit(*writes, assigning(self, _count=self._count + 1))
 
     def sample_batch(self, batch_size: int | None = None) -> dict[str, Any]:
         """`batch_size` random steps of every env. Row i is of env i mod `num_envs`."""
@@ -106,8 +114,8 @@ class VectorOffPolicyBuffer:
         steps = self._generator.integers(self.size, size=(count, self._num_envs))
         rows = self._torch.from_numpy((steps * self._num_envs + np.arange(self._num_envs)).ravel()).to(self._device)
         return {
-            name: table.layout.build([tensor.flatten(0, 1)[rows] for tensor in self._tensors(name)])
-            for name, table in self._checks.items()
+            name: store.layout.build([tensor.flatten(0, 1)[rows] for tensor in self._tensors(name)])
+            for name, store in self._fields.stores.items()
         }
 
     def __len__(self) -> int:
@@ -116,16 +124,14 @@ class VectorOffPolicyBuffer:
     def _add(self, name: str, layout: Layout, dtype: Any = None) -> None:
         if layout.has_objects:
             raise ValueError(f"{name}: expected numbers of a fixed shape, found {layout}")
-        table = new_table(name, layout, 0, True)
-        blanks = [self._torch.from_numpy(array) for array in table.arrays]
+        blanks = [self._torch.from_numpy(array) for array in layout.allocate(0)]
         shape = (self._max_size, self._num_envs)
-        self.data[name] = layout.build(
-            [b.new_zeros(shape + b.shape[1:], dtype=dtype, device=self._device) for b in blanks]
-        )
-        self._checks[name] = table
+        tensors = [blank.new_zeros(shape + blank.shape[1:], dtype=dtype, device=self._device) for blank in blanks]
+        fields = self._fields.replaced({name: ArrayStore.zeros(layout.as_arrays, 0)}, declared=True)
+        commit(partial(self.data.__setitem__, name, layout.build(tensors)), assigning(self, _fields=fields))
 
     def _tensors(self, name: str) -> list[Any]:
-        return flatten(self._checks[name].layout.structure, self.data[name], name)
+        return flatten(self._fields.stores[name].layout.structure, self.data[name], name)
 
 
 def _layout(space: Space, name: str) -> Layout:

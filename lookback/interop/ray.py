@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import integer, number, optional_module
-from lookback.batches.keys import Batch
+from lookback.batches.read import Read
+from lookback.batches.sequences import Sequences
+from lookback.batches.source import Batch
+from lookback.batches.transitions import Transitions
 from lookback.episodes.selection import episode_list
 from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
 from lookback.items.spaces import Space, check_space
-from lookback.items.values import Array
-from lookback.replay.buffer import checked_ids, nothing_to_draw
+from lookback.items.trees import map_together
+from lookback.replay.drawing import nothing_to_draw
+from lookback.replay.ids import checked_ids
 from lookback.replay.priorities import checked_masses, weights
-from lookback.replay.reads import Read, Sequences, Transitions
 
 __all__ = ["ShardedReplay"]
 
@@ -55,7 +58,8 @@ class ShardedReplay:
         alpha: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        shards, self._alpha = integer(shards, "shards", 1), number(alpha, "alpha", most=math.inf)
+        shards = integer(shards, "shards", 1)
+        self._alpha = number(alpha, "alpha", most=math.inf)
         self._capacity = capacity = integer(capacity, "capacity", shards)
         spaces = check_space(observation_space, "observation_space"), check_space(action_space, "action_space")
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
@@ -155,7 +159,8 @@ class ShardedReplay:
             is_whole = True
         finally:
             replay._call("finish_load", [(is_whole,)] * count)
-        replay._capacity, replay._alpha = index["capacity"], index["alpha"]
+        replay._capacity = index["capacity"]
+        replay._alpha = index["alpha"]
         replay._generator.bit_generator.state = index["generator"]
         return replay
 
@@ -181,7 +186,8 @@ class ShardedReplay:
                     masses.append(drawn[1])
                     missing -= len(drawn[1])
         order = self._generator.permutation(batch_size - missing)[:batch_size]
-        return _merged(batches, order) | {"weight": weights(np.concatenate(masses)[order], beta)}  # type: ignore[no-any-return]
+        batch = map_together(lambda leaves: np.concatenate(leaves)[order], batches)
+        return batch | {"weight": weights(np.concatenate(masses)[order], beta)}  # type: ignore[no-any-return]
 
     def _call(self, method: str, arguments: Any) -> list[Any]:
         """Call each shard whose arguments are not None, all at once."""
@@ -219,13 +225,3 @@ def _read_index(folder: str) -> dict[str, Any]:
     ):
         raise ValueError(f"expected a save of a ShardedReplay in {folder}, found another {_INDEX}")
     return index  # type: ignore[no-any-return]
-
-
-def _merged(parts: list[Any], order: Array) -> Any:
-    first = parts[0]
-    if isinstance(first, dict):
-        return {key: _merged([part[key] for part in parts], order) for key in first}
-    if isinstance(first, tuple):
-        entries = [_merged(list(column), order) for column in zip(*parts, strict=True)]
-        return type(first)(*entries) if hasattr(first, "_fields") else tuple(entries)
-    return np.concatenate(parts)[order]

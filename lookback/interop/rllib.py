@@ -9,14 +9,14 @@ from lookback.arguments import optional_module, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.fields import summand
 from lookback.episodes.multi_agent import agent_spaces
+from lookback.episodes.multi_agent.access import env_lookback_of, hold_tracks, set_env_times, tracks_of
+from lookback.episodes.multi_agent.appending import modules_of, new_track
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.multi_agent.track import OpenStep, Track
-from lookback.episodes.single import SingleAgentEpisode
+from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import copy_value
 
 __all__ = ["from_rllib", "to_rllib"]
-
-_LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
 
 
 def to_rllib(x: Any) -> Any:
@@ -72,7 +72,7 @@ def _rllib_classes() -> tuple[Any, Any, Any]:
 
 def _settings(episode: Any) -> dict[str, Any]:
     """The constructor arguments that the two kinds of single-agent episode hold under the same names."""
-    names = (*_LABELS, "observation_space", "action_space", "t_started")
+    names = (*LABELS, "observation_space", "action_space", "t_started")
     flags = {"terminated": episode.is_terminated, "truncated": episode.is_truncated}
     return {name: getattr(episode, name) for name in names} | flags
 
@@ -101,14 +101,16 @@ def _single_from_rllib(x: Any) -> SingleAgentEpisode:
 def _multi_to_rllib(x: MultiAgentEpisode, cls: Any) -> Any:
     mapping = {"agent_to_module_mapping_fn": x.agent_to_module_mapping_fn} if x.agent_to_module_mapping_fn else {}
     spaces = {name: agent_spaces.copied(getattr(x, name)) for name in ("observation_space", "action_space")}
-    result = cls(x.id_, agent_module_ids=dict(x._modules), **spaces, **mapping)
-    result.env_t_started, result.env_t, result._len_lookback_buffers = x.env_t_started, x.env_t, x._lookback
+    result = cls(x.id_, agent_module_ids=modules_of(x), **spaces, **mapping)
+    result.env_t_started = x.env_t_started
+    result.env_t = x.env_t
+    result._len_lookback_buffers = env_lookback_of(x)
     result.is_terminated, result.is_truncated = x.is_terminated, x.is_truncated
     result.agent_t_started = defaultdict(int, x.agent_t_started)
     result.agent_episodes = {agent: to_rllib(episode) for agent, episode in x.agent_episodes.items()}
     for agent, steps in x.env_t_to_agent_t.items():
         result.env_t_to_agent_t[agent] = to_rllib(steps)
-    for agent, track in x._tracks.items():
+    for agent, track in tracks_of(x).items():
         if track.open is not None:
             action, extras = copy_value(track.open)
             result._hanging_actions_end[agent], result._hanging_extra_model_outputs_end[agent] = action, extras
@@ -136,11 +138,14 @@ def _multi_from_rllib(x: Any) -> MultiAgentEpisode:
     for agent in {**x._hanging_rewards_begin, **x._hanging_rewards_end}:
         # After a cut, what hangs at the beginning is a copy of what hung at the end of the chunk before.
         is_own = not x.env_t_started or agent not in tracks
-        reward = x._hanging_rewards_end.get(agent, 0) + is_own * x._hanging_rewards_begin.get(agent, 0)
+        reward = x._hanging_rewards_end.get(agent, 0)
+        if is_own:
+            reward = reward + x._hanging_rewards_begin.get(agent, 0)
         if reward:
-            track = tracks.setdefault(agent, Track(result._new_agent(agent)))
+            track = tracks.setdefault(agent, new_track(result, agent))
             _hang(track, summand(reward), x.env_t_started, x.env_t)
-    result._hold(tracks, x.env_t_started, x.env_t, lookback)
+    hold_tracks(result, tracks)
+    set_env_times(result, x.env_t_started, x.env_t, lookback)
     if any(episode.is_finalized for episode in result.agent_episodes.values()):
         result.finalize()
     result.validate()
@@ -163,7 +168,8 @@ def _track(x: Any, agent: Any, lookback: int) -> Track:
     entries = [] if steps is None else enumerate(steps.data, x.env_t_started - steps.lookback)
     seen = [min(time, x.env_t) for time, step in entries if step != x.SKIP_ENV_TS_TAG]
     track.seen = [*range(origin - count, origin), *seen][-count:]  # RLlib knows no times before the lookback.
-    track.arrived, track.acted = track.seen[:], track.seen[:-1]
+    track.arrived = track.seen[:]
+    track.acted = track.seen[:-1]
     if agent in x._hanging_actions_end:
         extras = x._hanging_extra_model_outputs_end.get(agent) or {}
         track.open = OpenStep(copy_value(x._hanging_actions_end[agent]), copy_value(dict(extras)))

@@ -1,7 +1,11 @@
-"""Straight-line functions that read and write items of one layout, generated as `dataclasses` generates `__init__`.
+"""Straight-line functions that take items of one layout apart and put them together.
 
-A loop over the leaves of a small nested item costs more than copying them. Keys, types and shapes reach the generated
-code as variables, never as text.
+A loop over the leaves of a small nested item costs more than copying them, so these are generated, as `dataclasses`
+generates `__init__`. Keys, types and shapes reach the generated code as variables, never as text. The samples below are
+for the item `{"x": np.zeros(3, np.float32), "n": 1}`, with values written in place of those variables.
+
+Each function that takes an item apart gives None if the item is not just as expected. Its caller then takes the general
+way through `layout`, and a property test holds that the two ways agree.
 """
 
 from __future__ import annotations
@@ -10,13 +14,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lookback.items.dtypes import DType
 from lookback.items.structure import Structure
-from lookback.items.values import Array, copy_value
+from lookback.items.values import Array, as_numbers, copy_value
 
 BUILTIN_TYPES: dict[DType, type] = {np.dtype(kind): kind for kind in (bool, int, float, complex)}
 
@@ -29,98 +33,199 @@ class Leaf(NamedTuple):
     builtin: bool = False
 
 
-class _Source:
-    """The text of one function, and the values that it refers to."""
+Shape: TypeAlias = tuple[Structure, tuple[Leaf, ...]]  # All that the generated code needs of a layout.
+
+
+@lru_cache(maxsize=1024)
+def builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
+    """`build(leaves)`: the item or batch with these leaves.
+
+    def function(leaves):
+        return {"x": leaves[0], "n": leaves[1]}
+    """
+    code = _Code()
+    code.add(f"return {code.built(structure, (f'leaves[{index}]' for index in count()))}")
+    return code.function("leaves")
+
+
+def reader(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array], int], Any]:
+    """`read(arrays, row)`: a copy of the item in that row.
+
+    def function(arrays, row):
+        return {"x": arrays[0][row].copy(), "n": arrays[1].item(row)}
+    """
+
+    def expression(index: int, leaf: Leaf) -> str:
+        if leaf.dtype.kind == "O":
+            return f"copy_value(arrays[{index}][row])"
+        if leaf.shape:
+            return f"arrays[{index}][row].copy()"
+        return f"arrays[{index}].item(row)" if leaf.builtin else f"arrays[{index}][row]"
+
+    code = _Code()
+    code.add(f"return {code.built(structure, map(expression, count(), leaves))}")
+    return code.function("arrays, row")
+
+
+def writer(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array], int, Any], bool | None]:
+    """`write(arrays, row, item)`: True if the item is now in that row, which must be spare.
+
+    def function(arrays, row, item):
+        if type(item) not in (dict, OrderedDict) or len(item) != 2: return
+        item_0 = item["x"]
+        item_1 = item["n"]
+        if type(item_0) is not ndarray or item_0.shape != (3,) or item_0.dtype != float32: return
+        arrays[0][row] = item_0
+        if type(item_1) not in {int, int64} and (type(item_1) is not ndarray or ...): return
+        arrays[1][row] = item_1
+        return True
+    """
+    code = _Code()
+    for index, (variable, leaf) in enumerate(zip(code.unpack(structure, "item"), leaves, strict=True)):
+        code.require(variable, leaf)
+        code.add(f"arrays[{index}][row] = {variable}")
+    code.add("return True")
+    return code.function("arrays, row, item", guarded=True)
+
+
+def joint_writer(shapes: Sequence[Shape]) -> Callable[..., Callable[..., bool | None]]:
+    """`bind(*stores, *arrays)` gives a `writer` for several stores at once, each at the row of its `size`.
+
+    def function(store0, store1, array0, array1, array2):
+        def write(given0, given1, item0, item1):
+            if given0 is not store0 or given1 is not store1: return
+            ...  # The lines of `writer` for item0, ending with:
+            array1[store0.size] = item0_1
+            ...  # Likewise for item1.
+            return True
+        return write
+    """
+    code = _Code()
+    fields = range(len(shapes))
+    arrays: list[str] = []
+    code.add("if " + " or ".join(f"given{field} is not store{field}" for field in fields) + ": return")
+    for field, (structure, leaves) in enumerate(shapes):
+        for variable, leaf in zip(code.unpack(structure, f"item{field}"), leaves, strict=True):
+            arrays.append(f"array{len(arrays)}")
+            code.require(variable, leaf)
+            code.add(f"{arrays[-1]}[store{field}.size] = {variable}")
+    code.add("return True")
+    code.nest("write", ", ".join(f"{kind}{field}" for kind in ("given", "item") for field in fields))
+    return code.function(", ".join([*(f"store{field}" for field in fields), *arrays]))
+
+
+def splitter(fields: dict[Any, Shape], rows: int | None) -> Callable[[dict[Any, Any]], dict[Any, list[Array]] | None]:
+    """`split(values)`: the leaves of each field's value, which has that many rows. For None it is one item, as one row.
+
+    def function(values):
+        if len(values) != 1: return
+        field0 = values["obs"]
+        ...  # The lines of `writer` that unpack it, and then for each leaf:
+        if type(field0_0) is not ndarray: field0_0 = as_numbers(field0_0)
+        if field0_0 is None or field0_0.shape != (rows, 3) or field0_0.dtype != float32: return
+        return {"obs": [field0_0, field0_1]}
+    """
+    code = _Code()
+    entries = []
+    code.add(f"if len(values) != {len(fields)}: return")
+    for index, (name, (structure, leaves)) in enumerate(fields.items()):
+        code.add(f"field{index} = values[{code.name(name)}]")
+        variables = code.unpack(structure, f"field{index}")
+        for variable, leaf in zip(variables, leaves, strict=True):
+            code.convert(variable, leaf, rows)
+        entries.append(f"{code.name(name)}: [{', '.join(variables)}]")
+    code.add(f"return {{{', '.join(entries)}}}")
+    return code.function("values", guarded=True)
+
+
+class _Code:
+    """The lines of one function, and the values that they refer to."""
 
     def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.values: dict[str, Any] = {"ndarray": np.ndarray, "copy_value": copy_value}
+        self._lines: list[str] = []
+        self._values: dict[str, Any] = {
+            "array": np.array,
+            "ndarray": np.ndarray,
+            "as_numbers": as_numbers,
+            "copy_value": copy_value,
+        }
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
 
     def name(self, value: Any) -> str:
-        name = f"v{len(self.values)}"
-        self.values[name] = value
+        """A variable that holds this value."""
+        name = f"v{len(self._values)}"
+        self._values[name] = value
         return name
 
-    def function(self, text: str) -> Any:
-        exec(compile(text, "<lookback accessor>", "exec"), self.values)
-        return self.values["function"]
-
-    def item(self, structure: Structure, leaves: Iterator[str]) -> str:
+    def built(self, structure: Structure, leaves: Iterator[str]) -> str:
         """An expression that builds an item from expressions for its leaves."""
         if structure.kind in (None, object):
             return next(leaves)
-        parts = [self.item(child, leaves) + "," for child in structure.children]
+        parts = [self.built(child, leaves) + "," for child in structure.children]
         if structure.kind is dict:
             return "{" + "".join(f"{self.name(k)}: {p}" for k, p in zip(structure.keys, parts, strict=True)) + "}"
-        return ("" if structure.kind is tuple else self.name(structure.kind)) + "(" + "".join(parts) + ")"
+        constructor = "" if structure.kind is tuple else self.name(structure.kind)
+        return f"{constructor}({''.join(parts)})"
 
     def unpack(self, structure: Structure, variable: str) -> list[str]:
         """Add the lines that take `variable` apart, and give the variables that then hold its leaves."""
         if structure.kind in (None, object):
             return [variable]
         kinds = self.name((dict, OrderedDict) if structure.kind is dict else (structure.kind,))
-        self.lines.append(f"if type({variable}) not in {kinds} or len({variable}) != {len(structure.keys)}: return")
+        self.add(f"if type({variable}) not in {kinds} or len({variable}) != {len(structure.keys)}: return")
         leaves = []
         for index, (key, child) in enumerate(zip(structure.keys, structure.children, strict=True)):
-            self.lines.append(f"{variable}_{index} = {variable}[{self.name(key)}]")
+            self.add(f"{variable}_{index} = {variable}[{self.name(key)}]")
             leaves += self.unpack(child, f"{variable}_{index}")
         return leaves
 
     def require(self, variable: str, leaf: Leaf) -> None:
         """Add the line that gives up unless `variable` has just this dtype and shape."""
-        dtype, shape = self.name(leaf.dtype), self.name(leaf.shape)
-        other = f"type({variable}) is not ndarray or {variable}.shape != {shape}"
-        other += f" or ({variable}.dtype is not {dtype} and {variable}.dtype != {dtype})"
+        is_other = f"type({variable}) is not ndarray or {self._differs(variable, leaf.dtype, leaf.shape)}"
         if leaf.dtype.kind == "O":
-            other = "True" if leaf.shape else f"type({variable}) is not str"
+            is_other = "True" if leaf.shape else f"type({variable}) is not str"
         elif not leaf.shape:
-            scalars = frozenset({leaf.dtype.type, BUILTIN_TYPES.get(leaf.dtype)})
-            other = f"type({variable}) not in {self.name(scalars)} and ({other})"
-        self.lines.append(f"if {other}: return")
+            is_other = f"type({variable}) not in {self._scalar_types(leaf)} and ({is_other})"
+        self.add(f"if {is_other}: return")
 
-    def guarded(self, parameters: str) -> Any:
-        """The lines as a function. It gives up at a missing key, a full or read-only array, or a huge integer."""
-        body = "".join(f"        {line}\n" for line in self.lines)
-        errors = "(LookupError, ValueError, OverflowError)"
-        return self.function(f"def function({parameters}):\n    try:\n{body}    except {errors}:\n        return")
-
-
-@lru_cache(maxsize=1024)
-def builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
-    """`build(leaves)`: the item or batch with these leaves."""
-    source = _Source()
-    item = source.item(structure, (f"leaves[{index}]" for index in count()))
-    return source.function(f"def function(leaves): return {item}")  # type: ignore[no-any-return]
-
-
-def reader(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array], int], Any]:
-    """`read(arrays, row)`: a copy of the item in that row."""
-
-    def expression(index: int, leaf: Leaf) -> str:
+    def convert(self, variable: str, leaf: Leaf, rows: int | None) -> None:
+        """Add the lines that make `variable` an array of rows, and give up unless it has this dtype and shape."""
         if leaf.dtype.kind == "O":
-            return f"copy_value(arrays[{index}][row])"
-        return f"arrays[{index}]" + ("[row].copy()" if leaf.shape else ".item(row)" if leaf.builtin else "[row]")
+            return self.add("return")
+        if rows is not None:
+            self.add(f"if type({variable}) is not ndarray: {variable} = as_numbers({variable})")
+        else:
+            self.add(f"if type({variable}) is ndarray: {variable} = {variable}[None]")
+            self.add(f"elif type({variable}) in {self._scalar_types(leaf)}: {variable} = array([{variable}])")
+            self.add(f"elif ({variable} := as_numbers({variable})) is not None: {variable} = {variable}[None]")
+        shape = (1 if rows is None else rows, *leaf.shape)
+        self.add(f"if {variable} is None or {self._differs(variable, leaf.dtype, shape)}: return")
 
-    source = _Source()
-    item = source.item(structure, map(expression, count(), leaves))
-    return source.function(f"def function(arrays, row): return {item}")  # type: ignore[no-any-return]
+    def nest(self, name: str, parameters: str) -> None:
+        """Make the lines so far a guarded function within the function, which returns it."""
+        self._lines = [f"def {name}({parameters}):", *_indented(_guarded(self._lines)), f"return {name}"]
+
+    def function(self, parameters: str, guarded: bool = False) -> Callable[..., Any]:
+        body = _guarded(self._lines) if guarded else self._lines
+        text = "\n".join([f"def function({parameters}):", *_indented(body)])
+        exec(compile(text, "<lookback accessor>", "exec"), self._values)
+        return self._values["function"]  # type: ignore[no-any-return]
+
+    def _scalar_types(self, leaf: Leaf) -> str:
+        return self.name(frozenset({leaf.dtype.type, BUILTIN_TYPES.get(leaf.dtype, leaf.dtype.type)}))
+
+    def _differs(self, variable: str, dtype: DType, shape: tuple[int, ...]) -> str:
+        name = self.name(dtype)
+        other_dtype = f"{variable}.dtype is not {name} and {variable}.dtype != {name}"
+        return f"{variable}.shape != {self.name(shape)} or ({other_dtype})"
 
 
-def matcher(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[Any], list[Any] | None]:
-    """`match(item)`: the leaves of an item that needs no conversion, else None."""
-    source = _Source()
-    variables = source.unpack(structure, "item")
-    for variable, leaf in zip(variables, leaves, strict=True):
-        source.require(variable, leaf)
-    source.lines.append(f"return [{', '.join(variables)}]")
-    return source.guarded("item")  # type: ignore[no-any-return]
+def _guarded(lines: list[str]) -> list[str]:
+    """Lines that give up at a missing key, a full or read-only array, or a huge integer."""
+    return ["try:", *_indented(lines), "except (LookupError, ValueError, OverflowError):", "    return"]
 
 
-def writer(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array], int, Any], bool | None]:
-    """`write(arrays, row, item)`: True if the item needed no conversion and is now in that row, which must be spare."""
-    source = _Source()
-    for index, (variable, leaf) in enumerate(zip(source.unpack(structure, "item"), leaves, strict=True)):
-        source.require(variable, leaf)
-        source.lines.append(f"arrays[{index}][row] = {variable}")
-    source.lines.append("return True")
-    return source.guarded("arrays, row, item")  # type: ignore[no-any-return]
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

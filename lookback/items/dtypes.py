@@ -12,11 +12,15 @@ DType: TypeAlias = "np.dtype[Any]"
 
 OBJECT: DType = np.dtype(object)
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "O": 4}
-_WIDEST: tuple[DType, ...] = (np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.float64), np.dtype(np.complex128))
+_FLOAT64: DType = np.dtype(np.float64)
+_WIDEST: tuple[DType, ...] = (np.dtype(np.int64), np.dtype(np.uint64), _FLOAT64, np.dtype(np.complex128))
+_SAFE_SQUARES = 4e9  # Even float16 holds the root of this.
 
 
 def holds(dtype: DType, values: Array, exact: bool = False) -> bool:
     """Whether `dtype` keeps these values. A float may round to a narrower float, unless `exact`, but not overflow."""
+    if values.dtype is _FLOAT64 and dtype.kind == "f" and not exact and np.vdot(values, values) < _SAFE_SQUARES:
+        return True  # The usual case, by the cheapest test of a whole array.
     source, target = values.dtype.kind, dtype.kind
     if values.dtype == dtype or target == "O" or source == "b" or not values.size:
         return True
@@ -27,8 +31,6 @@ def holds(dtype: DType, values: Array, exact: bool = False) -> bool:
         # Python compares integers with floats exactly; NumPy does not.
         inside = low <= values.min().item() and values.max().item() <= high
         return bool(inside and (source != "f" or (values == np.floor(values)).all()))
-    if values.dtype == _WIDEST[2] and not exact and np.vdot(values, values) < 4e9:
-        return True  # Even float16 reaches that far, and this is the cheapest test of a whole array.
     with np.errstate(over="ignore"):
         cast = values.astype(dtype)
     if source in "iu":
@@ -38,9 +40,14 @@ def holds(dtype: DType, values: Array, exact: bool = False) -> bool:
     return bool(np.count_nonzero(np.isinf(cast)) == np.count_nonzero(np.isinf(values)))
 
 
+def stays(dtype: DType, values: Array, exact: bool = False) -> bool:
+    """Whether a leaf keeps this dtype when `values` are written to it."""
+    return not _is_higher_kind(values, dtype) and holds(dtype, values, exact)
+
+
 def after_write(stored: Array, values: Array, exact: bool = False) -> DType:
     """The dtype of a leaf that holds `stored` once `values` are written to it."""
-    if _RANK[values.dtype.kind] > _RANK[stored.dtype.kind] and values.size:
+    if _is_higher_kind(values, stored.dtype):
         return _first_that_holds(values.dtype, stored, values)  # The first float sets the precision.
     return beside(stored, values, exact)
 
@@ -50,6 +57,10 @@ def beside(stored: Array, values: Array, exact: bool = False) -> DType:
     if holds(stored.dtype, values, exact):
         return stored.dtype
     return _first_that_holds(np.promote_types(stored.dtype, values.dtype), stored, values)
+
+
+def _is_higher_kind(values: Array, dtype: DType) -> bool:
+    return _RANK[values.dtype.kind] > _RANK[dtype.kind] and values.size > 0
 
 
 def _first_that_holds(preferred: DType, stored: Array, values: Array) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,20 +15,25 @@ from lookback.items import accessors
 from lookback.items.accessors import BUILTIN_TYPES, Leaf
 from lookback.items.dtypes import DType
 from lookback.items.spaces import Space, blank
-from lookback.items.structure import Mismatch, Structure, flatten, leaves_of, place, structure_of
+from lookback.items.structure import Structure, flatten, is_branch, leaves_of, place, structure_of
 from lookback.items.values import Array, as_numbers, copy_value, object_array
 
 
 class Layout:
-    """Turns items into one array per leaf, and back. Layouts never change, and equal ones are shared."""
+    """Turns items into one array per leaf, and back. Layouts never change, and equal ones are usually shared.
+
+    `build`, `read` and `write` are generated; see `accessors`.
+    """
 
     def __init__(self, structure: Structure, leaves: tuple[Leaf, ...]) -> None:
         self.structure = structure
         self.leaves = leaves
         self.paths = [path for path, _ in leaves_of(structure)]
         self.opaque = [opaque for _, opaque in leaves_of(structure)]
+        self.dtypes = [leaf.dtype for leaf in leaves]
         self.has_objects = any(leaf.dtype.kind == "O" for leaf in leaves)
         self.is_array = structure.kind is None and not self.has_objects
+        self.is_vector = self.is_array and leaves[0].shape != ()  # An array with at least one axis.
         self.item_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
         self.build = accessors.builder(structure)
         self.read = accessors.reader(structure, leaves)
@@ -37,51 +42,49 @@ class Layout:
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_for, (self.structure, self.leaves)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Layout:
+        return self
+
     @cached_property
     def as_arrays(self) -> Layout:
         """This layout with its Python numbers read as NumPy's."""
         return self.with_builtins([False] * len(self.leaves))
 
-    @cached_property
-    def match(self) -> Callable[[Any], list[Any] | None]:
-        return accessors.matcher(self.structure, self.leaves)
-
-    def batched(self, rows: int) -> Layout:
-        """The layout in which a batch of that many items is one item."""
-        return layout_for(self.structure, tuple(Leaf(leaf.dtype, (rows, *leaf.shape)) for leaf in self.leaves))
-
-    @cached_property
-    def unbatched(self) -> Layout:
-        return layout_for(self.structure, tuple(Leaf(leaf.dtype, leaf.shape[1:]) for leaf in self.leaves))
-
     def with_builtins(self, builtins: Sequence[bool]) -> Layout:
-        return self._with([leaf.dtype for leaf in self.leaves], builtins)
+        return self._with(self.dtypes, builtins)
 
     def with_dtypes(self, dtypes: Sequence[DType]) -> Layout:
         return self._with(dtypes, [leaf.builtin for leaf in self.leaves])
 
     def _with(self, dtypes: Sequence[DType], builtins: Sequence[bool]) -> Layout:
-        leaves = zip(self.leaves, dtypes, builtins, strict=True)
-        return layout_for(self.structure, tuple(Leaf(d, leaf.shape, b and d in BUILTIN_TYPES) for leaf, d, b in leaves))
+        leaves = [
+            Leaf(dtype, leaf.shape, builtin and dtype in BUILTIN_TYPES)
+            for leaf, dtype, builtin in zip(self.leaves, dtypes, builtins, strict=True)
+        ]
+        return layout_for(self.structure, tuple(leaves))
 
     def allocate(self, rows: int) -> list[Array]:
+        """Leaves for that many items, all zero."""
         return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
     def split_item(self, item: Any, name: str) -> list[Array]:
         """The leaves of an item, each as one row. They have this layout's shapes, but their own dtypes."""
         values = flatten(self.structure, item, name)
-        return self.check_shapes(list(map(_one_row, values, self.opaque)), name)
+        return self._checked(list(map(_one_row, values, self.opaque)), name)
 
     def split_batch(self, batch: Any, name: str) -> list[Array]:
         """The leaves of a batch, time first. They have this layout's shapes, but their own dtypes."""
-        return self.check_shapes(_rows(self.structure, batch, name), name)
+        return self._checked(_rows(self.structure, batch, name), name)
 
-    def check_shapes(self, arrays: list[Array], name: str) -> list[Array]:
-        for array, leaf, path in zip(arrays, self.leaves, self.paths, strict=True):
-            if array.shape[1:] != leaf.shape:
-                found = shown(array[0]) if array.shape == (1,) and array.dtype.kind == "O" else array.shape[1:]
-                raise Mismatch(f"{place(name, path)}: expected shape {leaf.shape}, found {found}")
-        return arrays
+    def aligned(self, other: Layout, leaves: list[Array], name: str) -> list[Array]:
+        """Leaves of another layout in the order of this one's. Only dtypes and the order of keys may differ."""
+        if other is self:
+            return leaves
+        if other.structure != self.structure:
+            leaves = flatten(self.structure, other.build(leaves), name)
+            if any(map(is_branch, leaves)):
+                raise ValueError(f"{name}: expected items like {self}, found {other}")
+        return self._checked(leaves, name)
 
     def items(self, arrays: list[Array], count: int) -> list[Any]:
         """Arrays with time first as a list of items, whose leaves are views of them."""
@@ -93,30 +96,28 @@ class Layout:
     def __str__(self) -> str:
         return _SHORT.repr(self.build([_Label(_label(leaf)) for leaf in self.leaves]))
 
+    def _checked(self, arrays: list[Array], name: str) -> list[Array]:
+        for array, leaf, path in zip(arrays, self.leaves, self.paths, strict=True):
+            if array.shape[1:] != leaf.shape:
+                is_object = array.shape == (1,) and array.dtype.kind == "O"
+                found = shown(array[0]) if is_object else array.shape[1:]
+                raise ValueError(f"{place(name, path)}: expected shape {leaf.shape}, found {found}")
+        return arrays
+
 
 @lru_cache(maxsize=1024)
 def layout_for(structure: Structure, leaves: tuple[Leaf, ...]) -> Layout:
+    """The shared layout of these leaves."""
     return Layout(structure, leaves)
 
 
 def layout_of_arrays(structure: Structure, arrays: Sequence[Array]) -> Layout:
+    """The layout of the items in the rows of these arrays."""
     return layout_for(structure, tuple([Leaf(array.dtype, array.shape[1:]) for array in arrays]))
 
 
-def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
-    """The layout of an item, and its leaves, each as one row that may share the item's memory."""
-    structure = structure_of(item, space)
-    values = flatten(structure, item, name)
-    rows = [_one_row(value, opaque) for value, (_, opaque) in zip(values, leaves_of(structure), strict=True)]
-    leaves = [Leaf(r.dtype, r.shape[1:], BUILTIN_TYPES.get(r.dtype) is type(v)) for r, v in zip(rows, values)]  # noqa: B905
-    return layout_for(structure, tuple(leaves)), rows
-
-
-def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
-    """The layout of a batch's items, and its leaves, which may share the batch's memory."""
-    structure = structure_of(batch, space)
-    arrays = _rows(structure, batch, name)
-    return layout_of_arrays(structure, arrays), arrays
+def layout_of_item(item: Any) -> Layout:
+    return split_item(item, None, "item")[0]
 
 
 def layout_of_space(space: Space) -> Layout:
@@ -127,7 +128,25 @@ def layout_before_items(space: Space | None, example: Any = None) -> Layout:
     """The layout of a field that has no items yet: its space's, else the example's, else that of a float."""
     if space is not None:
         return layout_of_space(space)
-    return split_item(0.0 if example is None else example, None, "fill")[0]
+    return layout_of_item(0.0 if example is None else example)
+
+
+def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
+    """The layout of an item, and its leaves, each as one row that may share the item's memory."""
+    structure = structure_of(item, space)
+    rows, leaves = [], []
+    for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):
+        row = _one_row(value, opaque)
+        rows.append(row)
+        leaves.append(Leaf(row.dtype, row.shape[1:], builtin=BUILTIN_TYPES.get(row.dtype) is type(value)))
+    return layout_for(structure, tuple(leaves)), rows
+
+
+def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
+    """The layout of a batch's items, and its leaves, which may share the batch's memory."""
+    structure = structure_of(batch, space)
+    arrays = _rows(structure, batch, name)
+    return layout_of_arrays(structure, arrays), arrays
 
 
 def own_item(item: Any, space: Space | None, name: str) -> Any:
@@ -152,17 +171,22 @@ def _rows(structure: Structure, batch: Any, name: str) -> list[Array]:
             raise TypeError(
                 f"{place(name, path)}: expected a list of items, or arrays with one row per item; found {shown(value)}"
             )
-        holds_objects = isinstance(value, np.ndarray) and value.dtype.kind == "O"
-        array = None if opaque or holds_objects else as_numbers(value)
-        if array is None and holds_objects:
-            array = copy_value(value)
-        elif array is None:
-            is_text = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "SU"
-            array = object_array(map(copy_value, value.tolist() if is_text else value))
+        array = _many_rows(value, opaque)
         if arrays and len(array) != len(arrays[0]):
             raise ValueError(f"{place(name, path)}: expected {len(arrays[0])} rows like the rest, found {len(array)}")
         arrays.append(array)
     return arrays
+
+
+def _many_rows(value: Any, opaque: bool) -> Array:
+    is_array = isinstance(value, np.ndarray)
+    if is_array and value.dtype.kind == "O":
+        return copy_value(value)  # type: ignore[no-any-return]
+    numbers = None if opaque else as_numbers(value)
+    if numbers is not None:
+        return numbers
+    is_text = is_array and value.ndim == 1 and value.dtype.kind in "SU"
+    return object_array(map(copy_value, value.tolist() if is_text else value))
 
 
 class _Label(str):
@@ -175,4 +199,5 @@ def _label(leaf: Leaf) -> str:
 
 
 _SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxdict, _SHORT.maxtuple = 3, 6, 6
+_SHORT.maxlevel = 3
+_SHORT.maxdict = _SHORT.maxtuple = 6

@@ -19,6 +19,7 @@ _VARYING = (spaces.Text, spaces.Sequence, spaces.Graph, spaces.OneOf)
 
 
 def check_space(space: Any, name: str = "space") -> Space | None:
+    """An argument that is a space or None."""
     if space is None or isinstance(space, spaces.Space):
         return space
     raise TypeError(f"{name}: expected a Gymnasium space or None, found {shown(space)}")
@@ -39,6 +40,7 @@ def subspace(space: Space | None, key: Any) -> Space | None:
 
 
 def space_at(space: Space | None, path: tuple[Any, ...]) -> Space | None:
+    """The part of a space at a leaf's path, or None if it has none."""
     return reduce(subspace, path, space)
 
 

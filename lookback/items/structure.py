@@ -14,10 +14,6 @@ from lookback.items.values import check_depth
 Path: TypeAlias = tuple[Any, ...]
 
 
-class Mismatch(ValueError):
-    """An item has another structure or shape than the items before it."""
-
-
 class Structure(NamedTuple):
     """One level of an item. `kind` is dict, a tuple type, None for a leaf, or object for a leaf that holds anything."""
 
@@ -32,6 +28,7 @@ OPAQUE = Structure(object)
 
 
 def is_branch(value: Any) -> bool:
+    """Whether a value is structure, and not a leaf."""
     return isinstance(value, (dict, tuple, Mapping)) and not isinstance(value, GraphInstance)
 
 
@@ -42,13 +39,17 @@ def structure_of(value: Any, space: Space | None, depth: int = 0) -> Structure:
     if not is_branch(value):
         return LEAF
     check_depth(depth + 1)
-    kind: type
+    kind: type = dict
+    keys = value
     if isinstance(value, tuple):
-        kind, keys = type(value) if hasattr(value, "_fields") else tuple, tuple(range(len(value)))
-    else:
-        kind, keys = dict, tuple(value)
-    children = tuple(structure_of(value[key], subspace(space, key), depth + 1) for key in keys)
-    return Structure(kind, keys, children, tuple(map(type, keys)))
+        kind = type(value) if hasattr(value, "_fields") else tuple
+        keys = range(len(value))
+    return branch(kind, {key: structure_of(value[key], subspace(space, key), depth + 1) for key in keys})
+
+
+def branch(kind: type, children: Mapping[Any, Structure]) -> Structure:
+    """The structure of a dict or tuple, from those of its entries."""
+    return Structure(kind, tuple(children), tuple(children.values()), tuple(map(type, children)))
 
 
 def with_opaque(structure: Structure, flags: Iterator[bool]) -> Structure:
@@ -77,7 +78,7 @@ def flatten(structure: Structure, value: Any, name: str, path: Path = ()) -> lis
         fits = kind is not None and isinstance(value, tuple) and len(value) == len(keys)
     if not fits:
         found = _described(structure_of(value, None)) if is_branch(value) else shown(value)
-        raise Mismatch(f"{place(name, path)}: expected {_described(structure)}, found {found}")
+        raise ValueError(f"{place(name, path)}: expected {_described(structure)}, found {found}")
     leaves = []
     for key, child in zip(keys, children, strict=True):
         leaves += flatten(child, value[key], name, (*path, key))

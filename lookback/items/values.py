@@ -20,7 +20,22 @@ IMMUTABLE = frozenset(
 )
 
 
+class Stacked:
+    """Arrays that stand for their concatenation, so that a file can hold them as one with no copy in between."""
+
+    def __init__(self, parts: list[Array]) -> None:
+        self.parts = parts
+        self.dtype = parts[0].dtype
+        self.ndim = parts[0].ndim
+        self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        self.size = sum(part.size for part in parts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
 def check_depth(depth: int) -> None:
+    """Stop a walk through a value that nests without end."""
     if depth > MAX_DEPTH:
         raise ValueError(f"expected nesting of at most {MAX_DEPTH} levels, found more (or a value that holds itself)")
 
@@ -34,6 +49,8 @@ def copy_value(value: Any, keep_objects: bool = False, depth: int = 0) -> Any:
         if value.dtype.kind != "O":
             return value.copy()
         return object_array([copy_value(v, keep_objects, depth + 1) for v in value.flat]).reshape(value.shape)
+    if kind is Stacked:
+        return own_objects([np.concatenate(value.parts)])[0]
     depth += 1
     check_depth(depth)
     if isinstance(value, dict):

@@ -1,31 +1,38 @@
-"""What every recorder does in the same way: calling the env, and forking."""
+"""What every recorder does in the same way: calling the env, blocking after a failure, and forking."""
 
 from __future__ import annotations
 
 import copy
 from typing import Any, TypeVar
 
+from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import ForkError
-from lookback.forking.copies import fork
+from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
+from lookback.items.values import Array
+from lookback.recording.recording import Recording
 from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings
 
 R = TypeVar("R", bound="Recorder")
 
 
-class Recorder:
+class Recorder(ForksItself):
+    """The base of all recorders. A subclass calls the env only through `_move` and `_call`."""
+
     env: Any
     _settings: Settings
     _history: History | None
     _blocked: str | None  # Why no step can be recorded now.
 
     def _start(self, settings: Settings) -> None:
-        self._settings, self._blocked = settings, NOT_RESET
+        self._settings = settings
+        self._blocked = NOT_RESET
         self._history = History(self.env) if settings.keep_history else None
 
     def _move(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Reset or step the env. Recording stays blocked until the caller has stored the result."""
-        blocked, self._blocked = self._blocked, INTERRUPTED
+        blocked = self._blocked
+        self._blocked = INTERRUPTED
         try:
             return self._call(method, *args, **kwargs)
         except Exception:
@@ -33,11 +40,16 @@ class Recorder:
                 self._blocked = blocked
             raise
 
+    def _unblock(self) -> None:
+        """The write that goes with storing what `_move` returned."""
+        self._blocked = None
+
     def _is_outside_space(self, action: Any) -> bool:
         """An env that raises at such an action has refused it. After any other error it may have moved."""
         return False
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Call the env, and keep the call in the history if there is one."""
         if self._history is None:
             return getattr(self.env, method)(*args, **kwargs)
         return self._history.call(self.env, method, args, kwargs)
@@ -61,10 +73,34 @@ class Recorder:
         settings.into = None
         result = object.__new__(type(self))
         replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
-        vars(result).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_feed"}, replaced))
-        result._branch_off(was_writing=self._settings.into is not None)
+        vars(result).update(copy.deepcopy(vars(self), replaced | dict.fromkeys(map(id, self._left_out()))))
+        result._branch_off(was_fed=self._settings.into is not None)
         return result
 
-    def _branch_off(self, was_writing: bool) -> None:
+    def _left_out(self) -> list[Any]:
+        """What a fork has None in place of."""
+        return []
+
+    def _branch_off(self, was_fed: bool) -> None:
         """Give the running episodes new ids. Steps that went into a replay buffer count as handed out."""
         raise NotImplementedError
+
+
+class TapeRecorder(Recorder):
+    """A recorder of single-agent episodes, which a `Recording` keeps."""
+
+    _recording: Recording
+
+    def drain(self, *, running: bool = True) -> list[SingleAgentEpisode]:
+        """The episodes that ended since the last drain and, if `running`, chunks of the others; by env, then time."""
+        return self._recording.drain(running)
+
+    def stats(self) -> dict[str, Array]:
+        """The `return`, `length` and `env_index` of each episode that ended since the last call."""
+        return self._recording.stats()
+
+    def _left_out(self) -> list[Any]:
+        return [self._recording.feed]
+
+    def _branch_off(self, was_fed: bool) -> None:
+        self._recording.branch_off(was_fed)

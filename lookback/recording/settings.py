@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from lookback.arguments import flag, integer, repeats, shown
-from lookback.batches.keys import check_extra_names
+from lookback.arguments import flag, integer, repeats, shown, warn
+from lookback.episodes.fields import ATTRIBUTES
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space
+from lookback.items.steps import check_extra_names
+from lookback.recording.windows import WindowShape
 from lookback.replay.buffer import ReplayBuffer
-
-STEP_FIELDS = ("obs", "action", "reward")
 
 
 class Settings:
+    """The checked arguments of `record`."""
+
     def __init__(
         self,
         lookback: int = 0,
@@ -41,23 +42,25 @@ class Settings:
         check_extra_names(self.info_fields)
 
     def check_extras(self, names: Collection[str]) -> None:
+        """Refuse the names of extras that would collide with other fields."""
         check_extra_names(names)
         for name in self.info_fields:
             if name in names:
                 raise ValueError(f"{name!r} is in info_fields, so it cannot be passed to step as well")
 
-    def check_window(self, k: int, field: Any, pad: str, extras: Collection[Any]) -> tuple[int, bool]:
-        """The length of the window, and whether it repeats the first value."""
-        k, repeat = integer(k, "k", 1), repeats(pad)
-        if field not in STEP_FIELDS and field not in extras and field not in self.info_fields:
-            known = list(dict.fromkeys([*STEP_FIELDS, *extras, *self.info_fields]))
+    def check_window(self, k: int, field: Any, pad: str, one_hot: bool, extras: Collection[Any]) -> WindowShape:
+        """Refuse a window of a field that no step has, or one longer than the lookback."""
+        k = integer(k, "k", 1)
+        repeat = repeats(pad)
+        if field not in ATTRIBUTES and field not in extras and field not in self.info_fields:
+            known = list(dict.fromkeys([*ATTRIBUTES, *extras, *self.info_fields]))
             raise ValueError(f"field: expected one of {known} (an extra counts once a step gave it), found {field!r}")
-        needed = k - (field == "obs")
+        needed = k - 1 if field == "obs" else k
         if needed > self.lookback:
             raise ValueError(
                 f"a window of {k} of {field!r} needs record(env, lookback={needed}), found lookback={self.lookback}"
             )
-        return k, repeat
+        return WindowShape(k, repeat, one_hot)
 
     def check_drain(self) -> None:
         if self.into is not None:
@@ -71,6 +74,7 @@ class Settings:
 
 
 def entry_of(info: Any, name: str) -> Any:
+    """An entry of an info that is one of `info_fields`."""
     if not isinstance(info, Mapping) or name not in info:
         found = list(info) if isinstance(info, Mapping) else shown(info)
         raise ValueError(f"info_fields: expected {name!r} in the info of every step, found {found}")
@@ -96,7 +100,7 @@ def warn_if_unlike(first: Any, space: Space) -> None:
     try:
         expected.split_item(first, "action")
     except ValueError as error:
-        warnings.warn(f"the first action does not fit {space}, and later ones must be like it ({error})", stacklevel=3)
+        warn(f"the first action does not fit {space}, and later ones must be like it ({error})")
 
 
 def mode_of(mode: Any) -> AutoresetMode:

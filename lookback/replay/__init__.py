@@ -1,1 +1,1 @@
-"""Replay: one ring of linked steps, and several ways to read it."""
+"""The replay buffer: a ring of linked steps, the ways into it, and draws from it. Start at `ring`."""

@@ -3,32 +3,60 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import integer, is_integer, number, shown
-from lookback.batches.keys import Batch, check_extra_names
-from lookback.buffers.indexing import integer_array
+from lookback.arguments import integer, integer_array, number, shown
+from lookback.batches.read import Read
+from lookback.batches.sequences import Sequences
+from lookback.batches.source import START, Batch
+from lookback.batches.transitions import Transitions
+from lookback.commits import Write, all_locked, commit, nothing
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
-from lookback.items.layout import layout_of_space, split_item
+from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
-from lookback.items.values import NUMERIC_KINDS, Array, as_numbers, copy_value, equal
-from lookback.replay.lanes import Lanes
+from lookback.items.steps import FLAGS, check_extra_names
+from lookback.items.values import NUMERIC_KINDS, Array, copy_value, equal
+from lookback.replay import drawing
+from lookback.replay.chunks import AddChunks, chunks_of
+from lookback.replay.ids import check_known, checked_ids
 from lookback.replay.priorities import checked_masses, weights
-from lookback.replay.reads import Read, Sequences, Transitions
-from lookback.replay.ring import START, Ring
-from lookback.replay.runs import Run, Runs, chunks_of, episodes_of
-from lookback.replay.tables import new_table
+from lookback.replay.ring import Ring
+from lookback.replay.ring_state import contents_of, restored_ring, state_of_ring
+from lookback.replay.runs import Run, Runs
+from lookback.replay.unpacking import episodes_of
+from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
+from lookback.storage.arrays import ArrayStore
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_MOST_FIELDS_SHOWN = 8
+
+
+def _atomic(method: Method) -> Method:
+    """Other threads see the buffer as before a call of this method or as after it."""
+
+    @wraps(method)
+    def call(self: ReplayBuffer, /, *args: Any, **kwargs: Any) -> Any:
+        # On one line, as in `commits.locked`.
+        with self._lock: return method(self, *args, **kwargs)  # fmt: skip  # noqa: E701
+
+    return cast(Method, call)
 
 
 class ReplayBuffer(Stateful):
     """The newest `capacity` steps, each stored once. N-step returns, stacks and sequences are worked out when read.
+
+    Threads may share it: each call is atomic.
 
     Args:
         observation_space, action_space: They fix shapes and dtypes. Without them, the first step stored does.
@@ -44,7 +72,7 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = ("_alpha", "_generator", "_lanes", "_name", "_ring", "_runs", "_spaces")
+    __slots__ = ("_alpha", "_generator", "_lock", "_name", "_ring", "_runs", "_spaces", "_writer")
 
     def __init__(
         self,
@@ -62,13 +90,13 @@ class ReplayBuffer(Stateful):
             "action": spaces.check_space(action_space, "action_space"),
         }
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
-        self._ring = ring = Ring(integer(capacity, "capacity", 1), self._alpha)
+        self._lock = threading.RLock()
+        self._ring = Ring(integer(capacity, "capacity", 1), self._alpha)
         for name, space in self._spaces.items():
             if space is not None:
-                rows = len(ring.next) if name == "obs" else ring.capacity
-                ring.tables[name] = new_table(name, layout_of_space(space), rows, True)
-        self._lanes = Lanes(ring, None if num_envs is None else integer(num_envs, "num_envs", 1))
-        self._runs = Runs([])
+                self._declare(name, layout_of_space(space))
+        self._writer = StepWriter(None if num_envs is None else integer(num_envs, "num_envs", 1))
+        self._runs = Runs()
         self._name = new_id()  # Episodes that came step by step get their ids from it.
 
     @property
@@ -89,7 +117,7 @@ class ReplayBuffer(Stateful):
     @property
     def num_envs(self) -> int | None:
         """As given."""
-        return self._lanes.count
+        return self._writer.num_envs
 
     @property
     def alpha(self) -> float:
@@ -99,12 +127,15 @@ class ReplayBuffer(Stateful):
     @property
     def nbytes(self) -> int:
         """The size of its arrays, which are allocated for the whole capacity."""
-        return self._ring.nbytes + sum(array.nbytes for array in self._lanes.expected or ())
+        expected = self._writer.expected
+        return self._ring.nbytes + (0 if expected is None else expected.nbytes)
 
+    @_atomic
     def add(self, episodes: Any) -> None:
         """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id."""
-        self._runs.add(self._ring, chunks_of(episodes))
+        commit(plan_add(self, episodes).write)
 
+    @_atomic
     def add_step(
         self,
         obs: Any,
@@ -125,19 +156,29 @@ class ReplayBuffer(Stateful):
             first: Whether the step starts an episode. By default it does after an end, and where `obs` is not that
                 env's previous `next_obs`.
         """
-        self._lanes.add(self._ring, obs, action, reward, next_obs, terminated, truncated, fields, mask, first)
+        values = {
+            "obs": obs,
+            "action": action,
+            "reward": reward,
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+            **fields,
+        }
+        commit(self._writer.prepare_step(self._ring, values, mask, first))
 
+    @_atomic
     def add_field(self, name: str, shape: int | tuple[int, ...] = (), dtype: DTypeLike = np.float32) -> None:
         """Declare an extra field, which every later step must have. Steps already stored read as zeros."""
         check_extra_names([name])
-        if name in self._ring.tables:
+        if name in self._ring.stores:
             raise ValueError(f"the field {name!r} exists already")
         if np.dtype(dtype).kind not in NUMERIC_KINDS:
             raise TypeError(f"dtype: expected a numeric one, found {np.dtype(dtype)}")
         sizes = [integer(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape])]
-        table = new_table(name, split_item(np.zeros(sizes, dtype), None, name)[0], self.capacity, True)
-        self._ring.tables = {**self._ring.tables, name: table}  # A new dict, so that writers check their fields again.
+        self._declare(name, layout_of_item(np.zeros(sizes, dtype)))
 
+    @_atomic
     def sample(
         self,
         batch_size: int,
@@ -159,6 +200,7 @@ class ReplayBuffer(Stateful):
         """
         return self._sample(Transitions(n_step, gamma, summed, stack, pad), batch_size, beta)
 
+    @_atomic
     def sample_sequences(
         self,
         batch_size: int,
@@ -173,6 +215,7 @@ class ReplayBuffer(Stateful):
         """Draw steps, each with those around it, in the form of `sequences`. With `full`, all have `length` steps."""
         return self._sample(Sequences(length, burn_in, full, stack, pad), batch_size, beta)
 
+    @_atomic
     def get(
         self,
         ids: Any,
@@ -184,8 +227,10 @@ class ReplayBuffer(Stateful):
         pad: str = "zeros",
     ) -> Batch:
         """The transitions from these steps, as `sample` gives them less `weight`. An evicted id is a `KeyError`."""
-        read, ring, ids = Transitions(n_step, gamma, summed, stack, pad), self._ring, checked_ids(ids)
-        self._check_known(ids, ring.oldest)
+        read = Transitions(n_step, gamma, summed, stack, pad)
+        ring = self._ring
+        ids = checked_ids(ids)
+        check_known(ids, range(ring.oldest, ring.count))
         self._check_readable(read, len(ids))
         slots = ids % ring.capacity
         allowed = read.allowed(ring, slots)
@@ -193,19 +238,23 @@ class ReplayBuffer(Stateful):
             raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not()}")
         return read.batch(ring, slots) | {"id": ids.copy()}
 
+    @_atomic
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
         ids = checked_ids(ids)
-        self._set_masses(ids, checked_masses(priorities, len(ids), self._alpha))
+        commit(prepare_masses(self._ring, ids, checked_masses(priorities, len(ids), self._alpha)))
 
+    @_atomic
     def ids(self) -> Array:
         """The ids of the stored steps, oldest first. An id is a step's serial number, and is never reused."""
         return np.arange(self._ring.oldest, self._ring.count)
 
+    @_atomic
     def episodes(self) -> list[SingleAgentEpisode]:
         """The stored steps as finalized episodes, or as chunks where the start is gone. They have no infos."""
         return episodes_of(self._ring, self._runs, self._name, self._spaces)
 
+    @_atomic
     def fork(self) -> ReplayBuffer:
         """An independent equal, which draws the same batches."""
         return restored(type(self), self._state(False), True)
@@ -216,137 +265,140 @@ class ReplayBuffer(Stateful):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplayBuffer):
             return NotImplemented
-        mine, theirs = ({**replay._state(False), "name": None} for replay in (self, other))
-        return all(mine.pop(key) == theirs.pop(key) for key in ("observation_space", "action_space")) and equal(
-            mine, theirs
-        )
+        return all_locked([self._lock, other._lock], partial(self._equals, other))
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={table.layout}" for name, table in list(self._ring.tables.items())[2:10])
-        return (
-            f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {fields or 'no fields'})"
-        )
+        fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
+        listed = ", ".join(fields[:_MOST_FIELDS_SHOWN]) or "no fields"
+        return f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {listed})"
 
+    @_atomic
     def __reduce__(self) -> tuple[Any, ...]:
+        # The ring overwrites its rows, so it can share them neither with the pickler nor with what that reads.
         function, (cls, state, _), attributes = super().__reduce__()
-        return function, (cls, state, True), attributes  # A ring overwrites its rows, so it cannot share them.
+        return function, (cls, copy_value(state, keep_objects=True), True), attributes
 
-    def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
-        count, beta, ring = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf), self._ring
-        self._check_readable(read, count)
-        slots = self._draw(count) if read.stack == 1 and type(read) is Transitions else self._draw_allowed(read, count)
-        if ring.priorities is None:
-            (weight := np.empty(count, np.float32)).fill(1)
-        else:
-            weight = weights(ring.priorities.masses[slots], beta)
-        ids = ring.ids[slots]
-        batch = read.batch(ring, slots)
-        batch["id"], batch["weight"] = ids, weight
-        return batch
-
-    def _draw(self, count: int) -> Array:
+    def _declare(self, name: Any, layout: Layout) -> None:
         ring = self._ring
-        if ring.priorities is None:
-            uniform = self._generator.random(count)  # Scaling it is thrice as fast as `integers`.
-            uniform *= float(ring.size)
-            return uniform.astype(np.int64)
-        return np.minimum(ring.priorities.draw(self._generator, count), ring.size - 1)
-
-    def _draw_allowed(self, read: Read, count: int) -> Array:
-        undo = self._generator.bit_generator.state  # A call that fails changes nothing, later draws included.
-        slots = self._draw(count)
-        allowed = read.allowed(self._ring, slots)
-        if allowed is None or np.count_nonzero(allowed) == count:
-            return slots
-        slots, tries = slots[allowed], count
-        while len(slots) < count and (tries := 4 * tries) < len(self):  # Beyond that, a list of all is cheaper.
-            more = self._draw(tries)
-            slots = np.concatenate([slots, more[read.allowed(self._ring, more)]])
-        if len(slots) >= count:
-            return slots[:count]
-        candidates = self._candidates(read)
-        if not len(candidates):
-            self._generator.bit_generator.state = undo
-            raise nothing_to_draw(len(self), read)
-        return np.concatenate([slots, self._draw_among(candidates, count - len(slots))])
-
-    def _candidates(self, read: Read) -> Array:
-        slots = np.arange(len(self))
-        allowed = read.allowed(self._ring, slots)
-        return slots if allowed is None else slots[allowed]
-
-    def _draw_among(self, slots: Array, count: int) -> Array:
-        masses = self._masses(slots)
-        return self._generator.choice(slots, count, p=masses / masses.sum())
-
-    def _masses(self, slots: Array) -> Array:
-        return np.ones(len(slots)) if self._ring.priorities is None else self._ring.priorities.masses[slots]
-
-    def _set_masses(self, ids: Array, masses: Array) -> None:
-        ring = self._ring
-        if self._check_known(ids, 0) < ring.oldest:
-            ids, masses = ids[ids >= ring.oldest], masses[ids >= ring.oldest]
-        if ring.priorities is not None and len(ids):
-            ring.priorities.set(ids % ring.capacity, masses)
-
-    def _check_known(self, ids: Array, oldest: int) -> int:
-        """The least of these ids, which must all lie from `oldest` to the newest."""
-        if not len(ids):
-            return oldest
-        ring, least, most = self._ring, int(ids[ids.argmin()]), int(ids[ids.argmax()])
-        if least < oldest or most >= ring.count:
-            stored = f"steps {ring.oldest} to {ring.count - 1} are" if ring.count else "none is"
-            raise KeyError(f"step {least if least < oldest else most} is not stored; {stored}")
-        return least
+        ring.fields = ring.fields.replaced({name: ring.new_store(name, layout)}, declared=True)
 
     def _check_readable(self, read: Read, count: int) -> None:
         if not self._ring.count:
             raise ValueError("the replay buffer is empty; add steps first")
         read.check(self._ring, count)
 
-    def _state(self, copy: bool) -> dict[str, Any]:
-        self._runs.prune(self._ring)
-        lanes, obs = self._lanes, self._ring.tables.get("obs")
-        expected = None if lanes.expected is None or obs is None else obs.layout.build(lanes.expected)
-        state = {
+    def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
+        count = integer(batch_size, "batch_size", 1)
+        beta = number(beta, "beta", most=math.inf)
+        self._check_readable(read, count)
+        if read.takes_any_step:
+            return self._batch(read, drawing.draw(self._ring, self._generator, count), beta)
+        before = self._generator.bit_generator.state  # A call that fails changes nothing, later draws included.
+        try:
+            return self._batch(read, drawing.draw_allowed(self._ring, self._generator, count, read), beta)
+        except BaseException:
+            self._generator.bit_generator.state = before
+            raise
+
+    def _batch(self, read: Read, slots: Array, beta: float) -> Batch:
+        ring = self._ring
+        if ring.priorities is None:
+            weight = np.empty(len(slots), np.float32)
+            weight.fill(1)
+        else:
+            weight = weights(ring.priorities.masses[slots], beta)
+        ids = ring.ids_at(slots)
+        batch = read.batch(ring, slots)
+        batch["id"] = ids
+        batch["weight"] = weight
+        return batch
+
+    def _equals(self, other: ReplayBuffer) -> bool:
+        mine, theirs = ({**r._state_around(contents_of(r._ring)), "name": None} for r in (self, other))
+        return self._spaces == other._spaces and equal(mine, theirs)
+
+    def _state_around(self, ring: dict[str, Any]) -> dict[str, Any]:
+        self._runs.prune(self._ring.oldest)
+        writer, expected = self._writer, self._writer.expected
+        return {
             "capacity": self.capacity,
             "alpha": self._alpha,
-            "num_envs": lanes.count,
+            "num_envs": writer.num_envs,
             "name": self._name,
             "generator": self._generator.bit_generator.state,
-            "ring": self._ring.state(),
-            "lanes": {"last": lanes.last, "t": lanes.t, "next_obs": expected},
+            "ring": ring,
+            "lanes": {
+                "last": writer.last,
+                "t": writer.t,
+                "next_obs": None if expected is None else expected.layout.build(expected.leaves()),
+            },
             "runs": [tuple(run) for run in self._runs.by_last.values()],
         }
+
+    @_atomic
+    def _state(self, copy: bool) -> dict[str, Any]:
+        state = self._state_around(state_of_ring(self._ring))
         given = {"observation_space": self.observation_space, "action_space": self.action_space}
-        return copy_value(state) | {k: spaces.to_plain(v) for k, v in given.items()} if copy else state | given
+        if not copy:
+            return state | given
+        return copy_value(state) | {name: spaces.to_plain(space) for name, space in given.items()}  # type: ignore[no-any-return]
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
-        self._alpha, self._name = number(state["alpha"], "alpha", most=math.inf), state["name"]
+        self._alpha = number(state["alpha"], "alpha", most=math.inf)
+        self._name = state["name"]
         self._spaces = {
             "obs": spaces.from_plain(state["observation_space"]),
             "action": spaces.from_plain(state["action_space"]),
         }
         self._generator = np.random.default_rng(0)
         self._generator.bit_generator.state = state["generator"]
-        self._ring = ring = Ring.restored(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
-        self._runs = Runs([Run(*copy_value(run)) for run in state["runs"]])
-        last, t = (np.array(integer_array(state["lanes"][name], name)) for name in ("last", "t"))
-        count = None if state["num_envs"] is None else integer(state["num_envs"], "num_envs", 1)
-        if not len(last) == len(t) == (count or 1) or ((last < START) | (last >= ring.count)).any():
-            raise ValueError(f"expected the newest step of each of {count or 1} envs, found {shown(last)}")
-        self._lanes = lanes = Lanes(ring, count)
-        lanes.last, lanes.t, expected = last, t, state["lanes"]["next_obs"]
-        if expected is not None:
-            lanes.expected = [leaf.copy() for leaf in ring.tables["obs"].split(expected, len(t))]
+        self._lock = threading.RLock()
+        self._ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
+        self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
+        self._writer = _restored_writer(self._ring, state["num_envs"], state["lanes"])
+
+    @_atomic
+    def _become(self, other: Stateful) -> None:
+        cast(ReplayBuffer, other)._lock = self._lock  # Other threads may be waiting for it.
+        super()._become(other)
 
 
-def checked_ids(ids: Any) -> Array:
-    if is_integer(ids):
-        raise TypeError(f"ids: expected a list or array of ids, found {shown(ids)}")
-    tensor = None if isinstance(ids, (np.ndarray, list)) else as_numbers(ids)
-    return integer_array(ids if tensor is None else tensor, "ids")
+# The rest of the package works on a buffer through what follows, while it holds the lock.
+
+lock_of: Callable[[ReplayBuffer], Any] = attrgetter("_lock")
+ring_of: Callable[[ReplayBuffer], Ring] = attrgetter("_ring")
+generator_of: Callable[[ReplayBuffer], np.random.Generator] = attrgetter("_generator")
 
 
-def nothing_to_draw(size: int, read: Read) -> ValueError:
-    return ValueError(f"none of the {size} stored steps can be drawn: a step needs {read.why_not()}")
+def plan_add(replay: ReplayBuffer, episodes: Any) -> AddChunks:
+    """What `add` would do."""
+    return AddChunks(replay._ring, replay._runs, chunks_of(episodes))
+
+
+def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:
+    """Set the masses of those of these steps that are still stored."""
+    if check_known(ids, range(ring.oldest, ring.count), evicted_too=True) < ring.oldest:
+        masses = masses[ids >= ring.oldest]
+        ids = ids[ids >= ring.oldest]
+    if ring.priorities is None or not len(ids):
+        return nothing
+    return partial(ring.priorities.set, ids % ring.capacity, masses)
+
+
+def _restored_writer(ring: Ring, num_envs: Any, state: Mapping[str, Any]) -> StepWriter:
+    last, t = (np.array(integer_array(state[name], name)) for name in ("last", "t"))
+    num_envs = None if num_envs is None else integer(num_envs, "num_envs", 1)
+    envs = num_envs or 1
+    if not len(last) == len(t) == envs or ((last < START) | (last >= ring.count)).any():
+        raise ValueError(f"expected the newest step of each of {envs} envs, found {shown(last)}")
+    writer = StepWriter(num_envs)
+    writer.last = last
+    writer.t = t
+    if state["next_obs"] is not None:
+        layout = ring.stores["obs"].layout
+        leaves = layout.split_batch(state["next_obs"], "next_obs")
+        if any(len(leaf) != envs for leaf in leaves):
+            raise ValueError(f"next_obs: expected {envs} rows, one per env, found {len(leaves[0])}")
+        writer.expected = ArrayStore.zeros(layout, envs)
+        writer.expected.put(slice(envs), leaves)
+    return writer

@@ -37,10 +37,19 @@ class Priorities:
     def total(self) -> float:
         return float(self.levels[-1].sum())
 
+    def renew(self, slots: slice | Array) -> None:
+        """Give new steps the highest mass so far."""
+        if isinstance(slots, slice):
+            self.fill(slots.start, slots.stop, self.highest)
+        else:
+            self.set(slots, np.full(len(slots), self.highest))
+
     def fill(self, start: int, stop: int, masses: Any) -> None:
+        """Set the masses of a range of slots. Like `set`, it can be repeated, so a write may call it."""
         self.levels[0][start:stop] = masses
         for lower, upper in zip(self.levels, self.levels[1:], strict=False):
-            start, stop = start >> _SHIFT, ((stop - 1) >> _SHIFT) + 1
+            start >>= _SHIFT
+            stop = ((stop - 1) >> _SHIFT) + 1
             upper[start:stop] = lower[start * _FAN : stop * _FAN].reshape(-1, _FAN).dot(_ONES)
 
     def set(self, slots: Array, masses: Array) -> None:

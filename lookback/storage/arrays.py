@@ -1,128 +1,167 @@
-"""Growable arrays, one per leaf: where items of one layout are stored, in both phases."""
+"""The store in memory: an array per leaf, which can grow."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from lookback.buffers.indexing import Positions, as_subscript
-from lookback.items import dtypes
+from lookback.commits import Write
+from lookback.items import accessors
 from lookback.items.layout import Layout
-from lookback.items.values import Array, own_objects
+from lookback.items.values import Array
+from lookback.storage.store import Blanks, Rows, Store
 
 _FIRST_ROWS = 32
 _SMALL_BYTES = 1 << 16
 
 
-class Columns:
-    """The first `size` rows of `arrays` are items; the rest are spare.
+class ArrayStore(Store):
+    """The first `size` rows of the arrays are items; any more are spare.
 
-    Nobody sees a spare row, so a write can fail there. The methods that add items write to spare rows and return new
-    `Columns`: a change to several fields takes effect only when all have succeeded.
+    Nobody sees a spare row, so a write can fail there. The methods that add items write to spare rows and return a new
+    store, which takes effect when its owner commits it.
 
-    With `shared`, someone else reads these arrays too, and they are copied before an item is changed.
+    With `shared`, someone else reads these arrays too, and `writable` copies them before an item is changed.
     """
 
-    __slots__ = ("arrays", "layout", "shared", "size")
+    __slots__ = ("_arrays", "_shared")
 
     def __init__(self, layout: Layout, arrays: list[Array], size: int, shared: bool = False) -> None:
         self.layout = layout
-        self.arrays = arrays
         self.size = size
-        self.shared = shared
+        self._arrays = arrays
+        self._shared = shared
 
     @staticmethod
-    def empty(layout: Layout) -> Columns:
-        return Columns(layout, layout.allocate(0), 0)
+    def zeros(layout: Layout, size: int) -> ArrayStore:
+        return ArrayStore(layout, layout.allocate(size), size)
 
-    def item(self, position: int) -> Any:
-        return self.layout.read(self.arrays, position)
+    def take(self, rows: Array) -> list[Array]:
+        # Clipping is also faster than the check of bounds that it replaces.
+        return [array.take(rows, 0, None, "clip") for array in self._arrays]
 
-    def items(self) -> list[Any]:
-        read, arrays = self.layout.read, self.arrays
-        return [read(arrays, position) for position in range(self.size)]
+    def view(self, rows: slice) -> list[Array]:
+        arrays = self._arrays
+        return [arrays[0][rows]] if len(arrays) == 1 else [array[rows] for array in arrays]
 
-    def rows(self) -> list[Array]:
-        """The items, as views for use within the package."""
-        size = self.size
-        return [array[:size] for array in self.arrays]
-
-    def take(self, positions: Positions, copy: bool = True) -> list[Array]:
-        """The leaves at these positions: the caller's own or, without `copy`, perhaps read-only views."""
-        where = as_subscript(positions)
-        if not isinstance(where, slice):
-            leaves = [array.take(where, 0) for array in self.arrays]
-        elif copy:
-            leaves = [array[where].copy() for array in self.arrays]
-        else:
-            leaves = [array[where] for array in self.arrays]
-            for leaf in leaves:
-                leaf.flags.writeable = False
-        return own_objects(leaves) if self.layout.has_objects else leaves
-
-    def part(self, start: int, stop: int) -> Columns:
-        """A copy of some items. Stored objects are never changed or handed out, so they need no copy."""
-        arrays = self.arrays
+    def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
+        arrays = self._arrays
         if len(arrays) == 1:
-            return Columns(self.layout, [arrays[0][start:stop].copy()], stop - start)
-        return Columns(self.layout, [array[start:stop].copy() for array in arrays], stop - start)
+            arrays[0][rows] = leaves[0]
+            return
+        for array, leaf in zip(arrays, leaves, strict=True):
+            array[rows] = leaf
 
-    def fork(self) -> Columns:
-        """An equal, in constant time. It has no spare rows, so only this one appends in place."""
-        self.shared = True
-        return Columns(self.layout, self.rows(), self.size, True)
-
-    def extended(self, leaves: Sequence[Array], count: int, exact: bool = False) -> Columns:
-        """These items and `count` more. With `exact`, a leaf widens rather than round a float."""
-        start, stop = self.size, self.size + count
-        result = self._fitted(leaves, exact).with_room(count)
-        if count:
-            for array, leaf in zip(result.arrays, leaves, strict=True):
-                array[start:stop] = leaf
-        return Columns(result.layout, result.arrays, stop, result.shared)
-
-    def with_room(self, count: int) -> Columns:
-        """An equal with that many spare rows. Small arrays grow fourfold: for them a move costs more than memory."""
-        size = self.size
-        if not self.arrays or size + count <= len(self.arrays[0]):
-            return self
-        small = _SMALL_BYTES // max(self.layout.item_bytes, 1)
-        return self._moved(self.layout, max(size + count, 2 * size, min(max(4 * size, _FIRST_ROWS), small)))
-
-    def writable(self, leaves: Sequence[Array], exact: bool) -> Columns:
-        """An equal that `put` can write these leaves to."""
-        result = self._fitted(leaves, exact)
-        return result._moved(result.layout, result.size) if result.shared else result
-
-    def put(self, positions: Positions, leaves: Sequence[Array]) -> None:
-        where = as_subscript(positions)
-        for array, leaf in zip(self.arrays, leaves, strict=True):
-            array[where] = leaf
-
-    def without(self, position: int) -> Columns:
-        result = self._moved(self.layout, self.size) if self.shared else self
-        for array in result.arrays:
-            array[position : self.size - 1] = array[position + 1 : self.size]
-        result.size -= 1
+    def grown(self, size: int) -> ArrayStore:
+        result = ArrayStore.zeros(self.layout, size)
+        result.put(slice(self.size), self.leaves())
         return result
 
-    def keep_last(self, count: int) -> None:
-        """Drop all items before these, and keep their room. The arrays must not be shared."""
-        for array in self.arrays:
-            array[:count] = array[self.size - count : self.size]
-        self.size = count
+    def cast(self, layout: Layout) -> ArrayStore:
+        arrays = [leaf.astype(dtype, copy=False) for leaf, dtype in zip(self.leaves(), layout.dtypes, strict=True)]
+        return ArrayStore(layout, arrays, self.size, self._shared)
 
-    def _fitted(self, leaves: Sequence[Array], exact: bool) -> Columns:
-        old = [array.dtype for array in self.arrays]
-        if old == [leaf.dtype for leaf in leaves]:
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays)
+
+    def gather(self, rows: Array, blanks: Blanks = None) -> Any:
+        if blanks is None and self.layout.is_array:
+            return self._arrays[0].take(rows, 0, None, "clip")
+        return super().gather(rows, blanks)
+
+    # What follows serves buffers, which hold either this or an `ObjectList`.
+
+    def leaves(self) -> list[Array]:
+        """A `view` of all items."""
+        return self.view(slice(self.size))
+
+    def item(self, position: int) -> Any:
+        """A copy of one item."""
+        return self.layout.read(self._arrays, position)
+
+    def newest(self) -> Any:
+        """A copy of the last item, which must exist."""
+        if self.layout.is_vector:
+            return self._arrays[0][self.size - 1].copy()
+        return self.item(self.size - 1)
+
+    def items(self) -> list[Any]:
+        """Copies of all items."""
+        return [self.item(position) for position in range(self.size)]
+
+    def part(self, start: int, stop: int) -> ArrayStore:
+        """A copy of some items."""
+        arrays = self._arrays
+        if len(arrays) == 1:
+            return ArrayStore(self.layout, [arrays[0][start:stop].copy()], stop - start)
+        return ArrayStore(self.layout, [array[start:stop].copy() for array in arrays], stop - start)
+
+    def fork(self) -> ArrayStore:
+        """An equal, in constant time. It has no spare rows, so only this one appends in place."""
+        self._shared = True
+        return ArrayStore(self.layout, self.leaves(), self.size, True)
+
+    def resized(self, size: int, layout: Layout | None = None) -> ArrayStore:
+        """The same arrays with that many rows in use; in another layout, if that only reads them in another way."""
+        return ArrayStore(layout or self.layout, self._arrays, size, self._shared)
+
+    def stage(self, item: Any) -> bool | None:
+        """Write an item to the first spare row, if there is one and the item needs no conversion."""
+        return self.layout.write(self._arrays, self.size, item)
+
+    def extended(self, leaves: Sequence[Array], count: int, exact: bool = False) -> ArrayStore:
+        """These items and `count` more. With `exact`, a leaf widens rather than round a float."""
+        result = self._widened(leaves, exact).with_room(count)
+        if count:
+            result.put(slice(self.size, self.size + count), leaves)
+        return result.resized(self.size + count)
+
+    def with_room(self, count: int) -> ArrayStore:
+        """An equal with that many spare rows. Small arrays grow fourfold: for them a move costs more than memory."""
+        size = self.size
+        if not self._arrays or size + count <= len(self._arrays[0]):
             return self
-        new = [dtypes.after_write(rows, leaf, exact) for rows, leaf in zip(self.rows(), leaves, strict=True)]
-        return self if new == old else self._moved(self.layout.with_dtypes(new), self.size)
+        small_rows = _SMALL_BYTES // max(self.layout.item_bytes, 1)
+        fourfold = min(max(4 * size, _FIRST_ROWS), small_rows)
+        return self._moved(self.layout, max(size + count, 2 * size, fourfold))
 
-    def _moved(self, layout: Layout, capacity: int) -> Columns:
+    def writable(self, leaves: Sequence[Array]) -> ArrayStore:
+        """An equal that `put` can write these leaves to, with no rounding."""
+        result = self._widened(leaves, exact=True)
+        return result._moved(result.layout, result.size) if result._shared else result
+
+    def prepare_removal(self, position: int) -> tuple[ArrayStore, Write]:
+        """The store without one item, and the write that closes the gap in it."""
+        later = self.part(position + 1, self.size).leaves()
+        result = self.writable(later).resized(self.size - 1)
+        return result, partial(result.put, slice(position, result.size), later)
+
+    def _widened(self, leaves: Sequence[Array], exact: bool) -> ArrayStore:
+        layout = self.layout_for(leaves, exact)
+        return self if layout is self.layout else self._moved(layout, self.size)
+
+    def _moved(self, layout: Layout, capacity: int) -> ArrayStore:
         arrays = [np.empty((capacity, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
-        for new, old in zip(arrays, self.arrays, strict=True):
-            new[: self.size] = old[: self.size]
-        return Columns(layout, arrays, self.size)
+        result = ArrayStore(layout, arrays, self.size)
+        result.put(slice(self.size), self.leaves())
+        return result
+
+
+def joint_stager(stores: Sequence[ArrayStore]) -> Callable[..., bool | None]:
+    """`stage(*stores, *items)`, which does in one call what `stage` does for each, if it is given these very stores."""
+    bind = _joint_writer(*[store.layout for store in stores])
+    return bind(*stores, *[_fastest_target(array) for store in stores for array in store._arrays])
+
+
+@lru_cache(maxsize=256)
+def _joint_writer(*layouts: Layout) -> Callable[..., Callable[..., bool | None]]:
+    return accessors.joint_writer([(layout.structure, layout.leaves) for layout in layouts])
+
+
+def _fastest_target(array: Array) -> Any:
+    """A memoryview takes a number in half the time that its array does."""
+    return array.data if array.ndim == 1 and array.dtype.char in "ldf" and array.flags.behaved else array

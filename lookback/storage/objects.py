@@ -3,68 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from lookback.buffers.indexing import Positions
+from lookback.commits import Write, nothing
 from lookback.items.values import copy_value
 
 
-class _NoLayout:
-    @staticmethod
-    def read(entries: list[Any], position: int) -> Any:
-        return copy_value(entries[position])
-
-    @staticmethod
-    def write(entries: list[Any], position: int, item: Any) -> None:
-        """No item takes the fast way in."""
-
-
-class _InfoLayout(_NoLayout):
-    @staticmethod
-    def read(entries: list[Any], position: int) -> Any:
-        return copy_value(entries[position], True)
-
-
-class Objects:
-    """The counterpart of `Columns`: the first `size` entries of `arrays` are items, and any more are left over.
+class ObjectList:
+    """What a buffer holds in place of an `ArrayStore`. The first `size` entries are items, and any more are left over.
 
     Stored items are never changed or handed out, so lists may share them.
     """
 
-    __slots__ = ("are_infos", "arrays", "layout", "size")
+    __slots__ = ("_entries", "are_infos", "size")
 
     def __init__(self, entries: list[Any], size: int, are_infos: bool = False) -> None:
-        self.arrays = entries
+        self._entries = entries
         self.size = size
         self.are_infos = are_infos
-        self.layout = _InfoLayout if are_infos else _NoLayout
+
+    def entries(self) -> list[Any]:
+        """The items themselves, to read and not to change."""
+        return self._entries[: self.size]
 
     def item(self, position: int) -> Any:
-        return self.layout.read(self.arrays, position)
+        """A copy of one item. Objects within an info may be a simulator's handles, and are kept."""
+        return copy_value(self._entries[position], self.are_infos)
+
+    def newest(self) -> Any:
+        return self.item(self.size - 1)
 
     def items(self) -> list[Any]:
         return [self.item(position) for position in range(self.size)]
 
-    def rows(self) -> list[Any]:
-        """The items themselves, for use within the package."""
-        return self.arrays[: self.size]
+    def part(self, start: int, stop: int) -> ObjectList:
+        return ObjectList(self._entries[start:stop], stop - start, self.are_infos)
 
-    def part(self, start: int, stop: int) -> Objects:
-        return Objects(self.arrays[start:stop], stop - start, self.are_infos)
-
-    def fork(self) -> Objects:
+    def fork(self) -> ObjectList:
         return self.part(0, self.size)
 
-    def extended(self, items: Iterable[Any]) -> Objects:
+    def stage(self, item: Any) -> None:
+        """No item takes the fast way in: each must be copied first."""
+
+    def stage_own(self, item: Any) -> None:
+        """Put an item that nobody else may change after the last one, where raising `size` shows it."""
+        entries = self._entries
+        if len(entries) > self.size:
+            del entries[self.size :]
+        entries.append(item)
+
+    def extended(self, items: Iterable[Any]) -> ObjectList:
         """These items and some more, which nobody else may change."""
-        self.arrays[self.size :] = items
-        return Objects(self.arrays, len(self.arrays), self.are_infos)
+        self._entries[self.size :] = items
+        return ObjectList(self._entries, len(self._entries), self.are_infos)
 
-    def put(self, positions: Positions, items: list[Any]) -> None:
+    def put(self, positions: Iterable[int], items: list[Any]) -> None:
         for position, item in zip(positions, items, strict=True):
-            self.arrays[position] = item
+            self._entries[position] = item
 
-    def without(self, position: int) -> Objects:
-        del self.arrays[position]
-        self.size -= 1
-        return self
+    def prepare_removal(self, position: int) -> tuple[ObjectList, Write]:
+        """The list without one item, and the write that closes the gap in it."""
+        result = ObjectList(self._entries, self.size - 1, self.are_infos)
+        later = self._entries[position + 1 : self.size]
+        return result, partial(result.put, range(position, result.size), later) if later else nothing

@@ -12,6 +12,7 @@ import pytest
 
 import lookback
 from lookback.errors import CorruptFileError
+from tests.plain import plain
 
 FILES = sorted((Path(__file__).parent / "version_1").glob("*.npz"))
 ABSURD = [-1, 0, 10**9, 10**18, 10**30, 1.5, None, "x", "|O", [], [[10**12]], {}]
@@ -35,6 +36,11 @@ def attempt(tmp_path):
     assert peak < 20_000_000
 
 
+def is_same(found, expected):
+    """By value. A repr shows no items of an episode, but it does show types and dtypes, which `==` passes over."""
+    return plain(found) == plain(expected) and repr(found) == repr(expected)
+
+
 def rewritten(path, name, change):
     """The file with one member changed, and its checksums right."""
     out = io.BytesIO()
@@ -53,7 +59,7 @@ def test_cuts_and_flipped_bytes(path, attempt):
     for at in rng.integers(len(data), size=300):
         found = attempt(data[:at] + bytes([data[at] ^ int(rng.integers(1, 256))]) + data[at + 1 :])
         refused += found is None
-        assert found is None or (repr(found) == repr(expected) if path.stem == "plain" else found == expected)
+        assert found is None or is_same(found, expected)
     assert refused > 100
 
 
@@ -69,9 +75,10 @@ def test_manifests_with_absurd_entries(path, attempt):
         node[at] = ABSURD[rng.integers(len(ABSURD))]
         return json.dumps(manifest)
 
-    expected = repr(lookback.load(path))
+    expected = lookback.load(path)
     for trial in range(100):
-        assert repr(attempt(rewritten(path, "manifest.json", change), mmap=trial % 2)) in ("None", expected)
+        found = attempt(rewritten(path, "manifest.json", change), mmap=trial % 2)
+        assert found is None or is_same(found, expected)
 
 
 @pytest.mark.parametrize("path", [f for f in FILES if f.stem in ("buffer", "single")], ids=lambda path: path.stem)

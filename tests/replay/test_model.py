@@ -214,7 +214,7 @@ class ReplayMachine(RuleBasedStateMachine):
         ]
         assert found == expected
         ring = self.replay._ring
-        assert len(ring.next) - ring.capacity - len(ring.free) == len(expected)  # One more observation for each.
+        assert ring.tails - len(ring.free) == len(expected)  # One more observation for each.
 
 
 TestReplay = ReplayMachine.TestCase

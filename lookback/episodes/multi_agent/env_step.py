@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from lookback.arguments import flag, shown
-from lookback.episodes.lifecycle import mapping
+from lookback.arguments import flag, mapping, shown
 from lookback.errors import EpisodeError
 
 Flags: TypeAlias = tuple[bool, bool]
@@ -30,16 +29,16 @@ class EnvStep(NamedTuple):
 
     @staticmethod
     def checked(
-        observations: Any, actions: Any, rewards: Any, infos: Any, terminateds: Any, truncateds: Any, extras: Any
+        observations: Any = None,
+        actions: Any = None,
+        rewards: Any = None,
+        infos: Any = None,
+        terminateds: Any = None,
+        truncateds: Any = None,
+        extras: Any = None,
     ) -> EnvStep:
-        terminateds, truncateds = mapping(terminateds, "terminateds"), mapping(truncateds, "truncateds")
-        ends = {}
-        for agent in terminateds | truncateds:
-            terminated, truncated = terminateds.get(agent, False), truncateds.get(agent, False)
-            if terminated is not False or truncated is not False:
-                flags = flag(terminated, f"terminateds[{agent!r}]"), flag(truncated, f"truncateds[{agent!r}]")
-                if any(flags):
-                    ends[agent] = flags
+        """The step with these dicts by agent, each of which may be None."""
+        ends = {} if terminateds is truncateds is None else _ends(terminateds, truncateds)
         ends_all = ends.pop(ALL, None)
         if ends_all:
             ends = {agent: (own[0] or ends_all[0], own[1] or ends_all[1]) for agent, own in ends.items()}
@@ -56,7 +55,8 @@ class EnvStep(NamedTuple):
     def agents(self, known: Iterable[Any]) -> Iterable[Any]:
         """The agents that this step concerns. An info that comes with no observation concerns nobody."""
         agents = self.observations | self.actions | self.rewards | self.ends
-        agents |= {agent: None for agent, extras in self.extras.items() if extras} if self.extras else {}
+        if self.extras:
+            agents |= {agent: None for agent, extras in self.extras.items() if extras}
         return agents | dict.fromkeys(known) if self.ends_all else agents
 
 
@@ -68,16 +68,34 @@ def env_steps_of(observations: Any, infos: Any, actions: Any, rewards: Any, extr
     named = {"actions": actions, "rewards": rewards, "extra_model_outputs": extras}
     actions, rewards, extras = ([None, *_column(given, name, steps)] for name, given in named.items())
     for t, by_agent in enumerate(observations):
-        yield EnvStep.checked(by_agent, actions[t], rewards[t], infos[t], None, None, extras[t])
+        yield EnvStep.checked(by_agent, actions[t], rewards[t], infos[t], extras=extras[t])
 
 
 def final_flags(terminateds: Any, truncateds: Any) -> EnvStep:
     """A step that only ends agents. A plain True stands for "__all__"."""
-    terminateds, truncateds = (
-        given if isinstance(given, Mapping) else {ALL: True} if given is not None and flag(given, name) else {}
-        for name, given in (("terminateds", terminateds), ("truncateds", truncateds))
+    return EnvStep.checked(
+        terminateds=_by_agent(terminateds, "terminateds"), truncateds=_by_agent(truncateds, "truncateds")
     )
-    return EnvStep.checked(None, None, None, None, terminateds, truncateds, None)
+
+
+def _by_agent(given: Any, name: str) -> Mapping[Any, Any]:
+    if isinstance(given, Mapping):
+        return given
+    return {ALL: True} if given is not None and flag(given, name) else {}
+
+
+def _ends(terminateds: Any, truncateds: Any) -> dict[Any, Flags]:
+    """The flags of the agents that are done."""
+    terminateds = mapping(terminateds, "terminateds")
+    truncateds = mapping(truncateds, "truncateds")
+    ends = {}
+    for agent in terminateds | truncateds:
+        terminated, truncated = terminateds.get(agent, False), truncateds.get(agent, False)
+        if terminated is not False or truncated is not False:
+            flags = flag(terminated, f"terminateds[{agent!r}]"), flag(truncated, f"truncateds[{agent!r}]")
+            if any(flags):
+                ends[agent] = flags
+    return ends
 
 
 def _column(given: Any, name: str, length: int | None) -> Sequence[Any]:

@@ -7,28 +7,27 @@ import pickle
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from time import time
 from typing import Any, ClassVar
 
-from lookback.arguments import flag, integer, shown
-from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.arguments import flag, integer, mapping, shown
+from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_finalize
 from lookback.buffers.indexing import step_bounds
-from lookback.display.rows import multi_table
-from lookback.display.tables import Table
+from lookback.commits import Write, assigning, commit
 from lookback.episodes import fields
-from lookback.episodes.lifecycle import mapping, new_id
+from lookback.episodes.access import buffers_of
+from lookback.episodes.lifecycle import begin, new_id, prepare_life_join, set_clock, status_of
 from lookback.episodes.multi_agent import agent_spaces
-from lookback.episodes.multi_agent.access import NAMED_ERRORS, AgentAccess, naming
-from lookback.episodes.multi_agent.env_step import EnvStep, env_steps_of, final_flags
-from lookback.episodes.multi_agent.track import Commit, Track
-from lookback.episodes.single import SingleAgentEpisode
-from lookback.errors import EpisodeError
+from lookback.episodes.multi_agent.access import hold_tracks, set_env_times
+from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
+from lookback.episodes.multi_agent.appending import AgentAppending, prepare_env_step
+from lookback.episodes.multi_agent.env_step import env_steps_of, final_flags
+from lookback.episodes.multi_agent.track import Track
+from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import copy_value
+from lookback.states import check_state
 
-DEFAULT_MODULE = "default_policy"
 
-
-class MultiAgentEpisode(AgentAccess):
+class MultiAgentEpisode(AgentAppending):
     """An episode of agents that act together or in turns, join late and leave early.
 
     An agent's step opens with its action, and closes at its next observation or when it is done. Every reward in
@@ -48,23 +47,9 @@ class MultiAgentEpisode(AgentAccess):
     ([1.0], {'a'})
     """
 
-    __slots__ = (
-        "_episode_ids",
-        "_finalized",
-        "_modules",
-        "action_space",
-        "agent_to_module_mapping_fn",
-        "observation_space",
-    )
+    __slots__ = ()
 
     SKIP_ENV_TS_TAG: ClassVar[str] = "S"
-
-    observation_space: Any
-    action_space: Any
-    agent_to_module_mapping_fn: Callable[[Any, MultiAgentEpisode], Any] | None
-    _episode_ids: dict[Any, Any]
-    _modules: dict[Any, Any]
-    _finalized: bool
 
     def __init__(
         self,
@@ -86,7 +71,7 @@ class MultiAgentEpisode(AgentAccess):
         agent_module_ids: Mapping[Any, Any] | None = None,
         agent_to_module_mapping_fn: Callable[[Any, MultiAgentEpisode], Any] | None = None,
     ) -> None:
-        self._begin(new_id() if id_ is None else id_, False, False, {})
+        begin(self, new_id() if id_ is None else id_, False, False, {})
         self.observation_space = agent_spaces.checked(observation_space)
         self.action_space = agent_spaces.checked(action_space)
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn
@@ -94,23 +79,14 @@ class MultiAgentEpisode(AgentAccess):
         self._episode_ids = dict(mapping(agent_episode_ids, "agent_episode_ids"))
         self._finalized = False
         self._hold({}, 0, 0, 0)
-        for index, step in enumerate(env_steps_of(observations, infos, actions, rewards, extra_model_outputs)):
-            self._apply(step, index)
-        self._apply(final_flags(terminateds, truncateds), self.env_t)
-        lookback = fields.lookback_of(len_lookback_buffer, self.env_t)
-        start = 0 if env_t_started is None else integer(env_t_started, "env_t_started")
-        tracks = self._tracks_between(lookback, self.env_t, lookback) if lookback else self._tracks
-        for agent, track in tracks.items():
-            track.shift(start - lookback)
-            steps, first = len(track.episode), mapping(agent_t_started, "agent_t_started").get(agent, 0)
-            track.episode.t_started = integer(first, f"agent_t_started[{agent!r}]")
-            track.episode.t = track.episode.t_started + steps
-        self._hold(tracks, start, start + self.env_t - lookback, lookback)
-
-    @property
-    def is_reset(self) -> bool:
-        """Whether any agent has observed."""
-        return bool(self.agent_episodes)
+        for now, step in enumerate(env_steps_of(observations, infos, actions, rewards, extra_model_outputs)):
+            commit(prepare_env_step(self, step, now))
+        commit(prepare_env_step(self, final_flags(terminateds, truncateds), self.env_t))
+        self._start_at(
+            0 if env_t_started is None else integer(env_t_started, "env_t_started"),
+            mapping(agent_t_started, "agent_t_started"),
+            fields.lookback_of(len_lookback_buffer, self.env_t),
+        )
 
     @property
     def is_finalized(self) -> bool:
@@ -144,52 +120,14 @@ class MultiAgentEpisode(AgentAccess):
             result[agent] = InfiniteLookbackBuffer([steps.get(t, self.SKIP_ENV_TS_TAG) for t in times], self._lookback)
         return result
 
-    def add_env_reset(self, *, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> None:
-        """Store what `env.reset` returned."""
-        self._check_can_reset(self.is_reset)
-        step = EnvStep.checked(observations, None, None, infos, None, None, None)
-        if not step.observations:
-            raise EpisodeError(f"episode {self.id_}: expected a first observation for at least one agent, found none")
-        self._apply(step, self.env_t)
-        self._start_time = time()
-
-    def add_env_step(
-        self,
-        observations: Mapping[Any, Any],
-        actions: Mapping[Any, Any],
-        rewards: Mapping[Any, Any],
-        infos: Mapping[Any, Any] | None = None,
-        *,
-        terminateds: Mapping[Any, bool] | None = None,
-        truncateds: Mapping[Any, bool] | None = None,
-        extra_model_outputs: Mapping[Any, Any] | None = None,
-    ) -> None:
-        """Store the actions of one env step and what the env returned for them, each as a dict by agent."""
-        if self.is_terminated or self.is_truncated or not self.agent_episodes:
-            raise self._refuse_step()
-        step = EnvStep.checked(observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs)
-        self._apply(step, self.env_t + 1)
-        self._last_step_time = time()
-
     def validate(self) -> None:
         """Raise an `EpisodeError` unless every agent's fields are in step."""
-        for agent, track in self._tracks.items():
-            try:
-                track.validate()
-            except NAMED_ERRORS as error:
-                raise naming(agent, error) from None
+        self._for_each_track(Track.validate)
 
     def finalize(self) -> MultiAgentEpisode:
         """Finalize every agent's episode, and return this one. It can still grow."""
-        for agent, track in self._tracks.items():
-            try:
-                for buffer in track.episode._buffers():
-                    buffer._as_finalized()
-            except NAMED_ERRORS as error:
-                raise naming(agent, error) from None
-        for track in self._tracks.values():
-            track.episode.finalize()
-        self._finalized = True
+        by_track = self._for_each_track(lambda track: list(map(prepare_finalize, buffers_of(track.episode))))
+        commit(*[write for writes in by_track for write in writes], assigning(self, _finalized=True))
         return self
 
     to_numpy = finalize
@@ -202,9 +140,9 @@ class MultiAgentEpisode(AgentAccess):
     def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> MultiAgentEpisode:
         """A copy of some env steps, with the agents' steps that close in them."""
         start, stop = step_bounds(slice_, len(self))
-        lookback = (
-            self._lookback if len_lookback_buffer is None else integer(len_lookback_buffer, "len_lookback_buffer")
-        )
+        lookback = self._lookback
+        if len_lookback_buffer is not None:
+            lookback = integer(len_lookback_buffer, "len_lookback_buffer")
         keep_flags = stop == len(self) and (start < stop or not len(self))
         return self._part(self.env_t_started + start, self.env_t_started + stop, lookback, keep_flags)
 
@@ -212,43 +150,29 @@ class MultiAgentEpisode(AgentAccess):
         """Add the chunk that follows this one, with its flags and its `custom_data`."""
         if not isinstance(other, MultiAgentEpisode):
             raise TypeError(f"expected a MultiAgentEpisode to join, found {shown(other)}")
-        self._check_follows(other, self.env_t, other.env_t_started, len(other))
-        tracks, commits, custom_data = dict(self._tracks), [], copy_value(other.custom_data)
+        writes = [prepare_life_join(self, other, self.env_t, other.env_t_started, len(other))]
+        tracks = dict(self._tracks)
         for agent, theirs in other._tracks.items():
             try:
                 if agent not in tracks:
                     tracks[agent] = Track(self._blank_like(theirs.episode))
-                commits.append(tracks[agent].stage_join(theirs, self.env_t if agent in self._tracks else -1))
+                writes.append(tracks[agent].prepare_join(theirs, self.env_t if agent in self._tracks else -1))
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
-        for commit in commits:
-            commit()
-        self._join(other, custom_data)
-        self._modules = other._modules | self._modules
-        for mine, theirs in (
-            (self.observation_space, other.observation_space),
-            (self.action_space, other.action_space),
-        ):
-            if isinstance(mine, dict) and isinstance(theirs, dict):
-                mine.update(theirs | mine)
-        self._hold(tracks, self.env_t_started, other.env_t, self._lookback)
+        commit(*writes, self._prepare_adoption(other, tracks))
 
     def fork(self) -> MultiAgentEpisode:
         """An independent equal, with the same id."""
         tracks = {agent: track.fork() for agent, track in self._tracks.items()}
         result = self._sibling(tracks, self.env_t_started, self.env_t, self._lookback, True)
-        result._start_time, result._last_step_time = self._start_time, self._last_step_time
+        set_clock(result, self._start_time, self._last_step_time)
         return result
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Become an equal of the episode that gave `state`. A state holds no mapping function, so this one's stays."""
-        function = self.agent_to_module_mapping_fn
-        super().set_state(state)
-        self.agent_to_module_mapping_fn = function
-
-    def module_for(self, agent_id: Any) -> Any:
-        """The module (policy) of an agent: what the mapping function first said, or "default_policy"."""
-        return self._modules.setdefault(agent_id, self._module_of(agent_id))
+        other = self.from_state(state)
+        other.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
+        self._become(other)
 
     def get_agents_to_act(self) -> set[Any]:
         """The agents that observed in the last env step and are not done."""
@@ -301,7 +225,7 @@ class MultiAgentEpisode(AgentAccess):
         steps = reprlib.repr({agent: len(episode) for agent, episode in self.agent_episodes.items()})
         return (
             f"MultiAgentEpisode(len={len(self)}, lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
-            f"{self._status()}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
+            f"{status_of(self)}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
             f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
         )
 
@@ -313,64 +237,42 @@ class MultiAgentEpisode(AgentAccess):
             return function, arguments, attributes  # A lambda stays behind; its results are in the state.
         return function, arguments, (attributes, {"agent_to_module_mapping_fn": self.agent_to_module_mapping_fn})
 
-    def _table(self, everything: bool) -> Table:
-        return multi_table(self._tracks, everything)
-
-    def _stage(self, step: EnvStep, now: int) -> tuple[list[Commit], dict[Any, Track]]:
-        """Check the env step that ends at `now` for every agent. Gives the writes, and the tracks of new agents."""
-        commits, newcomers = [], {}
-        for agent in step.agents(self._tracks):
-            track = self._tracks.get(agent)
-            if track is None:
-                track = newcomers[agent] = Track(self._new_agent(agent))
+    def _for_each_track(self, function: Callable[[Track], Any]) -> list[Any]:
+        results = []
+        for agent, track in self._tracks.items():
             try:
-                commits.append(track.stage(agent, step, now))
+                results.append(function(track))
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
-        return commits, newcomers
+        return results
 
-    def _apply(self, step: EnvStep, now: int) -> None:
-        commits, newcomers = self._stage(step, now)
-        tracks, ends, ends_all = self._tracks, step.ends, step.ends_all
-        for commit in commits:
-            commit()
-        self.env_t = now
-        if newcomers or len(tracks) != len(self.agent_episodes):
-            newcomers = {agent: track for agent, track in newcomers.items() if track.is_known_at(now)}
-            self._modules.update({agent: track.episode.module_id for agent, track in newcomers.items()})
-            self._hold(tracks | newcomers, self.env_t_started, now, self._lookback)
-        if ends_all:
-            self.is_terminated, self.is_truncated = ends_all
-        elif ends and not step.goes_on and self._tracks and all(t.ended is not None for t in self._tracks.values()):
-            self.is_truncated = all(track.episode.is_truncated for track in self._tracks.values())
-            self.is_terminated = not self.is_truncated or all(t.episode.is_terminated for t in self._tracks.values())
+    def _start_at(self, start: int, agent_starts: dict[Any, Any], lookback: int) -> None:
+        """Make the constructor's first env steps lookback, and move the clocks to where the chunk starts."""
+        tracks = self._tracks_between(lookback, self.env_t, lookback) if lookback else self._tracks
+        for agent, track in tracks.items():
+            track.shift(start - lookback)
+            steps = len(track.episode)
+            track.episode.t_started = integer(agent_starts.get(agent, 0), f"agent_t_started[{agent!r}]")
+            track.episode.t = track.episode.t_started + steps
+        self._hold(tracks, start, start + self.env_t - lookback, lookback)
 
-    def _rename(self, id_: Any) -> None:
-        self.id_, self._episode_ids = id_, {}
-        for agent, track in self._tracks.items():
-            track.episode.id_, track.episode.multi_agent_episode_id = self._episode_id(agent), id_
+    def _prepare_adoption(self, other: MultiAgentEpisode, tracks: dict[Any, Track]) -> Write:
+        """Take on what a chunk that is joined knows of its agents."""
+        modules = other._modules | self._modules
+        pairs = [(self.observation_space, other.observation_space), (self.action_space, other.action_space)]
+        stop = other.env_t
 
-    def _episode_id(self, agent: Any) -> Any:
-        return self._episode_ids.get(agent, f"{self.id_}/{agent!r}")
+        def write() -> None:
+            self._modules = modules
+            for mine, theirs in pairs:
+                if isinstance(mine, dict) and isinstance(theirs, dict):
+                    mine.update(theirs | mine)
+            self._hold(tracks, self.env_t_started, stop, self._lookback)
 
-    def _module_of(self, agent: Any) -> Any:
-        if agent in self._modules or self.agent_to_module_mapping_fn is None:
-            return self._modules.get(agent, DEFAULT_MODULE)
-        return self.agent_to_module_mapping_fn(agent, self)
-
-    def _new_agent(self, agent: Any) -> SingleAgentEpisode:
-        episode = SingleAgentEpisode(
-            self._episode_id(agent),
-            observation_space=agent_spaces.of_agent(agent, self.observation_space),
-            action_space=agent_spaces.of_agent(agent, self.action_space),
-            agent_id=agent,
-            module_id=self._module_of(agent),
-            multi_agent_episode_id=self.id_,
-        )
-        return episode.finalize() if self._finalized else episode
+        return write
 
     def _blank_like(self, other: SingleAgentEpisode) -> SingleAgentEpisode:
-        labels = {name: getattr(other, name) for name in ("agent_id", "module_id", "multi_agent_episode_id")}
+        labels = {name: getattr(other, name) for name in LABELS}
         episode = SingleAgentEpisode(other.id_, t_started=other.t_started, **labels)
         return episode.finalize() if self._finalized else episode
 
@@ -379,26 +281,38 @@ class MultiAgentEpisode(AgentAccess):
 
     def _part(self, start: int, stop: int, lookback: int, keep_flags: bool) -> MultiAgentEpisode:
         # A chunk of no env steps can still hold the steps that the end of the episode closed.
-        tracks = self._tracks_between(start - (keep_flags and start == stop), stop, lookback)
-        return self._sibling(
-            tracks, start, stop, min(lookback, self._lookback + start - self.env_t_started), keep_flags
-        )
+        after = start - 1 if keep_flags and start == stop else start
+        tracks = self._tracks_between(after, stop, lookback)
+        known = self._lookback + start - self.env_t_started
+        return self._sibling(tracks, start, stop, min(lookback, known), keep_flags)
 
     def _sibling(
-        self, tracks: dict[Any, Track], start: int, stop: int, lookback: int, flags: bool
+        self, tracks: dict[Any, Track], start: int, stop: int, lookback: int, keep_flags: bool
     ) -> MultiAgentEpisode:
+        """Another chunk of the same episode."""
         result = object.__new__(type(self))
-        result._begin(self.id_, flags and self.is_terminated, flags and self.is_truncated, copy_value(self.custom_data))
+        custom_data = copy_value(self.custom_data)
+        begin(result, self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
         result.observation_space = agent_spaces.copied(self.observation_space)
         result.action_space = agent_spaces.copied(self.action_space)
-        result.agent_to_module_mapping_fn, result._finalized = self.agent_to_module_mapping_fn, self._finalized
-        result._modules, result._episode_ids = dict(self._modules), self._episode_ids
+        result.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
+        result._finalized = self._finalized
+        result._modules = dict(self._modules)
+        result._episode_ids = self._episode_ids
         result._hold(tracks, start, stop, lookback)
         return result
 
     def _hold(self, tracks: dict[Any, Track], start: int, stop: int, lookback: int) -> None:
-        self._tracks, self.env_t_started, self.env_t, self._lookback = tracks, start, stop, lookback
-        self.agent_episodes = {agent: track.episode for agent, track in tracks.items() if track.arrived}
+        hold_tracks(self, tracks)
+        set_env_times(self, start, stop, lookback)
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        integer(self.env_t, "env_t", integer(self.env_t_started, "env_t_started"))
+        agent_spaces.checked(self.observation_space)
+        agent_spaces.checked(self.action_space)
+        self._for_each_track(lambda track: check_state(track.episode))
+        self.validate()
 
     def _state(self, copy: bool) -> dict[str, Any]:
         return {
@@ -418,9 +332,17 @@ class MultiAgentEpisode(AgentAccess):
         self._restore_life(state, copy)
         self.observation_space = agent_spaces.from_state(state["observation_space"])
         self.action_space = agent_spaces.from_state(state["action_space"])
-        self.agent_to_module_mapping_fn, self._finalized = None, flag(state["finalized"], "finalized")
-        self._modules, self._episode_ids = dict(state["module_ids"]), dict(state["episode_ids"])
+        self.agent_to_module_mapping_fn = None
+        self._finalized = flag(state["finalized"], "finalized")
+        self._modules = dict(state["module_ids"])
+        self._episode_ids = dict(state["episode_ids"])
         tracks = {agent: Track.restored(part, copy) for agent, part in state["agents"].items()}
         start = integer(state["env_t_started"], "env_t_started")
         self._hold(tracks, start, integer(state["env_t"], "env_t", start), integer(state["lookback"], "lookback"))
         self.validate()
+
+
+def end_of(episode: MultiAgentEpisode, lookback: int) -> MultiAgentEpisode:
+    """A chunk of no steps at the end, with the flags and that many of each agent's own steps as lookback."""
+    now = episode.env_t
+    return episode._sibling(episode._tracks_between(now, now, lookback), now, now, 0, True)

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import integer
-from lookback.buffers.indexing import integer_array
+from lookback.arguments import integer, integer_array, mapping
+from lookback.buffers import writing
+from lookback.buffers.buffer import part_of, prepare_set, prepare_store, store_of, traits_of
+from lookback.commits import Write, assigning, ending_with, together
 from lookback.episodes import fields
-from lookback.episodes.lifecycle import mapping
+from lookback.episodes.appending import prepare_action, prepare_observation, prepare_step
+from lookback.episodes.joining import prepare_join
 from lookback.episodes.multi_agent.env_step import EnvStep, Flags
-from lookback.episodes.single import Change, SingleAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode, steps_between
 from lookback.errors import EpisodeError
 from lookback.items.values import copy_value, equal
-from lookback.states import restored
-from lookback.storage.arrays import Columns
-
-Commit: TypeAlias = Callable[[], None]
+from lookback.states import restored, state_of
+from lookback.storage.arrays import ArrayStore
 
 ABSENT: Any = object()  # None may be an observation or an action.
 _TIME = itemgetter(0)
@@ -78,43 +79,107 @@ class Track:
         rewards = self.hanging()
         if rewards:
             return sum(rewards[1:], copy_value(rewards[0]))
-        store = self.episode.rewards._store  # A zero of the rewards' own type leaves their dtype alone.
-        return store.layout.read(store.layout.allocate(1), 0) if isinstance(store, Columns) else 0.0
+        store = store_of(self.episode.rewards)  # A zero of the rewards' own type leaves their dtype alone.
+        return ArrayStore.zeros(store.layout, 1).item(0) if isinstance(store, ArrayStore) else 0.0
 
     def is_known_at(self, time: int) -> bool:
+        """Whether the agent had observed, been paid or ended by then."""
         times = [*self.arrived[:1], *map(_TIME, self.waited[:1]), self.ended]
         return any(t is not None and t <= time for t in times)
 
-    def stage(self, agent: Any, step: EnvStep, time: int) -> Commit:
-        """Check what the env step that ends at `time` holds for this agent."""
-        observation, action = step.observations.get(agent, ABSENT), step.actions.get(agent, ABSENT)
-        reward, extras = step.rewards.get(agent, ABSENT), step.extras.get(agent)
+    def prepare(self, agent: Any, step: EnvStep, time: int) -> Write:
+        """Add what the env step that ends at `time` holds for this agent."""
+        observation = step.observations.get(agent, ABSENT)
+        action = step.actions.get(agent, ABSENT)
+        reward = step.rewards.get(agent, ABSENT)
+        extras = step.extras.get(agent)
         flags = step.ends.get(agent, step.ends_all) if self.ended is None else None
-        if self.ended is not None and (observation is not ABSENT or action is not ABSENT):
-            raise EpisodeError(f"it is done, so it cannot {'observe' if action is ABSENT else 'act'}")
-        if action is not ABSENT:
-            if self.open is not None or not self.arrived:
-                raise EpisodeError(
-                    f"it cannot act: it has not observed {'since its last action' if self.open else 'yet'}"
-                )
-        elif extras:
-            raise EpisodeError(f"it has the extra outputs {list(extras)}, but no action")
-        elif self.open is not None:
+        if action is ABSENT or self.ended is not None or self.open is not None or not self.arrived:
+            self._check_turn(observation is not ABSENT, action is not ABSENT, extras)
+        if self.open is not None:
             action, extras = self.open
         if action is ABSENT or (observation is ABSENT and not flags):
-            opened = None
-            if action is not ABSENT and self.open is None:
-                self.episode._stage_action(action, extras, step.later)
-                opened = OpenStep(copy_value(action), copy_value(mapping(extras, "extra_model_outputs")))
-            return self._stage_wait(time, observation, opened, reward, step.infos.get(agent), flags)
+            writes = [] if action is ABSENT or self.open else [self._prepare_open(time, action, extras, step.later)]
+            if observation is not ABSENT:
+                writes.append(self._prepare_observation(time, observation, step.infos.get(agent)))
+            return together([*writes, self._prepare_reward(time, reward, flags), partial(self._end, time, flags)])
         if observation is ABSENT:
             observation = self.episode.observations[-1]
         if reward is ABSENT or self.waited:
             reward = self._with_hanging(reward)
         if step.closing:
             extras = {**(extras or {}), **step.closing(agent)}
-        change = self.episode._stage_step(observation, action, reward, extras)
-        return partial(self._close, time, change, fields.own_info(step.infos.get(agent)), flags)
+        info = fields.own_info(step.infos.get(agent))
+        write = prepare_step(self.episode, observation, action, reward, info, extras)
+        return partial(self._close, write, len(self.arrived), time, flags)
+
+    def _check_turn(self, observes: bool, acts: bool, extras: Any) -> None:
+        if self.ended is not None and (observes or acts):
+            raise EpisodeError(f"it is done, so it cannot {'act' if acts else 'observe'}")
+        if acts and (self.open is not None or not self.arrived):
+            raise EpisodeError(f"it cannot act: it has not observed {'since its last action' if self.open else 'yet'}")
+        if extras and not acts:
+            raise EpisodeError(f"it has the extra outputs {list(extras)}, but no action")
+
+    def _close(self, write_step: Write, position: int, time: int, flags: Flags | None) -> None:
+        """The write of a step whose closing observation takes this position."""
+        write_step()
+        if len(self.acted) < position:
+            self.acted.append(time - 1)
+        if len(self.arrived) == position:
+            self.arrived.append(time)
+        if len(self.seen) == position:
+            self.seen.append(time)
+        self.open = None
+        if flags:
+            self._end(time, flags)
+
+    def _end(self, time: int, flags: Flags | None) -> None:
+        if flags:
+            self.ended = time
+            self.episode.is_terminated, self.episode.is_truncated = flags
+
+    def _prepare_open(self, time: int, action: Any, extras: Any, later: tuple[Any, ...]) -> Write:
+        prepare_action(self.episode, action, extras, later)  # Only to check it, while the caller can still be told.
+        opened = OpenStep(copy_value(action), copy_value(mapping(extras, "extra_model_outputs")))
+        return together([assigning(self, open=opened), ending_with(self.acted, len(self.acted), [time - 1])])
+
+    def _prepare_observation(self, time: int, observation: Any, info: Any) -> Write:
+        """An observation that closes no step is the agent's first, or takes the place of its last."""
+        episode = self.episode
+        if not self.arrived:
+            return together(
+                [prepare_observation(episode, observation, info), assigning(self, arrived=[time], seen=[time])]
+            )
+        replaced = Replaced(time, self.seen[-1], episode.observations[-1], episode.infos[-1])
+        writes = [
+            prepare_set(episode.observations, observation, -1, False),
+            prepare_set(episode.infos, fields.own_info(info), -1, False),
+            ending_with(self.replaced, len(self.replaced), [replaced]),
+            ending_with(self.seen, len(self.seen) - 1, [time]),
+        ]
+        return together(writes)
+
+    def _prepare_reward(self, time: int, reward: Any, flags: Flags | None) -> Write:
+        """A reward that closes no step waits."""
+        reward = 0 if reward is ABSENT else self._summand(reward)
+        waits = [(time, reward)] if isinstance(reward, np.ndarray) or reward else []
+        if (flags or self.ended is not None) and len(self.episode):
+            return self._prepare_settling(waits, self.arrived[-1], store_of(self.episode.rewards))
+        return ending_with(self.waited, len(self.waited), waits)
+
+    def _prepare_settling(self, waits: list[tuple[int, Any]], arrived: int, rewards: writing.BufferStore) -> Write:
+        """An agent that is done takes no next step, so what came after its last one `arrived` is added to that."""
+        start = bisect_right(self.waited, arrived, key=_TIME)
+        waits = self.waited[start:] + waits
+        first_late = bisect_right(waits, arrived, key=_TIME)
+        writes = [ending_with(self.waited, start, waits[:first_late])]
+        if waits[first_late:]:
+            total = sum((reward for _, reward in waits[first_late:]), fields.summand(rewards.newest()))
+            last, buffer = range(rewards.size - 1, rewards.size), self.episode.rewards
+            rewards, put = writing.prepare_overwrite(rewards, last, [total], traits_of(buffer))
+            writes += [put, prepare_store(buffer, rewards)]
+        return together(writes)
 
     def _with_hanging(self, reward: Any) -> Any:
         if reward is ABSENT:
@@ -123,64 +188,14 @@ class Track:
 
     def _summand(self, reward: Any) -> Any:
         """A reward that has the shape of those that it may be added to."""
-        reward, store = fields.summand(reward), self.episode.rewards._store
-        last = self.waited[-1][1] if self.waited else store.item(store.size - 1) if store.size else reward
-        if getattr(reward, "shape", ()) != getattr(last, "shape", ()):
-            raise ValueError(f"reward: expected shape {np.shape(last)}, found {np.shape(reward)}")
+        reward = earlier = fields.summand(reward)
+        if self.waited:
+            earlier = self.waited[-1][1]
+        elif (store := store_of(self.episode.rewards)).size:
+            earlier = store.newest()
+        if getattr(reward, "shape", ()) != getattr(earlier, "shape", ()):
+            raise ValueError(f"reward: expected shape {np.shape(earlier)}, found {np.shape(reward)}")
         return reward
-
-    def _close(self, time: int, change: Change | None, info: Any, flags: Flags | None) -> None:
-        self.episode._commit_step(change, info)
-        if self.open is None:
-            self.acted.append(time - 1)
-        self.open = None
-        self.arrived.append(time)
-        self.seen.append(time)
-        if flags:
-            self._end(time, flags)
-
-    def _stage_wait(
-        self, time: int, observation: Any, opened: OpenStep | None, reward: Any, info: Any, flags: Flags | None
-    ) -> Commit:
-        """An env step in which no step of this agent closes."""
-        episode = self.episode
-        reward = 0 if reward is ABSENT else self._summand(reward)
-        writes: list[Commit] = []
-        if observation is not ABSENT and self.arrived:
-            writes = [episode.observations._prepare_set(observation, -1, False)]
-            writes.append(episode.infos._prepare_set(fields.own_info(info), -1, False))
-        elif observation is not ABSENT:
-            writes = [partial(episode._commit, episode._stage_observation(observation, info))]
-
-        def commit() -> None:
-            if writes and self.arrived:
-                self.replaced.append(Replaced(time, self.seen[-1], episode.observations[-1], episode.infos[-1]))
-            for write in writes:
-                write()
-            if writes:
-                self.arrived = self.arrived or [time]
-                self.seen[-1:] = [time]
-            if opened is not None:
-                self.open = opened
-                self.acted.append(time - 1)
-            if isinstance(reward, np.ndarray) or reward:
-                self.waited.append((time, reward))
-            if flags and self.ended is None:
-                self._end(time, flags)
-            self._settle()
-
-        return commit
-
-    def _end(self, time: int, flags: Flags) -> None:
-        self.ended = time
-        self.episode.is_terminated, self.episode.is_truncated = flags
-
-    def _settle(self) -> None:
-        """An agent that is done takes no next step, so what hangs goes to its last, if this chunk has that."""
-        if self.ended is not None and len(self.episode):
-            for reward in self.hanging():
-                self.episode.rewards[-1] = fields.summand(self.episode.rewards[-1]) + reward
-            del self.waited[self._first_hanging() :]
 
     def _first_hanging(self) -> int:
         return self._first_waited(len(self.arrived) - 1)
@@ -191,65 +206,78 @@ class Track:
 
     def part(self, start: int, stop: int, lookback: int) -> Track:
         """The steps that close after `start` and by `stop`, as they stood at `stop`."""
-        episode, offset = self.episode, self.episode.actions._lookback
+        offset = self.episode.actions.lookback
         first = max(bisect_right(self.arrived, start) - 1, offset)
         last = bisect_right(self.arrived, stop) - 1
         has_ended = self.ended is not None and self.ended <= stop
-        result = Track(episode._part(first - offset, max(last, first) - offset, lookback, has_ended))
+        episode = steps_between(self.episode, first - offset, max(last, first) - offset, lookback, has_ended)
+        result = Track(episode)
         result.ended = self.ended if has_ended else None
-        first -= result.episode.actions._lookback
+        first -= episode.actions.lookback
         result.waited = self.waited[self._first_waited(first) : bisect_right(self.waited, stop, key=_TIME)]
-        if last < 0:
-            for buffer in (result.episode.observations, result.episode.infos):
-                buffer._store = buffer._store.part(0, 0)
+        if last < 0:  # It had yet to observe.
+            episode.observations = part_of(episode.observations, 0, 0, 0)
+            episode.infos = part_of(episode.infos, 0, 0, 0)
             return result
-        result.arrived, result.seen = self.arrived[first : last + 1], self.seen[first : last + 1]
+        result.arrived = self.arrived[first : last + 1]
+        result.seen = self.seen[first : last + 1]
         later = bisect_right(self.replaced, stop, key=_TIME)
         result.replaced = self.replaced[bisect_right(self.replaced, start, key=_TIME) : later]
-        if result.seen[-1] > stop:
-            _, result.seen[-1], result.episode.observations[-1], result.episode.infos[-1] = self.replaced[later]
+        if result.seen[-1] > stop:  # Its last observation had yet to be replaced.
+            original = self.replaced[later]
+            result.seen[-1] = original.seen
+            episode.observations[-1] = original.observation
+            episode.infos[-1] = original.info
         result.acted = self.acted[first : bisect_left(self.acted, stop)]
         if len(result.acted) == len(result.arrived):
             result.open = self.open if last == len(self.arrived) - 1 else self._step_at(last)
         return result
 
     def _step_at(self, position: int) -> OpenStep:
-        extras = {key: buffer._store.item(position) for key, buffer in self.episode.extra_model_outputs.items()}
-        return OpenStep(self.episode.actions._store.item(position), extras)
+        extras = {key: store_of(buffer).item(position) for key, buffer in self.episode.extra_model_outputs.items()}
+        return OpenStep(store_of(self.episode.actions).item(position), extras)
 
-    def stage_join(self, other: Track, time: int) -> Commit:
-        """Check that `other` goes on from here, at this env time."""
-        offset = other.episode.actions._lookback
-        replaced = bool(self.seen and other.seen and other.seen[offset] > time)
-        change = self.episode._stage_join(other.episode, replaced)
-        custom_data = copy_value(other.episode.custom_data)
-
-        def commit() -> None:
-            self.episode._commit_join(change, other.episode, custom_data)
-            if other.arrived:
-                self.acted[max(len(self.arrived) - 1, 0) :] = other.acted[offset:]
-                self.seen[-1:] = other.seen[offset:]
-                self.arrived += other.arrived[offset + bool(self.arrived) :]
-                self.replaced += other.replaced
-                self.open = other.open
-            self.waited += other.waited[bisect_right(other.waited, time, key=_TIME) :]
-            self.ended = other.ended if self.ended is None else self.ended
-            self._settle()
-
-        return commit
+    def prepare_join(self, other: Track, time: int) -> Write:
+        """Add a track that goes on from this one at this env time."""
+        offset = other.episode.actions.lookback
+        was_replaced = bool(self.seen and other.seen and other.seen[offset] > time)
+        join = prepare_join(self.episode, other.episode, was_replaced)
+        ended = other.ended if self.ended is None else self.ended
+        writes = [join.write, assigning(self, ended=ended)]
+        arrivals = other.arrived[offset + 1 :] if self.arrived else other.arrived[offset:]
+        if other.arrived:
+            shared = max(len(self.arrived) - 1, 0)  # The position of the observation that both have.
+            writes += [
+                ending_with(self.acted, shared, other.acted[offset:]),
+                ending_with(self.seen, shared, other.seen[offset:]),
+                ending_with(self.arrived, len(self.arrived), arrivals),
+                ending_with(self.replaced, len(self.replaced), other.replaced[:]),
+                assigning(self, open=other.open),
+            ]
+        waits = other.waited[bisect_right(other.waited, time, key=_TIME) :]
+        if ended is not None and len(self.episode) + len(other.episode):
+            writes.append(self._prepare_settling(waits, (arrivals or self.arrived)[-1], join.rewards))
+        else:
+            writes.append(ending_with(self.waited, len(self.waited), waits))
+        return together(writes)
 
     def shift(self, steps: int) -> None:
         """Move every env time."""
-        self.arrived, self.seen, self.acted = ([t + steps for t in ts] for ts in (self.arrived, self.seen, self.acted))
+        for times in (self.arrived, self.seen, self.acted):
+            times[:] = [t + steps for t in times]
         self.waited = [(t + steps, reward) for t, reward in self.waited]
         self.replaced = [r._replace(time=r.time + steps, seen=r.seen + steps) for r in self.replaced]
         self.ended = None if self.ended is None else self.ended + steps
 
     def fork(self) -> Track:
         result = Track(self.episode.fork())
-        result.arrived, result.seen, result.acted = self.arrived[:], self.seen[:], self.acted[:]
-        result.waited, result.open, result.ended = self.waited[:], self.open, self.ended
+        result.arrived = self.arrived[:]
+        result.seen = self.seen[:]
+        result.acted = self.acted[:]
+        result.waited = self.waited[:]
         result.replaced = self.replaced[:]
+        result.open = self.open
+        result.ended = self.ended
         return result
 
     def equals(self, other: Track, origin: int) -> bool:
@@ -261,7 +289,7 @@ class Track:
 
     def state(self, copy: bool) -> dict[str, Any]:
         return {
-            "episode": self.episode._state(copy),
+            "episode": state_of(self.episode, copy),
             **{name: np.array(getattr(self, name), np.int64) for name in ("arrived", "seen", "acted")},
             "waited_times": np.array([t for t, _ in self.waited], np.int64),
             "waited_rewards": copy_value([reward for _, reward in self.waited]),
@@ -286,7 +314,8 @@ class Track:
 
     def validate(self) -> None:
         self.episode.validate()
-        observations, actions = self.episode.observations._store.size, self.episode.actions._store.size
+        observations = self.episode.observations.len_incl_lookback()
+        actions = self.episode.actions.len_incl_lookback()
         found = (len(self.arrived), len(self.seen), len(self.acted) - (self.open is not None))
         if found != (observations, observations, actions):
             raise EpisodeError(

@@ -1,0 +1,1 @@
+"""Recording PettingZoo envs. Start at `pettingzoo`; `recorder` has what its two recorders share."""

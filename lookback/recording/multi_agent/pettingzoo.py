@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lookback.arguments import optional_module, shown
-from lookback.episodes.lifecycle import mapping
+from lookback.arguments import mapping, optional_module, shown
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
 from lookback.recording.multi_agent.recorder import AgentsRecorder
-from lookback.recording.settings import INTERRUPTED, Settings
+from lookback.recording.settings import Settings
 
 optional_module("pettingzoo")
 
@@ -74,28 +73,36 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def step(self, action: Any, **extras: Any) -> None:
         """Step the selected agent. Each extra becomes a per-step field; those of a finished agent are ignored."""
-        env, agent = self.env, self.env.agent_selection if self._episode is not None else None
+        env = self.env
+        agent = None if self._undrained.newest is None else env.agent_selection
         if agent is not None and agent in env.agents and (env.terminations[agent] or env.truncations[agent]):
-            self._call("step", action)  # It only takes the agent out of the game, and pays nothing.
-            self._views.pop(agent, None)
-            if not self._blocked:
-                self._note({}, {}, {})
-            return
+            return self._remove(agent, action)
         actions, own_extras = self._check({agent: action}, {agent: extras})
         self._move("step", action)
         self._note(actions, own_extras, env.rewards)
 
     def _is_outside_space(self, action: Any) -> bool:
-        return not self.env.action_space(self.env.agent_selection).contains(action)
+        env, agent = self.env, self.env.agent_selection
+        if env.terminations.get(agent) or env.truncations.get(agent):
+            return action is not None
+        return not env.action_space(agent).contains(action)
+
+    def _remove(self, agent: Any, action: Any) -> None:
+        """The step of a finished agent only takes it out of the game, and pays nothing. The next agent may observe."""
+        is_recording = not self._blocked
+        (self._move if is_recording else self._call)("step", action)
+        self._views.pop(agent, None)
+        if is_recording:
+            self._note({}, {}, {})
 
     def _note(self, actions: dict[Any, Any], extras: dict[Any, Any], rewards: Any) -> None:
         """Record a move. Agents that it finished observe at once; so does the agent whose turn comes."""
-        env, tracks = self.env, self._episode._tracks if self._episode is not None else {}
-        self._blocked = INTERRUPTED
+        env, tracks = self.env, self._tracks()
         done = [agent for agent in env.agents if env.terminations[agent] or env.truncations[agent]]
         alive = [agent for agent in env.agents if agent not in done]
         observers = [agent for agent in done if agent not in tracks or tracks[agent].ended is None]
-        observers += [env.agent_selection] if env.agent_selection in alive else []
+        if env.agent_selection in alive:
+            observers.append(env.agent_selection)
         self._views = {agent: view for agent, view in self._views.items() if agent in done}
         if actions or observers:
             seen = self._look(observers)
@@ -103,7 +110,7 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
                 EnvStep.checked(seen, actions, rewards, env.infos, env.terminations, env.truncations, extras), alive
             )
         else:
-            self._blocked = None
+            self._unblock()
 
     def _look(self, agents: list[Any]) -> dict[Any, Any]:
         views = {agent: copy_value(self._call("observe", agent)) for agent in agents}

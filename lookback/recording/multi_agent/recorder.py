@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.buffers import writing
-from lookback.buffers.buffer import assemble
+from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
+from lookback.commits import Write, assigning, commit, hand_over, locked
 from lookback.episodes import fields
+from lookback.episodes.access import buffer_at
 from lookback.episodes.lifecycle import new_id
-from lookback.episodes.multi_agent.access import NAMED_ERRORS, naming
+from lookback.episodes.multi_agent.access import tracks_of
+from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
+from lookback.episodes.multi_agent.appending import prepare_env_step, rename
 from lookback.episodes.multi_agent.env_step import EnvStep, final_flags
-from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode, end_of
 from lookback.episodes.multi_agent.track import Track
+from lookback.items.steps import StepCheck
 from lookback.items.values import copy_value
-from lookback.recording import windows
-from lookback.recording.feed import Feed
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
+from lookback.recording.windows import Recent, WindowShape, last_values
+from lookback.replay.buffer import ReplayBuffer, lock_of, plan_add, ring_of
+from lookback.storage.arrays import ArrayStore
+
+
+class Undrained(NamedTuple):
+    """The episodes that a recorder holds. A drain makes a new one, so that it can be undone."""
+
+    newest: MultiAgentEpisode | None  # Running or done; windows read from it.
+    finished: list[MultiAgentEpisode]
 
 
 class AgentsRecorder(Recorder):
@@ -29,152 +43,183 @@ class AgentsRecorder(Recorder):
         if settings.autoreset_mode is not None:
             raise ValueError("autoreset_mode: only Gymnasium envs have one, found a PettingZoo env")
         super()._start(settings)
-        self._episode: MultiAgentEpisode | None = None
-        self._finished: list[MultiAgentEpisode] = []
+        self._undrained = Undrained(None, [])
         self._returns: dict[Any, Any] = {}
         self._last_fields: dict[Any, dict[str, Any]] = {}
         self._last_extras: dict[Any, dict[str, Any]] = {}  # They give an extra's window its shape in a new episode.
-        self._ended: list[tuple[dict[Any, Any], int]] = []
+        self._ended: list[tuple[dict[Any, Any], int]] = []  # The returns and the length of each episode.
+        self._checks: dict[Any, StepCheck] = {}
 
     @property
     def t(self) -> dict[Any, int]:
         """The actions so far of each agent in the running episode: 0 on a first observation."""
-        return {agent: _actions_taken(track) for agent, track in self._observed().items()}
+        return {agent: track.episode.t + (track.open is not None) for agent, track in self._observed().items()}
 
     def window(
         self, k: int, field: str = "obs", *, pad: str = "zeros", one_hot_discrete: bool = False
     ) -> dict[Any, Any]:
         """The last `k` of each agent's own values of "obs", "action", "reward" or an extra, padded before its first."""
-        if self._episode is None:
+        if self._undrained.newest is None:
             raise needs_reset(NOT_RESET)
         extras = {name for given in self._last_extras.values() for name in given}
-        k, repeat = self._settings.check_window(k, field, pad, extras)
-        return {
-            agent: windows.window(self._recent(agent, track, field, k), k, repeat, one_hot_discrete)
-            for agent, track in self._observed().items()
-        }
+        shape = self._settings.check_window(k, field, pad, one_hot_discrete, extras)
+        return {agent: self._window_of(agent, track, field, shape) for agent, track in self._observed().items()}
 
     def drain(self, *, running: bool = True) -> list[MultiAgentEpisode]:
         """The episodes that ended since the last drain and, if `running`, a chunk with the running one's new steps."""
         self._settings.check_drain()
-        episodes, self._finished = self._finished, []
-        if running and self._episode is not None and len(self._episode):
-            episodes.append(self._episode)
-            self._episode = self._episode.cut(self._settings.lookback)
-        return episodes
+        newest, episodes = self._undrained.newest, list(self._undrained.finished)
+        if newest is not None and running and len(newest) and not newest.is_done:
+            episodes.append(newest)
+            newest = newest.cut(self._settings.lookback)
+        elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
+            newest = end_of(episodes[-1], self._settings.lookback)
+        return hand_over(episodes, self, "_undrained", Undrained(newest, []))
 
     def stats(self) -> dict[str, Any]:
         """The `return` by agent, the `length` in env steps and the `env_index` of the episodes that ended.
 
         An agent that took no part in an episode has a return of 0 there.
         """
-        ended, self._ended = self._ended, []
-        known = {agent: total for returns, _ in ended for agent, total in returns.items()}
+        known = {agent: total for returns, _ in self._ended for agent, total in returns.items()}
         by_agent = {
-            a: np.array([r.get(a, np.zeros_like(total)) for r, _ in ended], float) for a, total in known.items()
+            agent: np.array([returns.get(agent, np.zeros_like(total)) for returns, _ in self._ended], float)
+            for agent, total in known.items()
         }
-        lengths = np.array([length for _, length in ended], np.int64)
-        return {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
+        lengths = np.array([length for _, length in self._ended], np.int64)
+        stats = {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
+        return hand_over(stats, self, "_ended", [])
+
+    def _tracks(self) -> dict[Any, Track]:
+        newest = self._undrained.newest
+        return {} if newest is None else tracks_of(newest)
 
     def _observed(self) -> dict[Any, Track]:
-        return {} if self._episode is None else {a: self._episode._tracks[a] for a in self._episode.agent_episodes}
+        return {agent: track for agent, track in self._tracks().items() if track.arrived}
 
-    def _recent(self, agent: Any, track: Track, field: str, k: int) -> Any:
-        """The end of an agent's field, with its open step."""
-        buffer = windows.buffer_of(track.episode, field)
-        store = buffer._store.part(max(buffer._store.size - k, 0), buffer._store.size)
-        example = self._last_extras.get(agent) or next(iter(self._last_extras.values()), {})
-        if field in example and field not in track.episode.extra_model_outputs:
-            store = fields.new_field(field, [example[field]], None, True)._store.part(0, 0)
+    def _window_of(self, agent: Any, track: Track, field: str, shape: WindowShape) -> Any:
+        """From the end of an agent's field, with its open step."""
+        buffer = self._buffer_of(agent, track, field)
+        store, traits = store_of(buffer), traits_of(buffer)
+        store = store.part(max(store.size - shape.k, 0), store.size)
         if track.open is not None and field != "obs":
             values = {"action": track.open.action, "reward": track.hanging_total(), **track.open.extras}
-            store = writing.appended(store, values[field], buffer._field) if field in values else store
-        return assemble(store, 0, buffer._field)
+            if field in values:
+                store = writing.appended(store, values[field], traits)
+        arrays = store if isinstance(store, ArrayStore) else None
+        return last_values(arrays, np.array([store.size - 1]), Recent(np.array([store.size]), 1), shape, traits, False)
+
+    def _buffer_of(self, agent: Any, track: Track, field: str) -> InfiniteLookbackBuffer:
+        """An agent's field. For an extra that it has yet to give, an empty one like that of an earlier step."""
+        if field in fields.ATTRIBUTES or field in track.episode.extra_model_outputs:
+            return buffer_at(track.episode, field)
+        example = self._last_extras.get(agent) or next(iter(self._last_extras.values()), {})
+        buffer = fields.new_field(field, [example.get(field, 0.0)], None, True)
+        buffer.pop()
+        return buffer
 
     def _begin(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
-        previous = self._episode
+        """Take a reset."""
+        previous = self._undrained.newest
         if previous is not None and previous.env_t and not previous.is_done:
-            self._apply(previous, final_flags(False, True), previous.env_t)
-            self._blocked = INTERRUPTED
+            self._add(previous, final_flags(False, True), previous.env_t, INTERRUPTED)
         episode = MultiAgentEpisode().finalize()
         episode.custom_data["env_index"] = 0
         self._learn_spaces(episode, [*self.env.agents, *observations])
         episode.add_env_reset(observations=observations, infos=infos if self._settings.infos else None)
-        self._episode, self._blocked = episode, None
-        self._returns, self._last_fields = dict.fromkeys(self.env.agents, 0.0), {}
+        undrained = self._undrained._replace(newest=episode)
+        returns = dict.fromkeys(self.env.agents, 0.0)
+        commit(assigning(self, _undrained=undrained, _returns=returns, _last_fields={}, _blocked=None))
+
+    def _running(self) -> MultiAgentEpisode:
+        episode = self._undrained.newest
+        if episode is None:
+            raise needs_reset(NOT_RESET)
+        return episode
 
     def _check(self, actions: Any, extras: dict[Any, dict[str, Any]]) -> tuple[Any, Any]:
         """Check an env step's arguments, and give copies of them that the env cannot change."""
-        if self._blocked or self._episode is None:
-            raise needs_reset(self._blocked or NOT_RESET)
-        settings, step = self._settings, EnvStep.checked(None, actions, None, None, None, None, extras)
+        if self._blocked:
+            raise needs_reset(self._blocked)
+        settings, episode = self._settings, self._running()
+        step = EnvStep.checked(actions=actions, extras=extras)
         for given in extras.values():
             settings.check_extras(given)
-        self._episode._stage(step._replace(later=settings.info_fields), self._episode.env_t + 1)
+        prepare_env_step(episode, step._replace(later=settings.info_fields), episode.env_t + 1)
         if settings.into is not None:
-            for agent, action in step.actions.items():
-                feed = Feed(settings.into, None, self.env.observation_space(agent), self.env.action_space(agent))
-                try:
-                    feed.check(action, extras.get(agent, {}), settings.info_fields)
-                except NAMED_ERRORS as error:
-                    raise naming(agent, error) from None
+            locked(lock_of(settings.into), self._check_fit, settings.into, step)
         return copy_value(step.actions), copy_value(extras)
+
+    def _check_fit(self, replay: ReplayBuffer, step: EnvStep) -> None:
+        """Refuse now what the replay buffer would refuse once these agents' steps close."""
+        ring = ring_of(replay)
+        for agent, action in step.actions.items():
+            if agent not in self._checks:
+                self._checks[agent] = StepCheck(None, {"action": self.env.action_space(agent)})
+            try:
+                decision = self._checks[agent].checked({**step.extras[agent], "action": action}, ring.fields.layout_of)
+                ring.fitted(decision, self._settings.info_fields)
+            except NAMED_ERRORS as error:
+                raise naming(agent, error) from None
 
     def _record(self, step: EnvStep, alive: Iterable[Any]) -> None:
         """Store an env step. `alive` are the agents that the env still runs."""
-        episode = self._episode
-        if episode is None:
-            raise needs_reset(NOT_RESET)
-        alive = set(alive)
+        episode, tracks, alive = self._running(), self._tracks(), set(alive)
         # Rewards for an agent that is done still count, but it observes no more. One that vanished was cut short.
-        done = {agent for agent, track in episode._tracks.items() if track.ended is not None}
-        vanished = {agent: (False, True) for agent in episode._tracks if agent not in alive and agent not in done}
+        done = {agent for agent, track in tracks.items() if track.ended is not None}
+        vanished = {agent: (False, True) for agent in tracks if agent not in alive and agent not in done}
         observations = {agent: value for agent, value in step.observations.items() if agent not in done}
         step = step._replace(observations=observations, ends=vanished | step.ends, goes_on=bool(alive - done))
         self._learn_spaces(episode, step.agents(()))
-        self._apply(episode, step, episode.env_t + 1)
+        self._add(episode, step, episode.env_t + 1, ENDED)
 
-    def _apply(self, episode: MultiAgentEpisode, step: EnvStep, now: int) -> None:
-        settings, infos = self._settings, step.infos
-
-        def closing(agent: Any) -> dict[str, Any]:
-            if agent in infos or not step.ends.get(agent, step.ends_all):
-                self._last_fields[agent] = copy_value(settings.fields_of(infos.get(agent)))
-                return self._last_fields[agent]
-            # The env said nothing of a step that an end closed, so it has zeros, as its reward is.
-            known = self._last_fields.get(agent) or next(iter(self._last_fields.values()), {})
-            return {name: np.zeros_like(known.get(name, 0.0)) for name in settings.info_fields}
-
+    def _add(self, episode: MultiAgentEpisode, step: EnvStep, now: int, blocked_if_done: str) -> None:
+        settings = self._settings
         if settings.info_fields:
-            step = step._replace(later=settings.info_fields, closing=closing)
-        if settings.into is not None:
-            episode = episode.fork()  # The replay buffer may still refuse the step.
-        episode._apply(step if settings.infos else step._replace(infos={}), now)
-        if settings.into is not None:
-            settings.into.add(episode)
-        for agent, reward in step.rewards.items():
-            self._returns[agent] = self._returns.get(agent, 0.0) + fields.summand(reward)
-        self._last_extras.update({agent: given for agent, given in step.extras.items() if given})
-        if settings.into is not None or episode.is_done:
-            # What is handed out is the caller's, so windows read from a copy of the end.
-            self._episode = episode._sibling(
-                episode._tracks_between(now, now, settings.lookback), now, now, 0, episode.is_done
-            )
-        if episode.is_done:
-            self._ended.append((self._returns, now))
-            self._finished += [episode] if settings.into is None else []
-        self._blocked = ENDED if episode.is_done else None
+            step = step._replace(later=settings.info_fields, closing=partial(self._closing_fields, step))
+        if not settings.infos:
+            step = step._replace(infos={})
+        if settings.into is None:
+            return commit(prepare_env_step(episode, step, now), self._prepare_totals(episode, step, blocked_if_done))
+        episode = episode.fork()  # The replay buffer may still refuse the step.
+        commit(prepare_env_step(episode, step, now))
+        forget = assigning(self, _undrained=Undrained(end_of(episode, settings.lookback), []))
+        writes = forget, self._prepare_totals(episode, step, blocked_if_done)
+        locked(lock_of(settings.into), lambda replay: commit(plan_add(replay, episode).write, *writes), settings.into)
+
+    def _prepare_totals(self, episode: MultiAgentEpisode, step: EnvStep, blocked_if_done: str) -> Write:
+        """What the recorder itself notes of a step, once the episode has it."""
+        returns = {agent: self._returns.get(agent, 0.0) + fields.summand(r) for agent, r in step.rewards.items()}
+        extras = {agent: given for agent, given in step.extras.items() if given}
+        ended, finished = len(self._ended), len(self._undrained.finished)
+
+        def write() -> None:
+            self._returns.update(returns)
+            self._last_extras.update(extras)
+            if episode.is_done:
+                self._ended[ended:] = [(self._returns, episode.env_t)]
+            if episode.is_done and self._settings.into is None:
+                self._undrained.finished[finished:] = [episode]
+            self._blocked = blocked_if_done if episode.is_done else None
+
+        return write
+
+    def _closing_fields(self, step: EnvStep, agent: Any) -> dict[str, Any]:
+        """The info fields of the step of this agent that closes."""
+        if agent in step.infos or not step.ends.get(agent, step.ends_all):
+            self._last_fields[agent] = copy_value(self._settings.fields_of(step.infos.get(agent)))
+            return self._last_fields[agent]
+        # The env said nothing of a step that an end closed, so it has zeros, as its reward is.
+        known = self._last_fields.get(agent) or next(iter(self._last_fields.values()), {})
+        return {name: np.zeros_like(known.get(name, 0.0)) for name in self._settings.info_fields}
 
     def _learn_spaces(self, episode: MultiAgentEpisode, agents: Iterable[Any]) -> None:
         for agent in agents:
-            if agent not in episode.observation_space:
+            if agent not in episode.action_space:
                 episode.observation_space[agent] = self.env.observation_space(agent)
                 episode.action_space[agent] = self.env.action_space(agent)
 
-    def _branch_off(self, was_writing: bool) -> None:
-        if self._episode is not None:
-            self._episode._rename(new_id())
-
-
-def _actions_taken(track: Track) -> int:
-    return track.episode.t + (track.open is not None)
+    def _branch_off(self, was_fed: bool) -> None:
+        newest = self._undrained.newest
+        if newest is not None and not newest.is_done:
+            rename(newest, new_id())

@@ -1,0 +1,1 @@
+"""Recording a Gymnasium vector env. Start at `recorder`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from functools import cache, partial
@@ -12,15 +11,20 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from lookback.buffers.writing import Field, extended
+from lookback.arguments import warn
+from lookback.buffers.writing import Traits, extended
 from lookback.items.layout import Layout
+from lookback.items.steps import Steps
 from lookback.items.structure import flatten
 from lookback.items.values import Array
 from lookback.recording.settings import mode_of
-from lookback.storage.arrays import Columns
+from lookback.storage.arrays import ArrayStore
+
+_OBSERVATIONS = Traits("observations", None, True)
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | None) -> AutoresetMode:
+    """How the env resets itself. It is never guessed."""
     own = getattr(env.unwrapped, "autoreset_mode", None)
     if own is not None and given is not None and mode_of(own) is not given:
         raise ValueError(f"autoreset_mode: the env says {mode_of(own).value}, found {given.value}")
@@ -52,37 +56,45 @@ def _workers_reset_again(context: str | None) -> bool:
     return not truncated[0]
 
 
-def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout, field: Field) -> Columns:
-    """The last observations of these envs, after a same-step reset."""
+def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout) -> Steps:
+    """Copies of the last observations of these envs, after a same-step reset."""
     if "final_obs" not in info:
         raise ValueError(f"expected 'final_obs' in the info when an episode ends in same-step mode, found {list(info)}")
-    final, blank = info["final_obs"], Columns.empty(layout)
+    final = info["final_obs"]
+    store: Any = ArrayStore.zeros(layout, 0)
     if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
-        return extended(blank, [final[env] for env in envs], field)  # type: ignore[return-value]
-    return blank.extended([leaf[envs] for leaf in layout.split_batch(final, field.name)], len(envs))  # As in ale-py.
+        store = extended(store, [final[env] for env in envs], _OBSERVATIONS)
+    else:  # As in ale-py.
+        store = store.extended([leaf[envs] for leaf in layout.split_batch(final, _OBSERVATIONS.name)], len(envs))
+    return Steps((("obs", store.layout),), {"obs": store.part(0, len(envs)).leaves()})
 
 
-def warn_if_overwritten(env: Any, info: Mapping[str, Any], envs: Array, final: Columns, rows: Columns) -> bool:
-    """Gymnasium does not copy `final_obs`, so the reset may have rewritten it. `rows` end with the new first ones."""
-    lasts, unwrapped = final.rows(), env.unwrapped
-    if final.layout.has_objects or not lasts:
+def warn_if_overwritten(
+    env: Any, info: Mapping[str, Any], envs: Array, final: Steps, before: list[Array], first: list[Array]
+) -> bool:
+    """Gymnasium does not copy `final_obs`, so the reset may have rewritten it.
+
+    Args:
+        before, first: The leaves of these envs' observations before the last, and of their new first ones.
+    """
+    layout, lasts = final.form[0][1], final.leaves["obs"]
+    if layout.has_objects or not lasts:
         return False
-    same = [_same_rows(last, array[rows.size - 1, envs]) for last, array in zip(lasts, rows.arrays, strict=True)]
+    same = list(map(_same_rows, lasts, first))
+    in_process = getattr(env.unwrapped, "_env_obs", None)  # There it is certain: the two are the same memory.
     for index in np.flatnonzero(np.any(same, 0)):
-        given, is_all = info["final_obs"][envs[index]], all(leaf[index] for leaf in same)
-        if hasattr(unwrapped, "_env_obs"):  # In one process it is certain: the two are the same memory.
-            first = unwrapped._env_obs[envs[index]]
-            moved = [not np.array_equal(a[index], b[rows.size - 2, envs[index]]) for a, b in zip(lasts, rows.arrays)]  # noqa: B905
-            shows = (given is first and isinstance(given, (dict, list))) or _shares(
-                final.layout, given, first, moved, is_all
-            )
+        is_all_same = all(leaf[index] for leaf in same)
+        if in_process is None:
+            shows = is_all_same and any(leaf.ndim > 1 for leaf in lasts)
         else:
-            shows = is_all and any(leaf.ndim > 1 for leaf in lasts)
+            given, newest = info["final_obs"][envs[index]], in_process[envs[index]]
+            moved = [not np.array_equal(a[index], b[index]) for a, b in zip(lasts, before, strict=True)]
+            is_same_object = given is newest and isinstance(given, (dict, list))
+            shows = is_same_object or _shares(layout, given, newest, moved, is_all_same)
         if shows:
-            warnings.warn(
+            warn(
                 f"env {envs[index]}: final_obs equals the next episode's first observation, so the env seems to reuse "
-                "its array, and the true last one is lost. Make it return a copy, or use next-step autoreset.",
-                stacklevel=5,
+                "its array, and the true last one is lost. Make it return a copy, or use next-step autoreset."
             )
             return True
     return False

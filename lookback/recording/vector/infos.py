@@ -9,41 +9,43 @@ import numpy as np
 
 from lookback.episodes.fields import NO_INFO
 from lookback.items.accessors import BUILTIN_TYPES
-from lookback.items.values import Array, as_numbers, copy_value
-from lookback.recording.settings import entry_of
 
 FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 
 
 class VectorInfo:
-    """A copy of one step's infos, taken apart by env only when an episode is made of it."""
+    """One step's infos, packed or as a list, which nobody else may change. They are taken apart only when needed."""
 
     __slots__ = ("_by_env", "_count", "_packed")
 
     def __init__(self, packed: Any, num_envs: int) -> None:
-        self._packed, self._count = copy_value(packed, True), num_envs
+        self._packed = packed
+        self._count = num_envs
         self._by_env: list[Any] | None = self._packed if isinstance(packed, list) else None
 
     def of(self, env: int) -> Any:
+        """One env's info, as an episode stores it."""
         if self._by_env is None:
-            self._by_env, self._packed = _unpacked(self._packed, self._count), None
-        return self._by_env[env] or NO_INFO
+            self._by_env = _unpacked(self._packed, self._count)
+            self._packed = None
+        info = self._by_env[env]
+        return NO_INFO if type(info) is dict and not info else info
 
     def __deepcopy__(self, memo: dict[int, Any]) -> VectorInfo:
         return self  # Its values never change, and may be a simulator's handles.
 
 
-def packed(info: Any, num_envs: int) -> Mapping[str, Any]:
+def packed(info: Any) -> Mapping[str, Any]:
     """Infos in the usual form, if a wrapper such as `DictInfoToList` has made a list of them."""
     if not isinstance(info, list):
         return info  # type: ignore[no-any-return]
     result: dict[str, Any] = {}
     for key in {key: None for one in info for key in one}:
-        mask = result[f"_{key}"] = np.array([key in one for one in info])
+        result[f"_{key}"] = np.array([key in one for one in info])
         present = next(one[key] for one in info if key in one)
         values = [one.get(key, {} if isinstance(present, dict) else present) for one in info]
         nested = isinstance(present, dict) and key != "final_obs"
-        result[key] = packed(values, len(mask)) if nested else values
+        result[key] = packed(values) if nested else values
     return result
 
 
@@ -75,26 +77,3 @@ def _unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
 
 def _is_mask(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == bool
-
-
-def field_values(info: Mapping[str, Any], name: str, needed: Array) -> Any:
-    """The entry `name` with a row per env. The envs in `needed` must have given it."""
-    values, mask = entry_of(info, name), info.get(f"_{name}")
-    if mask is not None and (missing := np.flatnonzero(needed & ~np.asarray(mask))).size:
-        raise ValueError(f"info_fields: expected {name!r} in the info of every step, found none in env {missing[0]}")
-    if isinstance(values, dict):
-        return {key: field_values(values, key, needed) for key in values if not (key[:1] == "_" and key[1:] in values)}
-    if isinstance(values, np.ndarray) and values.dtype == object:  # Gymnasium packs lists and np.bool_ as objects.
-        present = values[needed.argmax()]
-        values = [value if is_needed else present for value, is_needed in zip(values, needed, strict=True)]
-    numbers = as_numbers(values)
-    return values if numbers is None else numbers
-
-
-def merged(mask: Array, chosen: Any, others: Any) -> Any:
-    """The rows of `chosen` where the mask is true, and of `others` elsewhere."""
-    if isinstance(chosen, dict):
-        return {key: merged(mask, chosen[key], others[key]) for key in chosen}
-    if isinstance(chosen, np.ndarray) and isinstance(others, np.ndarray) and chosen.shape == others.shape:
-        return np.where(mask.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, others)
-    return [a if take else b for take, a, b in zip(mask, chosen, others, strict=True)]

@@ -14,6 +14,7 @@ from gymnasium.wrappers import FrameStackObservation
 from gymnasium.wrappers import vector as wrappers
 
 import lookback
+from lookback.episodes.access import buffers_of
 from lookback.errors import EpisodeError
 from lookback.recording.vector.autoreset import resets_again
 from tests.envs import MODES, Counting, Sampling, Scripted, advance, vector
@@ -107,7 +108,7 @@ def check_against_single_envs(makers, mode, kind="sync", calls=60, drain=0.2, ig
     whole = {episode.id_: episode for episode in episodes}
     for chunk in chunks:
         expected = whole[chunk.id_].slice(slice(chunk.t_started, chunk.t), len_lookback_buffer=2)
-        assert chunk._buffers() == expected._buffers()
+        assert buffers_of(chunk) == buffers_of(expected)
     return episodes
 
 
@@ -139,7 +140,7 @@ def test_long_episodes_wait_outside_the_tape_for_their_end():
         env.step([0, 1])
         episodes += env.drain(running=False)
     assert [len(e) for e in episodes if e.custom_data["env_index"] == 1] == [700]
-    assert env._tape.obs.columns.size < 300
+    assert env._recording.tape.row - env._recording.tape.origin < 300
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)

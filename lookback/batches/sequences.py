@@ -1,0 +1,74 @@
+"""Sequences: rows of consecutive steps, for recurrent models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lookback.arguments import flag, integer
+from lookback.batches.read import Read, as_rewards
+from lookback.batches.source import END, LOST, Batch, Source
+from lookback.batches.windows import blanks_in, check_reach, padded, window
+from lookback.items.steps import CORE, extras_of
+from lookback.items.values import Array
+
+
+class Sequences(Read):
+    """A sequence has `burn_in` steps before a step, and `length` from it on. With `full`, none of those is padding."""
+
+    def __init__(self, length: int, burn_in: int, full: bool, stack: int, pad: str) -> None:
+        super().__init__(stack, pad)
+        self.length = integer(length, "length", 1)
+        self.burn_in = integer(burn_in, "burn_in")
+        self.full = flag(full, "full")
+
+    @property
+    def takes_any_step(self) -> bool:
+        return False
+
+    def check(self, source: Source, count: int) -> None:
+        steps = self.burn_in + self.length
+        check_reach(source.stores["obs"].layout, count * self.stack, steps, source.longest)
+        super().check(source, count * steps)
+
+    def allowed(self, source: Source, rows: Array) -> Array | None:
+        has_frames = super().allowed(source, rows)
+        if not self.full:
+            return has_frames
+        is_full: Array = source.around(rows, [self.length])[:, 0] >= 0
+        return is_full if has_frames is None else has_frames & is_full
+
+    def why_not(self) -> str:
+        needs = []
+        if self.full:
+            needs.append(f"{self.length - 1} more steps of its episode after it, as full=True asks")
+        if self.stack > 1:
+            needs.append(super().why_not())
+        return " and ".join(needs)
+
+    def batch(self, source: Source, rows: Array) -> Batch:
+        depth = self.stack - 1
+        frames = source.around(rows, range(-self.burn_in - depth, self.length + 1))
+        observed = frames[:, depth:]
+        if depth:  # A step of burn-in whose frames are gone is padding too.
+            observed = np.where(frames[:, :-depth] == LOST, LOST, observed)
+        valid = (observed[:, :-1] >= 0) & (observed[:, 1:] >= 0)
+        steps = np.where(valid, observed[:, :-1], END)
+        blanks = blanks_in(steps)
+        batch = {"obs": self._observations(source, rows, frames, observed)}
+        for name in (*CORE[1:], *extras_of(source.stores)):
+            batch[name] = padded(source.stores[name], steps, blanks)
+        batch["reward"] = as_rewards(batch["reward"])
+        batch["valid"] = valid
+        batch["mask"] = valid.copy()
+        batch["mask"][:, : self.burn_in] = False
+        return batch
+
+    def _observations(self, source: Source, rows: Array, frames: Array, observed: Array) -> Any:
+        if self.stack == 1:
+            return window(source.stores["obs"], observed)
+        frames = self._filled(source, rows, frames, self.burn_in + self.stack - 1)
+        stacks = np.where(observed[..., None] >= 0, sliding_window_view(frames, self.stack, 1), END)
+        return window(source.stores["obs"], stacks)

@@ -1,0 +1,141 @@
+"""Adding a reset or a step to a single-agent episode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import time
+from typing import Any, TypeAlias
+
+from lookback.arguments import flag, mapping
+from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_append, store_of
+from lookback.buffers.writing import is_unset
+from lookback.commits import Write, assigning, commit, together
+from lookback.episodes import fields
+from lookback.episodes.access import FieldAccess
+from lookback.episodes.fields import NO_INFO
+from lookback.episodes.lifecycle import refused_step
+from lookback.items.steps import check_same_extras
+from lookback.storage.arrays import ArrayStore, joint_stager
+
+Extras: TypeAlias = dict[Any, InfiniteLookbackBuffer]
+
+
+class Appending(FieldAccess):
+    """`add_env_reset` and `add_env_step` of `SingleAgentEpisode`.
+
+    Most steps need no conversion. `_stage` writes such a step to the spare rows of observations, actions and rewards in
+    one generated call. Any other step takes the general way, which makes room and then a new `_stage`.
+    """
+
+    __slots__ = ("_stage",)
+
+    _stage: Callable[..., bool | None] | None
+
+    def add_env_reset(self, observation: Any, infos: Any = None) -> None:
+        """Store what `env.reset` returned."""
+        self._check_can_reset(self.is_reset)
+        commit(prepare_observation(self, observation, infos), assigning(self, _start_time=time()))
+
+    def add_env_step(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        infos: Any = None,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        extra_model_outputs: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
+        o = self.observations._store
+        if self.is_terminated or self.is_truncated or not o.size:
+            raise refused_step(self)
+        info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
+        if terminated is truncated is False and extra_model_outputs is None and not self.extra_model_outputs:
+            a = self.actions._store
+            r = self.rewards._store
+            stage = self._stage
+            if stage is not None and stage(o, a, r, observation, action, reward):
+                i = self.infos._store
+                i.stage_own(info)  # type: ignore[union-attr]
+                self._last_step_time = time()
+                # No interrupt can split one statement that calls nothing, so this is its own commit.
+                o.size, a.size, r.size, i.size, self.t = o.size + 1, a.size + 1, r.size + 1, i.size + 1, self.t + 1
+                return
+        flags = assigning(self, is_terminated=flag(terminated, "terminated"), is_truncated=flag(truncated, "truncated"))
+        commit(prepare_step(self, observation, action, reward, info, extra_model_outputs), flags)
+
+    def _show_staged(self, stores: list[Any], sizes: list[int], t: int) -> None:
+        for store, size in zip(stores, sizes):  # noqa: B905
+            store.size = size
+        self.t = t
+        self._last_step_time = time()
+
+    def _renew_stage(self) -> None:
+        stores = [store_of(buffer) for buffer in (self.observations, self.actions, self.rewards)]
+        arrays = [store for store in stores if isinstance(store, ArrayStore)]
+        self._stage = joint_stager(arrays) if len(arrays) == len(stores) else None
+
+
+def hold(episode: Appending, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, t: int) -> None:
+    """Give a new object its fields, in the order of `buffers_of`."""
+    episode.observations, episode.infos, episode.actions, episode.rewards = buffers[:4] if extra_keys else buffers
+    episode.extra_model_outputs = dict(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else {}
+    episode.t_started = t_started
+    episode.t = t
+    episode._stage = None
+
+
+def prepare_observation(episode: Appending, observation: Any, info: Any) -> Write:
+    """Add the first observation."""
+    info = NO_INFO if info is None else info
+    return together([prepare_append(episode.observations, observation), prepare_append(episode.infos, info)])
+
+
+def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any, info: Any, extras: Any) -> Write:
+    """Add a step, whose `info` is already the episode's own."""
+    stores: list[Any] = [store_of(episode.observations), store_of(episode.actions), store_of(episode.rewards)]
+    stage = episode._stage
+    if stage is not None and stage(*stores, observation, action, reward) and _stage_extras(episode, extras, stores):
+        stores.append(store_of(episode.infos))
+        stores[-1].stage_own(info)
+        return partial(episode._show_staged, stores, [store.size + 1 for store in stores], episode.t + 1)
+    fields.summand(reward)  # Refuses what is not a number.
+    infos: Any = store_of(episode.infos)
+    writes: list[Write] = [
+        prepare_action(episode, action, extras),
+        prepare_append(episode.observations, observation),
+        prepare_append(episode.rewards, reward),
+        partial(episode._show_staged, [infos], [infos.size + 1], episode.t + 1),
+        episode._renew_stage,
+    ]
+    infos.stage_own(info)
+    return together(writes)
+
+
+def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[Any, ...] = ()) -> Write:
+    """Add the half of a step that is known before the env answers. The extras named in `later` are not."""
+    extras = mapping(extras, "extra_model_outputs")
+    keys = {**extras, **dict.fromkeys(later)} if later else extras
+    buffers = episode.extra_model_outputs
+    if not buffers and is_unset(store_of(episode.actions)):  # The first step ever says which extras there are.
+        buffers = fields.new_extras(keys, episode.is_finalized)
+    check_same_extras(buffers, keys, f"step {episode.t}")
+    writes = [prepare_append(episode.actions, action), *(prepare_append(buffers[key], extras[key]) for key in extras)]
+    return together([*writes, partial(episode.extra_model_outputs.update, buffers)])
+
+
+def _stage_extras(episode: Appending, extras: Any, stores: list[Any]) -> bool:
+    """Whether the extras all needed no conversion. Their stores are added to the list."""
+    buffers = episode.extra_model_outputs
+    if extras is None:
+        return not buffers
+    if type(extras) is not dict or extras.keys() != buffers.keys():
+        return False
+    for key, buffer in buffers.items():
+        stores.append(store_of(buffer))
+        if not stores[-1].stage(extras[key]):
+            return False
+    return True

@@ -1,0 +1,205 @@
+"""Adding episodes and their chunks to a ring, each chunk linked to the one before it."""
+
+from __future__ import annotations
+
+from heapq import merge
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lookback.batches.source import LOST, START
+from lookback.commits import Write, assigning, in_turn
+from lookback.episodes.multi_agent.access import tracks_of
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.selection import episode_list
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.errors import EpisodeError
+from lookback.items.layout import layout_of_arrays
+from lookback.items.steps import FLAGS, Leaves, Steps
+from lookback.items.values import Array, equal
+from lookback.packed.packing import packed
+from lookback.packed.steps import PackedSteps, ranges
+from lookback.replay.appending import Append
+from lookback.replay.ring import Ring
+from lookback.replay.runs import Run, Runs
+
+
+class Chunk(NamedTuple):
+    """An episode to add. `late` is the reward of an agent that is done, if its last step lies in an earlier chunk."""
+
+    episode: SingleAgentEpisode
+    late: Any = None
+
+
+def chunks_of(episodes: Any) -> list[Chunk]:
+    """What `add` was given, with each agent's episode on its own."""
+    chunks = []
+    for episode in episode_list(episodes):
+        if not isinstance(episode, MultiAgentEpisode):
+            chunks.append(Chunk(episode))
+            continue
+        for track in tracks_of(episode).values():
+            is_late = track.ended is not None and track.hanging()
+            chunks.append(Chunk(track.episode, track.hanging_total() if is_late else None))
+    return chunks
+
+
+class AddChunks:
+    """The plan of one call of `add`. Making it changes nothing; `write` carries it out.
+
+    Attributes:
+        fields: The ring's fields as they will be.
+    """
+
+    def __init__(self, ring: Ring, runs: Runs, chunks: list[Chunk]) -> None:
+        runs.prune(ring.oldest)
+        self._ring = ring
+        self._runs = runs
+        self._steps = packed([chunk.episode for chunk in chunks if len(chunk.episode)], None, 0)
+        self.fields = ring.fields
+        self._leaves: Leaves = {}
+        if self._steps.size:
+            self.fields, self._leaves = ring.fitted(_as_steps(self._steps))
+        self._new = Runs()  # The runs that this call makes or changes,
+        self._replaced: dict[int, Run] = {}  # and the stored ones that they take the place of.
+        self._before: list[int] = []  # For each chunk with steps, the id of the step before its first.
+        self._numbers: dict[int, int] = {}  # From the id of such a chunk's last step to the chunk's number.
+        self._amended: dict[int, Leaves] = {}  # By id, the new values of a step that a chunk of no steps changes.
+        for chunk in chunks:
+            if len(chunk.episode):
+                self._place(chunk.episode)
+            else:
+                self._amend(chunk)
+        self._append = self._prepare_append()
+
+    def write(self) -> None:
+        in_turn([self._append, self._write_amendments])
+        for run in self._replaced.values():
+            if run.last not in self._new.by_last:
+                self._runs.remove(run)
+        for run in self._new.by_last.values():
+            self._runs.put(run)
+
+    def _nearby(self, episode: SingleAgentEpisode) -> tuple[Run | None, Run | None]:
+        """The run that stops where this chunk starts, and the next one after that."""
+        stored = self._runs.reaching(episode.id_, episode.t_started)
+        current = (run for run in stored if run.last not in self._replaced)
+        both = merge(current, self._new.reaching(episode.id_, episode.t_started), key=lambda run: run.stop)
+        first, second = [*islice(both, 2), None, None][:2]
+        return (first, second) if first is not None and first.stop == episode.t_started else (None, first)
+
+    def _place(self, episode: SingleAgentEpisode) -> None:
+        earlier, later = self._nearby(episode)
+        if later is not None and episode.t > later.start and episode.t > (oldest := self._oldest_step(later)):
+            raise EpisodeError(
+                f"episode {episode.id_}: steps {episode.t_started} to {episode.t - 1} overlap steps {oldest} to "
+                f"{later.stop - 1}, which are still stored; add each chunk once"
+            )
+        number = len(self._before)
+        row = int(self._steps.starts[number])
+        if earlier is None:
+            has_past = episode.t_started or episode.actions.lookback
+            self._before.append(LOST if has_past else START)
+        else:
+            if earlier.is_done:
+                raise EpisodeError(f"episode {episode.id_} ended at step {earlier.stop}, found a chunk that goes on")
+            self._check_meets(earlier, episode, [leaf[row : row + 1] for leaf in self._leaves["obs"]])
+            self._before.append(earlier.last)
+            self._supersede(earlier)
+            self._new.remove(earlier)
+        last = self._ring.count + row + len(episode) - 1
+        self._numbers[last] = number
+        start = episode.t_started if earlier is None else earlier.start
+        self._new.put(Run(episode.id_, start, episode.t, last, episode.is_done))
+
+    def _amend(self, chunk: Chunk) -> None:
+        """A chunk of no steps brings its flags, late rewards and observation to the step before it."""
+        episode = chunk.episode
+        earlier = self._nearby(episode)[0]
+        if earlier is None:
+            return
+        late = earlier.late if chunk.late is None else chunk.late
+        values = {
+            "terminated": [self._value("terminated", earlier.last)[0] | episode.is_terminated],
+            "truncated": [self._value("truncated", earlier.last)[0] | episode.is_truncated],
+            "reward": [self._value("reward", earlier.last)[0] + (late - earlier.late)],
+        }
+        if episode.is_reset:
+            values["next_obs"] = self._first_observation(episode)
+            self._check_meets(earlier, episode, values["next_obs"])
+        self._amended[earlier.last] = self._amended.get(earlier.last, {}) | values
+        self._supersede(earlier)
+        self._new.put(earlier._replace(is_done=earlier.is_done or episode.is_done, late=late))
+
+    def _supersede(self, run: Run) -> None:
+        if run.last < self._ring.count:
+            self._replaced[run.last] = run
+
+    def _first_observation(self, episode: SingleAgentEpisode) -> list[Array]:
+        stored = self.fields.stores["obs"].layout
+        leaves = stored.split_item(episode.observations[0], "obs")
+        steps = Steps((("obs", layout_of_arrays(stored.structure, leaves)),), {"obs": leaves})
+        self.fields = self.fields.fitted(steps, self._ring.new_store)[0]
+        return leaves
+
+    def _value(self, name: str, id_: int) -> list[Array]:
+        """A field of the last step of a run, as one row, as the chunks so far leave it."""
+        ring = self._ring
+        if name in self._amended.get(id_, ()):
+            return self._amended[id_][name]
+        if id_ >= ring.count:
+            row = self._numbers[id_] if name == "next_obs" else id_ - ring.count
+            return [leaf[row : row + 1] for leaf in self._leaves[name]]
+        slot = np.array([id_ % ring.capacity])
+        return ring.stores["obs"].take(ring.after(slot)) if name == "next_obs" else ring.stores[name].take(slot)
+
+    def _check_meets(self, earlier: Run, episode: SingleAgentEpisode, first: list[Array]) -> None:
+        """`first` holds the chunk's first observation, as one row."""
+        if episode.multi_agent_episode_id is not None:
+            return  # An agent's second observation replaces its first.
+        dtypes = self.fields.stores["obs"].layout.dtypes
+        for given, stored, dtype in zip(first, self._value("next_obs", earlier.last), dtypes, strict=True):
+            if not equal(stored.astype(dtype), given.astype(dtype)):
+                raise EpisodeError(f"episode {episode.id_}: the chunk's first observation differs from the one stored")
+
+    def _oldest_step(self, run: Run) -> int:
+        """The time of the first step of a run that is still stored."""
+        ring = self._ring
+        if run.last >= ring.count:
+            return run.start
+        slot = run.last % ring.capacity
+        while ring.prev[slot] >= 0:
+            slot = ring.prev[slot]
+        return int(ring.t[slot])
+
+    def _prepare_append(self) -> Write:
+        ring, steps = self._ring, self._steps
+        if not steps.size:
+            return assigning(ring, fields=self.fields)
+        before = np.arange(ring.count - 1, ring.count - 1 + steps.size)
+        before[steps.starts] = self._before
+        ending = np.array([self._numbers[last] for last in self._new.by_last if last >= ring.count])
+        leaves = self._leaves | {"next_obs": [leaf.take(ending, 0) for leaf in self._leaves["next_obs"]]}
+        t = ranges(steps.chunks.t_started, steps.chunks.lengths)
+        return Append(ring, self.fields, leaves, before, t, steps.stops[ending] - 1).write
+
+    def _write_amendments(self) -> None:
+        ring = self._ring
+        for id_, values in self._amended.items():
+            if id_ < ring.oldest:
+                continue
+            slot = np.array([id_ % ring.capacity])
+            for name in ("reward", *FLAGS):
+                ring.stores[name].put(slot, values[name])
+            is_still_last = ring.after(slot)[0] >= ring.capacity
+            if "next_obs" in values and is_still_last:
+                ring.stores["obs"].put(ring.after(slot), values["next_obs"])
+
+
+def _as_steps(steps: PackedSteps) -> Steps:
+    """Packed steps with no lookback. `next_obs` has a row for each chunk."""
+    stores, obs = steps.stores, steps.stores["obs"]
+    form = tuple((name, store.layout) for name, store in stores.items())
+    leaves = {name: store.view(slice(steps.size)) for name, store in stores.items()}
+    return Steps((*form, ("next_obs", obs.layout)), leaves | {"next_obs": obs.view(slice(steps.size, obs.size))})

@@ -1,0 +1,30 @@
+"""The ids of steps, as users hand them back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import integer_array, is_integer, shown
+from lookback.items.values import Array, as_numbers
+
+
+def checked_ids(ids: Any) -> Array:
+    """A list, array or tensor of ids as int64."""
+    if is_integer(ids):
+        raise TypeError(f"ids: expected a list or array of ids, found {shown(ids)}")
+    tensor = None if isinstance(ids, (np.ndarray, list)) else as_numbers(ids)
+    return integer_array(ids if tensor is None else tensor, "ids")
+
+
+def check_known(ids: Array, stored: range, evicted_too: bool = False) -> int:
+    """The least of these ids, which must all be stored or, with `evicted_too`, have been."""
+    if not len(ids):
+        return stored.start
+    least, most = ids.item(ids.argmin()), ids.item(ids.argmax())
+    is_too_old = least < (0 if evicted_too else stored.start)
+    if is_too_old or most >= stored.stop:
+        which = f"steps {stored.start} to {stored.stop - 1} are" if stored else "none is"
+        raise KeyError(f"step {least if is_too_old else most} is not stored; {which}")
+    return int(least)

@@ -1,0 +1,178 @@
+"""Adding one step per env at a time, each to the episode that its env is in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import shown, warn
+from lookback.batches.source import LOST, START
+from lookback.commits import Write, assigning, nothing, together
+from lookback.items.steps import Leaves, StepCheck, Steps
+from lookback.items.values import Array, as_numbers, equal
+from lookback.replay.appending import Append
+from lookback.replay.ring import Ring
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.fields import FieldStores
+
+_SUSPECT_RESTARTS = 100
+
+
+class Writer:
+    """Where each env of one writer stands. `add_step` has one, and so has each recorder.
+
+    Attributes:
+        last: The id of each env's newest step; START after an end.
+        t: The steps so far in each env's episode.
+    """
+
+    def __init__(self, envs: int) -> None:
+        self.last = np.full(envs, START)
+        self.t = np.zeros(envs, np.int64)
+
+    def prepare(
+        self, ring: Ring, fields: FieldStores, leaves: Leaves, envs: Array | None, starts: Array | None = None
+    ) -> Write:
+        """Add a step of each of `envs`, or of all for None. Those in the mask `starts` begin an episode."""
+        before = self.last if envs is None else self.last[envs]
+        t = self.t if envs is None else self.t[envs]
+        if starts is not None:
+            before = np.where(starts, START, before)
+            t = np.where(starts, 0, t)
+        append = Append(ring, fields, leaves, before, t)
+        last = np.arange(ring.count, append.stop)
+        t = t + 1
+        terminated, truncated = leaves["terminated"][0], leaves["truncated"][0]
+        if (terminated.tobytes() + truncated.tobytes()).strip(b"\0"):  # A tenth of what NumPy's `any` costs.
+            ended = np.logical_or(terminated, truncated)
+            last[ended] = START
+            t[ended] = 0
+        if envs is not None:
+            last = _updated(self.last, envs, last)
+            t = _updated(self.t, envs, t)
+
+        def write() -> None:
+            append.write()
+            self.last = last
+            self.t = t
+
+        return write
+
+    def prepare_truncation(self, ring: Ring, envs: Array) -> Write:
+        """End these envs' episodes at their newest steps."""
+        ids = self.last[envs]
+        slots = ids[ids >= ring.oldest] % ring.capacity
+        flags = [np.ones(len(slots), bool)]
+        forget = assigning(self, last=_updated(self.last, envs, START), t=_updated(self.t, envs, 0))
+        return together([lambda: ring.stores["truncated"].put(slots, flags), forget])
+
+    def lose_links(self) -> None:
+        """The steps that `last` names are gone, so the running episodes go on without them."""
+        self.last = np.where(self.last == START, START, LOST)
+
+
+class StepWriter(Writer):
+    """The writer of `add_step`, which is not told where episodes start.
+
+    Attributes:
+        expected: Each env's last `next_obs`, as stored. An episode goes on if the next `obs` is the same.
+    """
+
+    def __init__(self, num_envs: int | None) -> None:
+        super().__init__(num_envs or 1)
+        self.num_envs = num_envs
+        self.expected: ArrayStore | None = None
+        self._check = StepCheck(num_envs, {})
+        self._restarts = 0
+
+    def prepare_step(self, ring: Ring, values: dict[Any, Any], mask: Any, first: Any) -> Write:
+        """Add the fields as the user gave them."""
+        envs = None if mask is None else self._flags(mask, "mask").nonzero()[0]
+        fields, leaves = self._fitted(ring, values, envs)
+        if envs is not None and not len(envs):
+            return nothing
+        rows = slice(None) if envs is None else envs
+        layout = fields.stores["obs"].layout
+        expected = self.expected
+        if expected is not None and expected.layout is not layout:
+            expected = expected.cast(layout)
+        starts = None if expected is None else _differs(leaves["obs"], expected, rows)
+        restarts = self._restarts
+        if first is not None:
+            starts = self._announced(first, starts, rows)
+        elif starts is not None or restarts:
+            restarts = self._counted_restarts(starts, rows)
+        append = self.prepare(ring, fields, leaves, envs, starts)
+        following = expected or ArrayStore.zeros(layout, len(self.t))
+
+        def write() -> None:
+            append()
+            following.put(rows, leaves["next_obs"])
+            self.expected = following
+            self._restarts = restarts
+
+        return write
+
+    def _fitted(self, ring: Ring, values: dict[Any, Any], envs: Array | None) -> tuple[FieldStores, Leaves]:
+        try:
+            steps: Steps = self._check.checked(values, ring.fields.layout_of)
+            return ring.fitted(steps if envs is None else steps.chosen(envs))
+        except ValueError as error:
+            has_env_axis = getattr(values["reward"], "ndim", 0) > 0
+            if self.num_envs is None and has_env_axis and str(error).startswith("reward"):
+                raise ValueError(f"{error}; for steps of several envs, make the buffer with num_envs=") from None
+            raise
+
+    def _counted_restarts(self, starts: Array | None, rows: slice | Array) -> int:
+        """How many calls in a row have broken off every running episode. Too many are likely a mistake."""
+        if starts is None or not (starts & (self.last[rows] != START)).all():
+            return 0
+        if self._restarts + 1 == _SUSPECT_RESTARTS:
+            warn(
+                f"{_SUSPECT_RESTARTS} steps in a row each started an episode, as obs was not the previous next_obs. "
+                "N-step returns and stacks stop there. Pass the same values on, or say first=True if it is meant."
+            )
+        return self._restarts + 1
+
+    def _announced(self, first: Any, differs: Array | None, rows: slice | Array) -> Array:
+        """The steps that start an episode, if the others do go on from their envs' last steps."""
+        starts: Array = self._flags(first, "first")[rows]
+        cannot_go_on = self.last[rows] == START
+        if differs is not None:
+            cannot_go_on |= differs
+        broken = cannot_go_on & ~starts
+        if np.count_nonzero(broken):
+            env = int(np.arange(len(self.t))[rows][broken.argmax()])
+            why = "it has no running episode" if self.last[env] == START else "obs is not its previous next_obs"
+            raise ValueError(f"first: expected True for env {env}, because {why}; found False")
+        return starts
+
+    def _flags(self, value: Any, name: str) -> Array:
+        flags = as_numbers(value)
+        if flags is None or flags.dtype != bool or flags.shape not in ((), self.t.shape):
+            raise ValueError(f"{name}: expected a boolean for each of {len(self.t)} envs, found {shown(value)}")
+        return flags if flags.ndim else np.full(len(self.t), flags)
+
+
+def _updated(values: Array, envs: Array, new: Array | int) -> Array:
+    result = values.copy()
+    result[envs] = new
+    return result
+
+
+def _differs(obs: list[Array], expected: ArrayStore, rows: slice | Array) -> Array | None:
+    """Whose `obs` is not its previous `next_obs`, byte for byte as stored; None if nobody's."""
+    differs = None
+    for new, old in zip(obs, expected.view(rows) if isinstance(rows, slice) else expected.take(rows)):  # noqa: B905
+        if new.dtype is not old.dtype:
+            new = new.astype(old.dtype)
+        if old.dtype.kind == "O":
+            is_other = np.array([not equal(a, b) for a, b in zip(new, old, strict=True)])
+        elif (new_bytes := new.tobytes()) == (old_bytes := old.tobytes()):
+            continue
+        else:
+            row = np.dtype((np.void, len(new_bytes) // len(new)))
+            is_other = np.frombuffer(new_bytes, row) != np.frombuffer(old_bytes, row)
+        differs = is_other if differs is None else differs | is_other
+    return differs

@@ -1,0 +1,107 @@
+"""A store for each field of a step, and whether checked steps fit them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from lookback.items import dtypes
+from lookback.items.dtypes import DType
+from lookback.items.layout import Layout
+from lookback.items.steps import Form, Leaves, Steps
+from lookback.items.structure import place
+from lookback.items.values import Array
+from lookback.storage.store import Rows, Store
+
+_STORED_WITH = {"next_obs": "obs"}
+
+
+class _Cast(NamedTuple):
+    """A leaf that comes in another dtype than it is stored in, so that its values must be looked at."""
+
+    name: Any
+    position: int
+    dtype: DType
+
+
+class FieldStores:
+    """Stores by name. The set never changes: a step that needs a new or a wider store gets new `FieldStores`.
+
+    Args:
+        declared: The fields whose dtypes were declared, and so never widen.
+    """
+
+    __slots__ = ("_casts", "declared", "stores")
+
+    def __init__(self, stores: dict[Any, Store], declared: frozenset[Any] = frozenset()) -> None:
+        self.stores = stores
+        self.declared = declared
+        self._casts: dict[Form, list[_Cast]] = {}  # Of each form that has fitted these stores.
+
+    def layout_of(self, name: Any) -> Layout | None:
+        store = self.stores.get(_STORED_WITH.get(name, name))
+        return None if store is None else store.layout
+
+    def replaced(self, stores: Mapping[Any, Store], declared: bool = False) -> FieldStores:
+        """These stores with some more or others."""
+        return FieldStores({**self.stores, **stores}, self.declared.union(stores) if declared else self.declared)
+
+    def fits(self, steps: Steps) -> bool:
+        """Whether `put` takes these steps as they are, because `fitted` has passed their like before."""
+        casts = self._casts.get(steps.form)
+        if casts is None:
+            return False
+        for name, position, dtype in casts:  # noqa: SIM110
+            if not dtypes.holds(dtype, steps.leaves[name][position]):
+                return False
+        return True
+
+    def fitted(self, steps: Steps, new_store: Callable[[Any, Layout], Store]) -> tuple[FieldStores, Leaves]:
+        """The stores that these steps need, and their leaves in the order of those stores'."""
+        result, leaves = self, {}
+        for name, layout in steps.form:
+            key = _STORED_WITH.get(name, name)
+            if key not in result.stores:
+                result = result.replaced({key: new_store(key, layout.as_arrays)})
+            leaves[name] = result.stores[key].layout.aligned(layout, steps.leaves[name], str(name))
+            result = result._holding(name, leaves[name])
+        if result is not self and "next_obs" in leaves:
+            result = result._holding("obs", leaves["obs"])  # If `next_obs` has widened their store, it must hold both.
+        if result is self and all(leaves[name] is steps.leaves[name] for name in leaves):
+            self._casts[steps.form] = self._casts_of(steps.form)
+        return result, leaves
+
+    def put(self, rows: Rows, leaves: Leaves) -> None:
+        stores = self.stores
+        for name, arrays in leaves.items():
+            stores[name].put(rows, arrays)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for store in self.stores.values())
+
+    def _holding(self, name: Any, leaves: list[Array]) -> FieldStores:
+        """These stores, with one widened if these values need that."""
+        key = _STORED_WITH.get(name, name)
+        store = self.stores[key]
+        if key not in self.declared:
+            layout = store.layout_for(leaves)
+            return self if layout is store.layout else self.replaced({key: store.cast(layout)})
+        for leaf, dtype, path in zip(leaves, store.layout.dtypes, store.layout.paths, strict=True):
+            if not self._may_round(name, leaf.dtype) and not dtypes.holds(dtype, leaf):
+                found = next((v for v in leaf.reshape(-1, 1) if not dtypes.holds(dtype, v)), leaf.ravel())[0]
+                raise ValueError(f"{place(str(name), path)}: expected a value that {dtype} holds, found {found}")
+        return self
+
+    def _casts_of(self, form: Form) -> list[_Cast]:
+        casts = []
+        for name, layout in form:
+            stored = self.stores[_STORED_WITH.get(name, name)].layout
+            for position, (given, dtype) in enumerate(zip(layout.dtypes, stored.dtypes, strict=True)):
+                if given != dtype and not self._may_round(name, given):
+                    casts.append(_Cast(name, position, dtype))
+        return casts
+
+    def _may_round(self, name: Any, given: DType) -> bool:
+        """A declared reward is a float, however the env writes it."""
+        return name == "reward" and given.kind in "iu" and name in self.declared

@@ -1,0 +1,60 @@
+"""Two stores read as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lookback.items.layout import Layout
+from lookback.items.values import Array
+from lookback.storage.store import Rows, Store
+
+
+class JoinedStore(Store):
+    """The rows of `first`, then those of `second`, in the same layout.
+
+    Observations are held so: a row per step, and then each episode's last one. The second part can then grow without a
+    move of the first.
+    """
+
+    __slots__ = ("first", "second")
+
+    def __init__(self, first: Store, second: Store) -> None:
+        self.layout = first.layout
+        self.size = first.size + second.size
+        self.first = first
+        self.second = second
+
+    def take(self, rows: Array) -> list[Array]:
+        border = self.first.size
+        if not border:
+            return self.second.take(rows)
+        leaves = self.first.take(rows)
+        if rows.size and rows.item(rows.argmax()) >= border:
+            places = (rows >= border).nonzero()
+            for leaf, later in zip(leaves, self.second.take(rows[places] - border), strict=True):
+                leaf[places] = later
+        return leaves
+
+    def view(self, rows: slice) -> list[Array]:
+        start, stop, step = rows.indices(self.size)
+        return self.first.view(rows) if start <= stop <= self.first.size else self.take(np.arange(start, stop, step))
+
+    def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
+        """A slice must lie within the first part."""
+        if isinstance(rows, slice):
+            return self.first.put(rows, leaves)
+        is_later = rows >= self.first.size
+        self.first.put(rows[~is_later], [leaf[~is_later] for leaf in leaves])
+        self.second.put(rows[is_later] - self.first.size, [leaf[is_later] for leaf in leaves])
+
+    def grown(self, size: int) -> JoinedStore:
+        return JoinedStore(self.first, self.second.grown(size - self.first.size))
+
+    def cast(self, layout: Layout) -> JoinedStore:
+        return JoinedStore(self.first.cast(layout), self.second.cast(layout))
+
+    @property
+    def nbytes(self) -> int:
+        return self.first.nbytes + self.second.nbytes

@@ -1,0 +1,69 @@
+"""The one interface of a store: rows of items of one layout, held as leaves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from lookback.items import dtypes
+from lookback.items.layout import Layout
+from lookback.items.values import Array, own_objects
+
+Rows: TypeAlias = "slice | Array"
+Blanks: TypeAlias = "tuple[Array, ...] | None"  # Places within an array of rows, as `nonzero` gives them.
+
+
+class Store(ABC):
+    """`size` rows. A new kind of store writes the abstract methods, and no reader or writer changes.
+
+    Objects within a leaf are never changed, so stores may share them; `gather` hands out copies.
+    """
+
+    __slots__ = ("layout", "size")
+
+    layout: Layout
+    size: int
+
+    @abstractmethod
+    def take(self, rows: Array) -> list[Array]:
+        """New leaves, shaped like `rows`. A row outside the store gives some other row, for the caller to blank."""
+
+    @abstractmethod
+    def view(self, rows: slice) -> list[Array]:
+        """Leaves to read at once and not to change: they may be the store's own memory."""
+
+    @abstractmethod
+    def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
+        """Overwrite rows with leaves that fit. It is part of a `Write`, so it cannot fail and can be repeated."""
+
+    @abstractmethod
+    def grown(self, size: int) -> Store:
+        """A store of that size that starts with these rows, and goes on with zeros."""
+
+    @abstractmethod
+    def cast(self, layout: Layout) -> Store:
+        """A store with these rows in other dtypes."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+
+    def gather(self, rows: Array, blanks: Blanks = None) -> Any:
+        """The items in these rows for a user to keep: a structure of arrays shaped like `rows`, zero at `blanks`."""
+        leaves = self.take(rows)
+        if blanks is not None:
+            for leaf in leaves:
+                leaf[blanks] = 0
+        layout = self.layout
+        return layout.build(own_objects(leaves) if layout.has_objects else leaves)
+
+    def layout_for(self, leaves: Sequence[Array], exact: bool = False) -> Layout:
+        """The layout that holds these leaves as well. With `exact`, a leaf widens rather than round a float."""
+        old = self.layout.dtypes
+        if old == [leaf.dtype for leaf in leaves] or all(map(dtypes.stays, old, leaves, [exact] * len(old))):
+            return self.layout
+        stored = self.view(slice(self.size))
+        new = [dtypes.after_write(rows, leaf, exact) for rows, leaf in zip(stored, leaves, strict=True)]
+        return self.layout if new == old else self.layout.with_dtypes(new)

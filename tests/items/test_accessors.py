@@ -1,0 +1,79 @@
+"""The generated functions give what the general way gives, or give up."""
+
+import collections
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lookback.items import accessors
+from lookback.items.layout import split_item
+from lookback.items.structure import flatten
+from lookback.storage.arrays import ArrayStore, joint_stager
+from tests.plain import plain, scramble
+from tests.strategies import nested_spaces
+
+Pair = collections.namedtuple("Pair", "a b")
+NUMBERS = st.sampled_from([0, 2**63, 0.5, True, np.int64(3), np.float32(1.5), np.uint8(7), np.array(4), 1j])
+ARRAYS = st.sampled_from([np.arange(2), np.ones(2, np.float32), np.ones((1, 2)), np.arange(2, dtype=">i8"), [1, 2]])
+ITEMS = st.recursive(
+    NUMBERS | ARRAYS | st.sampled_from(["text", None]),
+    lambda inner: (
+        st.tuples(inner) | st.builds(Pair, inner, inner) | st.dictionaries(st.sampled_from(["a", 1]), inner, max_size=2)
+    ),
+    max_leaves=2,
+)
+PAIRS = ITEMS.flatmap(lambda item: st.tuples(st.just(item), st.just(item) | ITEMS))
+
+
+def in_general(layout, item):
+    """The values and dtypes of the item's leaves by the general way, or None if that refuses it."""
+    try:
+        return [(plain(leaf), leaf.dtype) for leaf in layout.split_item(item, "item")]
+    except ValueError:
+        return None
+
+
+@given(nested_spaces())
+def test_an_item_is_built_and_read_back_as_it_was(space):
+    item = space.sample()
+    layout, leaves = split_item(item, space, "item")
+    assert flatten(layout.structure, layout.build(range(len(leaves))), "item") == list(range(len(leaves)))
+    scramble(layout.read(leaves, 0))
+    assert plain(layout.read(leaves, 0)) == plain(item)
+
+
+@given(PAIRS)
+def test_each_writer_stores_what_the_general_way_would_or_gives_up(pair):
+    layout, item = split_item(pair[0], None, "item")[0], pair[1]
+    alone, first, second = (ArrayStore.zeros(layout, 1).resized(0) for _ in range(3))
+    is_written = alone.stage(item)
+    assert joint_stager([first, second])(first, second, item, item) == is_written
+    assert joint_stager([first, second])(second, first, item, item) is None
+    if is_written:
+        for store in (alone, first, second):
+            assert [(plain(leaf), leaf.dtype) for leaf in store.view(slice(1))] == in_general(layout, item)
+
+
+@given(PAIRS)
+def test_the_splitter_gives_the_leaves_that_the_general_way_would_or_gives_up(pair):
+    layout, item = split_item(pair[0], None, "item")[0], pair[1]
+    shapes = {"x": (layout.structure, layout.leaves)}
+    found = accessors.splitter(shapes, None)({"x": item})
+    if found is not None:
+        assert [(plain(leaf), leaf.dtype) for leaf in found["x"]] == in_general(layout, item)
+        assert plain(accessors.splitter(shapes, 1)({"x": layout.build(found["x"])})) == plain(found)
+        assert accessors.splitter(shapes, None)({"x": item, "y": 0}) is None
+        assert not layout.leaves or accessors.splitter(shapes, 2)({"x": layout.build(found["x"])}) is None
+    assert found is not None or item is not pair[0] or layout.has_objects or ">i8" in repr(item)
+
+
+def test_a_usual_item_takes_the_fast_way():
+    item = {"x": np.zeros(3, np.float32), "n": 1}
+    assert ArrayStore.zeros(split_item(item, None, "item")[0], 1).resized(0).stage(item)
+
+
+def test_keys_reach_the_generated_code_as_values():
+    item = {"'] + 1 / 0 #\n": 1}
+    layout, leaves = split_item(item, None, "item")
+    assert layout.read(leaves, 0) == item

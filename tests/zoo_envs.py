@@ -1,0 +1,61 @@
+"""Small PettingZoo envs whose right values can be worked out by eye."""
+
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+
+
+class Adding(ParallelEnv):
+    """Each agent's next observation is this one plus its action, which is also its reward. Each reset jumps ahead."""
+
+    def __init__(self, length=3):
+        self.metadata, self.render_mode = {"name": "adding"}, None
+        self.possible_agents, self.length = ["a", "b"], length
+        self.totals = {"a": 0, "b": 500}
+        self.spaces = spaces.Discrete(10**6), spaces.Discrete(9)
+
+    def observation_space(self, agent):
+        return self.spaces[0]
+
+    def action_space(self, agent):
+        return self.spaces[1]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.left = self.possible_agents[:], self.length
+        self.totals = {agent: total + 1000 for agent, total in self.totals.items()}
+        return dict(self.totals), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.left -= 1
+        self.totals = {agent: total + int(actions[agent]) for agent, total in self.totals.items()}
+        rewards = {agent: float(action) for agent, action in actions.items()}
+        flags = dict.fromkeys(actions, not self.left), dict.fromkeys(actions, False)
+        self.agents = self.agents if self.left else []
+        return dict(self.totals), rewards, *flags, {agent: {} for agent in actions}
+
+
+def adding(kind):
+    return Adding() if kind == "parallel" else AddingInTurns()
+
+
+class AddingInTurns(AECEnv):
+    """The same, with each move made at once."""
+
+    def __init__(self):
+        self.both = Adding(6)
+        self.metadata, self.render_mode, self.possible_agents = self.both.metadata, None, ["a", "b"]
+        self.observation_space, self.action_space = self.both.observation_space, self.both.action_space
+
+    def observe(self, agent):
+        return self.both.totals[agent]
+
+    def reset(self, seed=None, options=None):
+        self.infos = self.both.reset()[1]
+        self.agents, self.agent_selection = ["a", "b"], "a"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        _, self.rewards, self.terminations, _, _ = self.both.step({"a": 0, "b": 0, self.agent_selection: action})
+        self.agent_selection = "b" if self.agent_selection == "a" else "a"

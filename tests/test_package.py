@@ -91,8 +91,8 @@ def test_no_module_reaches_into_anothers_private_attributes():
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in ours - defined[path]
     ]
-    # On the two calls that an actor makes at every step, a function call for each would cost a tenth of the time.
-    assert reaches == ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 4
+    # In adding a step and reading the newest observation, a function call for each would cost a tenth of the time.
+    assert reaches == ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
 
 
 @pytest.mark.parametrize("module", PUBLIC)

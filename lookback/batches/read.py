@@ -52,9 +52,10 @@ class Read:
 
 def as_rewards(values: Any) -> Array:
     """Stored rewards as a batch has them."""
-    if type(values) is np.ndarray and (values.dtype is _FLOAT32 or not values.size):
-        return values.astype(_FLOAT32, copy=False)
-    numbers = as_numbers(values)
+    is_array = type(values) is np.ndarray
+    if is_array and values.dtype is _FLOAT32:
+        return values  # type: ignore[no-any-return]
+    numbers = values if is_array and not values.size else as_numbers(values)
     if numbers is None:
         raise TypeError(f"rewards: expected numbers, found {shown(values)}")
     return np.asarray(numbers, _FLOAT32)

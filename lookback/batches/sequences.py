@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lookback.arguments import flag, integer
 from lookback.batches.read import Read, as_rewards
 from lookback.batches.source import END, LOST, Batch, Source
-from lookback.batches.windows import blanks_in, check_reach, padded, window
+from lookback.batches.windows import check_reach, padded, window
 from lookback.items.steps import CORE, extras_of
 from lookback.items.values import Array
 
@@ -54,12 +54,13 @@ class Sequences(Read):
         observed = frames[:, depth:]
         if depth:  # A step of burn-in whose frames are gone is padding too.
             observed = np.where(frames[:, :-depth] == LOST, LOST, observed)
-        valid = (observed[:, :-1] >= 0) & (observed[:, 1:] >= 0)
-        steps = np.where(valid, observed[:, :-1], END)
-        blanks = blanks_in(steps)
+        is_real = observed >= 0
+        valid = is_real[:, :-1] & is_real[:, 1:]
+        steps = np.ascontiguousarray(observed[:, :-1])
+        blanks = (~valid).ravel().nonzero()[0]
         batch = {"obs": self._observations(source, rows, frames, observed)}
         for name in (*CORE[1:], *extras_of(source.stores)):
-            batch[name] = padded(source.stores[name], steps, blanks)
+            batch[name] = padded(source.stores[name], steps, blanks if len(blanks) else None)
         batch["reward"] = as_rewards(batch["reward"])
         batch["valid"] = valid
         batch["mask"] = valid.copy()

@@ -10,7 +10,7 @@ import numpy as np
 from lookback.arguments import integer, number, shown
 from lookback.batches.read import Read, as_rewards
 from lookback.batches.source import Batch, Source
-from lookback.batches.windows import window
+from lookback.batches.windows import blanks_in, window
 from lookback.items.steps import FLAGS, STEP_KEYS, extras_of
 from lookback.items.values import Array
 from lookback.storage.store import Store
@@ -42,7 +42,8 @@ class Transitions(Read):
         self.summed = tuple(summed)
 
     def check(self, source: Source, count: int) -> None:
-        super().check(source, count)
+        if self.stack > 1:
+            super().check(source, count)
         for name in self.summed:
             known = [key for key in extras_of(source.stores) if not source.stores[key].layout.has_objects]
             if name not in known:
@@ -66,8 +67,11 @@ class Transitions(Read):
         return batch
 
     def _span(self, source: Source, rows: Array) -> Span:
-        path, reached = [rows], []
+        path = [rows]
+        reached: list[Array] = []
         after = source.after(rows)
+        if self.n_step == 1:
+            return Span(path, reached, after)
         for _ in range(self.n_step - 1):
             further = source.after(after)
             goes_on = further >= 0
@@ -75,8 +79,8 @@ class Transitions(Read):
                 break
             reached.append(goes_on)
             path.append(np.where(goes_on, after, path[-1]))
-            after = np.where(goes_on, further, after)
-        return Span(path, reached, after)
+            after = further
+        return Span(path, reached, source.after(path[-1]))
 
     def _discounted(self, store: Store, span: Span) -> Any:
         factors = [self.gamma**hop for hop in range(len(span.path))]
@@ -104,6 +108,8 @@ class Transitions(Read):
         frames = later = self.frames(source, rows)
         if span.reached:
             later = self.frames(source, span.path[-1])
+        if blanks_in(frames) is None:  # Then `later` has none either.
+            return store.gather(frames[:, :-1]), store.gather(later[:, 1:])
         return window(store, frames[:, :-1]), window(store, later[:, 1:])
 
     def frames(self, source: Source, rows: Array) -> Array:

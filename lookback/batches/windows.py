@@ -22,13 +22,13 @@ def blanks_in(rows: Array) -> Blanks:
     """Where there is no row."""
     if not rows.size or rows.item(rows.argmin()) >= 0:  # A third of what `min` costs.
         return None
-    return (rows < 0).nonzero()
+    return (rows < 0).ravel().nonzero()[0]
 
 
 def padded(store: Store, rows: Array, blanks: Blanks) -> Any:
     """The items in these rows, and zeros at `blanks`."""
-    if blanks is not None and 2 * len(blanks[0]) > rows.size:  # A batch that is mostly data may pad many edges.
-        check_padding(len(blanks[0]), store.layout.item_bytes)
+    if blanks is not None and 2 * len(blanks) > rows.size:  # A batch that is mostly data may pad many edges.
+        check_padding(len(blanks), store.layout.item_bytes)
     return store.gather(rows, blanks)
 
 

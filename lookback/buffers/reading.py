@@ -59,9 +59,11 @@ def _after_zeros(store: ArrayStore, padding: int, count: int) -> Any:
     """The fast path for a fill of zero before the first items, which an actor reads near the start of each episode."""
     layout = store.layout
     check_padding(padding, layout.item_bytes)
-    leaves = layout.allocate(padding + count)
-    for index, items in enumerate(store.view(slice(count))):
-        leaves[index][padding:] = items
+    leaves = []
+    for items in store.view(slice(count)):
+        leaf = np.zeros((padding + count,) + items.shape[1:], items.dtype)  # noqa: RUF005
+        leaf[padding:] = items
+        leaves.append(leaf)
     return layout.build(own_objects(leaves) if layout.has_objects else leaves)
 
 

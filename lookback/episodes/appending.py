@@ -8,7 +8,7 @@ from time import time
 from typing import Any, TypeAlias
 
 from lookback.arguments import flag, mapping
-from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_append, store_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_append, prepare_store, store_of
 from lookback.buffers.writing import is_unset
 from lookback.commits import Write, assigning, commit, together
 from lookback.episodes import fields
@@ -67,9 +67,9 @@ class Appending(FieldAccess):
         flags = assigning(self, is_terminated=flag(terminated, "terminated"), is_truncated=flag(truncated, "truncated"))
         commit(prepare_step(self, observation, action, reward, info, extra_model_outputs), flags)
 
-    def _show_staged(self, stores: list[Any], sizes: list[int], t: int) -> None:
-        for store, size in zip(stores, sizes):  # noqa: B905
-            store.size = size
+    def _show_step(self, o: Any, a: Any, r: Any, i: Any, sizes: tuple[int, int, int, int], t: int) -> None:
+        """The write of a step that is staged in these stores of observations, actions, rewards and infos."""
+        o.size, a.size, r.size, i.size = sizes
         self.t = t
         self._last_step_time = time()
 
@@ -96,23 +96,27 @@ def prepare_observation(episode: Appending, observation: Any, info: Any) -> Writ
 
 def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any, info: Any, extras: Any) -> Write:
     """Add a step, whose `info` is already the episode's own."""
-    stores: list[Any] = [store_of(episode.observations), store_of(episode.actions), store_of(episode.rewards)]
+    o = episode.observations._store
+    a = episode.actions._store
+    r = episode.rewards._store
+    i: Any = episode.infos._store
     stage = episode._stage
-    if stage is not None and stage(*stores, observation, action, reward) and _stage_extras(episode, extras, stores):
-        stores.append(store_of(episode.infos))
-        stores[-1].stage_own(info)
-        return partial(episode._show_staged, stores, [store.size + 1 for store in stores], episode.t + 1)
+    if stage is not None and stage(o, a, r, observation, action, reward):
+        i.stage_own(info)
+        show = partial(episode._show_step, o, a, r, i, (o.size + 1, a.size + 1, r.size + 1, i.size + 1), episode.t + 1)
+        if extras is None and not episode.extra_model_outputs:
+            return show
+        if (show_extras := _staged_extras(episode.extra_model_outputs, extras)) is not None:
+            return together([show, *show_extras])
     fields.summand(reward)  # Refuses what is not a number.
-    infos: Any = store_of(episode.infos)
-    writes: list[Write] = [
+    writes = [
         prepare_action(episode, action, extras),
         prepare_append(episode.observations, observation),
         prepare_append(episode.rewards, reward),
-        partial(episode._show_staged, [infos], [infos.size + 1], episode.t + 1),
-        episode._renew_stage,
+        prepare_store(episode.infos, i.extended([info])),
+        assigning(episode, t=episode.t + 1, _last_step_time=time()),
     ]
-    infos.stage_own(info)
-    return together(writes)
+    return together([*writes, episode._renew_stage])
 
 
 def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[Any, ...] = ()) -> Write:
@@ -127,15 +131,14 @@ def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[An
     return together([*writes, partial(episode.extra_model_outputs.update, buffers)])
 
 
-def _stage_extras(episode: Appending, extras: Any, stores: list[Any]) -> bool:
-    """Whether the extras all needed no conversion. Their stores are added to the list."""
-    buffers = episode.extra_model_outputs
-    if extras is None:
-        return not buffers
+def _staged_extras(buffers: Extras, extras: Any) -> list[Write] | None:
+    """The writes that show these extras, if none of them needed a conversion."""
     if type(extras) is not dict or extras.keys() != buffers.keys():
-        return False
+        return None
+    writes: list[Write] = []
     for key, buffer in buffers.items():
-        stores.append(store_of(buffer))
-        if not stores[-1].stage(extras[key]):
-            return False
-    return True
+        store = store_of(buffer)
+        if not store.stage(extras[key]):
+            return None
+        writes.append(partial(setattr, store, "size", store.size + 1))
+    return writes

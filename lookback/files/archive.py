@@ -27,6 +27,7 @@ PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 
 _ALIGNMENT = 64
 _BLOCK = 1 << 20
+_SMALL = 1 << 17  # Arrays below this are gathered, and written together.
 _BEST_DEFLATE = 1032  # No deflate stream grows by more.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
 _ZIP64_EXTRA = 20
@@ -80,13 +81,13 @@ def _npy_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
 
 
 def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
-    """The bytes of these arrays in blocks of about a megabyte, so that no large array is copied whole."""
+    """The bytes of these arrays in blocks of up to a megabyte, so that no large array is copied whole."""
     small = bytearray()
     for part in parts:
-        is_large = part.nbytes >= _BLOCK
+        is_large = part.nbytes >= _SMALL
         if not is_large:
             small += part.tobytes()
-        if is_large or len(small) >= _BLOCK:
+        if is_large or len(small) >= _SMALL:
             yield small
             small = bytearray()
         if is_large:

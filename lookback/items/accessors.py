@@ -114,6 +114,30 @@ def joint_writer(shapes: Sequence[Shape]) -> Callable[..., Callable[..., bool | 
     return code.function(", ".join([*(f"store{field}" for field in fields), *arrays]))
 
 
+def row_writer(shapes: Sequence[Shape], rows: int | None) -> Callable[..., Callable[..., bool | None]]:
+    """`bind(*arrays)` gives a `writer` for several items, whose leaves may be tensors and have that many rows.
+
+    def function(array0, array1):
+        def write(row, item0):
+            ...  # The lines of `writer`, but before the test of each leaf:
+            if type(item0_0) is not ndarray: item0_0 = as_numbers(item0_0)
+        return write
+    """
+    code = _Code()
+    arrays: list[str] = []
+    for field, (structure, leaves) in enumerate(shapes):
+        for variable, leaf in zip(code.unpack(structure, f"item{field}"), leaves, strict=True):
+            arrays.append(f"array{len(arrays)}")
+            if rows is None:
+                code.require(variable, leaf)
+            else:
+                code.convert(variable, leaf, rows)
+            code.add(f"{arrays[-1]}[row] = {variable}")
+    code.add("return True")
+    code.nest("write", ", ".join(["row", *(f"item{field}" for field in range(len(shapes)))]))
+    return code.function(", ".join(arrays))
+
+
 def splitter(fields: dict[Any, Shape], rows: int | None) -> Callable[[dict[Any, Any]], dict[Any, list[Array]] | None]:
     """`split(values)`: the leaves of each field's value, which has that many rows. For None it is one item, as one row.
 

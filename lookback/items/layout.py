@@ -67,6 +67,11 @@ class Layout:
         """Leaves for that many items, all zero."""
         return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
+    def concatenated(self, parts: Sequence[Sequence[Array]]) -> list[Array]:
+        """The leaves of several runs of items end to end, in this layout's dtypes, which must hold them."""
+        by_leaf = zip(zip(*parts, strict=True), self.dtypes, strict=True)
+        return [np.concatenate(leaves, dtype=dtype, casting="unsafe") for leaves, dtype in by_leaf]
+
     def split_item(self, item: Any, name: str) -> list[Array]:
         """The leaves of an item, each as one row. They have this layout's shapes, but their own dtypes."""
         values = flatten(self.structure, item, name)

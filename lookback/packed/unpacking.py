@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from lookback.buffers.buffer import assemble
 from lookback.buffers.writing import Traits
@@ -25,8 +23,9 @@ def unpacked(
     last_obs: list[Array],
     chunks: Chunks,
     *,
-    rows: Sequence[Rows],
-    ids: Sequence[Any],
+    rows: Iterable[Rows],
+    obs_rows: Iterable[Rows],
+    ids: Iterable[Any],
     spaces: Mapping[Any, Space | None],
     infos: Sequence[list[Any]] | None = None,
 ) -> list[SingleAgentEpisode]:
@@ -35,37 +34,43 @@ def unpacked(
     Args:
         last_obs: The leaves of the last observations, with a row for each chunk.
         rows: For each chunk, where its steps lie in the stores, lookback included.
+        obs_rows: The same with one more row, any row, to make room for the last observation.
         infos: For each chunk, its stored infos.
     """
     extras = extras_of(stores)
-    obs, *others = [
-        (stores[key], stores[key].layout.as_arrays, Traits(fields.field_name(key), spaces.get(key), True))
-        for key in ("obs", "action", "reward", *extras)
-    ]
+    obs, *others = [_Field(key, stores[key], spaces.get(key)) for key in ("obs", "action", "reward", *extras)]
     episodes = []
-    facts = zip(*[column.tolist() for column in chunks], strict=True)
-    for index, (length, lookback, t_started, terminated, truncated) in enumerate(facts):
+    facts = zip(ids, rows, obs_rows, *[column.tolist() for column in chunks], strict=True)
+    for index, (id_, own, own_obs, length, lookback, t_started, terminated, truncated) in enumerate(facts):
         size = lookback + length
-        own_infos = [NO_INFO] * (size + 1) if infos is None else infos[index]
-        observations = _observations(obs[0], rows[index], last_obs, index)
-        buffers = [assemble(ArrayStore(obs[1], observations, size + 1), lookback, obs[2])]
-        buffers.append(fields.infos_field(own_infos, lookback))
-        for store, layout, traits in others:
-            buffers.append(assemble(ArrayStore(layout, _copied(store, rows[index]), size), lookback, traits))
-        episode = assemble_episode(ids[index], buffers, extras, t_started, length)
+        observations = obs.copied(own_obs)
+        for leaf, lasts in zip(observations, last_obs):  # noqa: B905
+            leaf[size] = lasts[index]
+        buffers = [
+            assemble(ArrayStore(obs.layout, observations, size + 1), lookback, obs.traits),
+            fields.infos_field([NO_INFO] * (size + 1) if infos is None else infos[index], lookback),
+        ]
+        for field in others:
+            buffers.append(assemble(ArrayStore(field.layout, field.copied(own), size), lookback, field.traits))
+        episode = assemble_episode(id_, buffers, extras, t_started, length)
         episode.is_terminated = terminated
         episode.is_truncated = truncated
         episodes.append(episode)
     return episodes
 
 
-def _copied(store: Store, rows: Rows) -> list[Array]:
-    if not isinstance(rows, slice):
-        return store.take(rows)
-    leaves = store.view(rows)
-    return [leaves[0].copy()] if len(leaves) == 1 else [leaf.copy() for leaf in leaves]
+class _Field:
+    """One field of all chunks."""
 
+    def __init__(self, key: Any, store: Store, space: Space | None) -> None:
+        self.layout = store.layout.as_arrays
+        self.traits = Traits(fields.field_name(key), space, True)
+        self._store = store
+        self._array = store.view(slice(None))[0] if type(store) is ArrayStore and store.layout.is_array else None
 
-def _observations(store: Store, rows: Rows, last_obs: list[Array], index: int) -> list[Array]:
-    leaves = store.view(rows) if isinstance(rows, slice) else store.take(rows)
-    return [np.concatenate((leaf, last[index : index + 1])) for leaf, last in zip(leaves, last_obs)]  # noqa: B905
+    def copied(self, rows: Rows) -> list[Array]:
+        if type(rows) is not slice:
+            return self._store.take(rows)
+        if self._array is not None:
+            return [self._array[rows].copy()]
+        return [leaf.copy() for leaf in self._store.view(rows)]

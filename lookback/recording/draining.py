@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.episodes.fields import NO_INFO
 from lookback.episodes.lifecycle import ID_BYTES, set_clock
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
@@ -16,29 +16,35 @@ from lookback.items.values import Array
 from lookback.packed.steps import Chunks
 from lookback.packed.unpacking import unpacked
 from lookback.recording.tape import Tape
-from lookback.recording.vector.infos import VectorInfo
 from lookback.storage.arrays import ArrayStore
 
 _ID = np.dtype(f"S{2 * ID_BYTES}")
 
 
-class Ending(NamedTuple):
-    """The episodes that ended at one row, with an entry for each in every array."""
+class Endings(NamedTuple):
+    """Some episodes that ended, earliest first, with an entry for each in every array."""
 
-    row: int
+    rows: Array
     envs: Array
     lengths: Array
     terminated: Array
     truncated: Array
+    times: Array
     last_obs: list[Array]
-    time: float
-    final_info: tuple[VectorInfo | None] | None  # Their last infos, if those on the tape are the next episodes' first.
+
+    @staticmethod
+    def now(tape: Tape, envs: Array, t: Array, truncated: bool) -> Endings:
+        """The running episodes of these envs, as if they ended at the newest row."""
+        rows = np.full(len(envs), tape.row)
+        flags = np.zeros(len(envs), bool), np.full(len(envs), truncated)
+        last_obs = tape.fields.stores["obs"].take(tape.places(tape.row).start + envs)
+        return Endings(rows, envs, t[envs], *flags, tape.times[rows - tape.origin], last_obs)
 
 
 class Backlog(NamedTuple):
     """What is yet to be drained. A drain makes a new one, so that it can be undone."""
 
-    endings: list[Ending]
+    endings: list[Endings]
     first_row: int  # The oldest row of the tape that is still needed.
     taken: Array  # Of each env's oldest episode here: how many steps have left the tape,
     ids: Array  # and if any have, its id.
@@ -47,6 +53,17 @@ class Backlog(NamedTuple):
     @staticmethod
     def empty(envs: int) -> Backlog:
         return Backlog([], 0, np.zeros(envs, np.int64), np.zeros(envs, _ID), {})
+
+    def renamed(self) -> Backlog:
+        """With new ids for the episodes that are running. It is for a new copy, whose held chunks it changes."""
+        ids = new_ids(len(self.ids)).copy()
+        for endings in self.endings:
+            ids[endings.envs] = self.ids[endings.envs]
+        for env, chunks in self.held.items():
+            for chunk in chunks:
+                if self.taken[env] and chunk.id_ == self.ids[env].decode():
+                    chunk.id_ = ids[env].decode()
+        return self._replace(ids=ids)
 
 
 class Cut:
@@ -62,56 +79,39 @@ class Cut:
 
     def __init__(self, tape: Tape, backlog: Backlog, t: Array, lookback: int, running: bool) -> None:
         self._tape = tape
-        self._endings = endings = list(backlog.endings)
         taken = backlog.taken.copy()
-        for ending in endings if taken.any() else ():
-            taken[ending.envs] = 0
+        for ended in backlog.endings:
+            taken[ended.envs] = 0
         going_on = np.flatnonzero(t > taken) if running else np.zeros(0, np.intp)
-        endings.append(self._as_ending(going_on, t))
-        self._counts = [len(ending.envs) for ending in endings]
-        envs = np.concatenate([ending.envs for ending in endings])
-        self._order = np.argsort(envs, kind="stable")
-        self.envs = envs[self._order]
-        self.last_rows = np.repeat([ending.row for ending in endings], self._counts)[self._order]
+        parts = [*backlog.endings, Endings.now(tape, going_on, t, truncated=False)]
+        columns = [np.concatenate(column) for column in zip(*[part[:-1] for part in parts], strict=True)]
+        order = np.argsort(columns[1], kind="stable")
+        self.last_rows, self.envs, lengths, terminated, truncated, self._times = [column[order] for column in columns]
+        last_obs = tape.fields.stores["obs"].layout.concatenated([part.last_obs for part in parts])
+        self.last_obs = [leaf.take(order, 0) for leaf in last_obs]
 
-        is_oldest = np.ones(len(envs), bool)  # Only an env's oldest episode can have been drained in part.
-        is_oldest[1:] = self.envs[1:] != self.envs[:-1]
-        t_started = backlog.taken[self.envs] * is_oldest
-        lengths = self._column("lengths") - t_started
-        flags = self._column("terminated"), self._column("truncated")
-        self.chunks = Chunks(lengths, np.minimum(t_started, lookback), t_started, *flags)
-        self.first_rows = self.last_rows - lengths - self.chunks.lookbacks
-        self.ids = np.where(t_started > 0, backlog.ids[self.envs], new_ids(len(envs)))
+        t_started = backlog.taken[self.envs]
+        t_started[1:][self.envs[1:] == self.envs[:-1]] = (
+            0  # Only an env's oldest episode can have been drained in part.
+        )
+        self.chunks = Chunks(lengths - t_started, np.minimum(t_started, lookback), t_started, terminated, truncated)
+        self.first_rows = self.last_rows - self.chunks.lengths - self.chunks.lookbacks
+        self.ids = np.where(t_started > 0, backlog.ids[self.envs], new_ids(len(order)))
 
         ids = backlog.ids.copy()
-        ids[going_on] = self.ids[self._order >= len(envs) - len(going_on)]
+        ids[going_on] = self.ids[order >= len(order) - len(going_on)]
         taken[going_on] = t[going_on]
         first_row = tape.row - int((t - taken).max()) - lookback
         self.rest = Backlog([], max(first_row, backlog.first_row), taken, ids, backlog.held)
 
-    def last_obs(self) -> list[Array]:
-        """The leaves of each chunk's last observation."""
-        by_leaf = zip(*[ending.last_obs for ending in self._endings], strict=True)
-        dtypes = self._tape.fields.stores["obs"].layout.dtypes
-        return [
-            np.concatenate(leaves, dtype=dtype, casting="unsafe").take(self._order, 0)
-            for leaves, dtype in zip(by_leaf, dtypes, strict=True)
-        ]
-
     def infos(self) -> list[list[Any]] | None:
         """Each chunk's infos; None if all are empty."""
-        tape = self._tape
-        if not tape.has_infos() and all(ending.final_info in (None, (None,)) for ending in self._endings):
+        if not self._tape.has_infos():
             return None
-        sources = np.repeat(np.arange(len(self._counts)), self._counts)[self._order]
-        starts_episode = self.chunks.lookbacks == self.chunks.t_started
-        columns = (self.envs, self.first_rows, self.last_rows, starts_episode, sources)
-        result = []
-        for env, first, last, starts, source in zip(*[column.tolist() for column in columns], strict=True):
-            result.append(tape.infos_of(env, first, last, starts))
-            if (final := self._endings[source].final_info) is not None:
-                result[-1][-1] = NO_INFO if final[0] is None else final[0].of(env)
-        return result
+        chunks = self.chunks
+        starts_episode = chunks.lookbacks == chunks.t_started
+        columns = self.envs, self.first_rows, self.last_rows, starts_episode, chunks.terminated | chunks.truncated
+        return list(map(self._tape.infos_of, *[column.tolist() for column in columns]))
 
     def step_stores(self) -> dict[Any, ArrayStore]:
         """The tape's stores, shifted so that a step lies at the place of the observation that it starts from."""
@@ -132,27 +132,21 @@ class Cut:
             return []
         starts = self.first_places()
         stops = starts + (chunks.lookbacks + chunks.lengths) * tape.envs
-        rows = [slice(start, stop, tape.envs) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-        ids = self.ids.astype(str).tolist()
         episodes = unpacked(
-            self.step_stores(), self.last_obs(), chunks, rows=rows, ids=ids, spaces=spaces, infos=self.infos()
+            self.step_stores(),
+            self.last_obs,
+            chunks,
+            rows=map(slice, starts.data, stops.data, repeat(tape.envs)),
+            obs_rows=map(slice, starts.data, (stops + 1).data, repeat(tape.envs)),
+            ids=map(bytes.decode, self.ids),
+            spaces=spaces,
+            infos=self.infos(),
         )
-        began = np.take(tape.times, self.last_rows - chunks.lengths - tape.origin)
-        stopped = np.repeat([ending.time for ending in self._endings], self._counts)[self._order]
-        for episode, env, start, stop in zip(episodes, self.envs.tolist(), began.tolist(), stopped.tolist()):  # noqa: B905
+        began = tape.times[self.last_rows - chunks.lengths - tape.origin]
+        for episode, env, start, stop in zip(episodes, self.envs.data, began.data, self._times.data, strict=True):
             episode.custom_data["env_index"] = env
             set_clock(episode, start, stop)
         return episodes
-
-    def _as_ending(self, envs: Array, t: Array) -> Ending:
-        """The running episodes of these envs, as if they ended now with neither flag."""
-        tape = self._tape
-        no_flags = np.zeros(len(envs), bool)
-        last_obs = tape.fields.stores["obs"].take(tape.places(tape.row).start + envs)
-        return Ending(tape.row, envs, t[envs], no_flags, no_flags, last_obs, tape.times[-1], None)
-
-    def _column(self, name: str) -> Array:
-        return np.concatenate([getattr(ending, name) for ending in self._endings])[self._order]
 
 
 def new_ids(count: int) -> Array:

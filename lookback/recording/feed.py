@@ -1,14 +1,22 @@
-"""The way from a tape into a replay buffer."""
+"""The way from a tape into a replay buffer.
+
+Each step is checked against the buffer at once, but linking it in costs as much as linking in fifty. So steps wait on
+the tape until it is full or someone uses the buffer, which first calls for them. No user can tell the difference.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
-from lookback.commits import Write, commit, locked
-from lookback.items.steps import FLAGS, Form, Steps
+import numpy as np
+
+from lookback.commits import Write, nothing
+from lookback.items import dtypes
+from lookback.items.steps import Form, Leaves, Steps
 from lookback.items.values import Array
-from lookback.packed.steps import FLAG
-from lookback.recording.tape import Tape
+from lookback.recording.progress import Advance
+from lookback.recording.tape import Finals, Tape
 from lookback.replay.buffer import ReplayBuffer, lock_of, ring_of
 from lookback.replay.ring import Ring
 from lookback.replay.writers import Writer
@@ -16,56 +24,88 @@ from lookback.storage.fields import FieldStores
 
 
 class Feed:
-    """It has a writer of its own, so several recorders can share a buffer.
+    """It has a writer of its own, so several recorders can share a buffer. All but `fits` need the buffer's lock."""
 
-    `envs` says which envs take part in a step, or is None for all. The methods that change the buffer take the
-    recorder's own writes too, so that all are one commit.
-    """
-
-    def __init__(self, replay: ReplayBuffer, envs: int) -> None:
-        self._replay = replay
+    def __init__(self, replay: ReplayBuffer, tape: Tape) -> None:
+        self.replay = replay
+        self.lock = lock_of(replay)
+        self._tape = tape
         self._ring = ring_of(replay)
-        self._writer = Writer(envs)
+        self._writer = Writer(tape.envs)
         self._form: tuple[FieldStores | None, Form] = None, ()  # Of the steps from these fields of the tape.
 
-    def check(self, decision: Steps, envs: Array | None, later: tuple[Any, ...]) -> None:
-        """Refuse an action or extras now that the buffer would refuse after the env has been stepped."""
-        decision = decision if envs is None else decision.chosen(envs)
-        if not ring_of(self._replay).fields.fits(decision):
-            locked(lock_of(self._replay), lambda: ring_of(self._replay).fitted(decision, later))
+    def fits(self, staged: FieldStores, finals: Finals | None, names: Container[Any] | None = None) -> bool:
+        """Whether the buffer is known to take the staged step, or these fields of it."""
+        casts = ring_of(self.replay).fields.casts_of(self._form_of(staged))
+        if casts is None:
+            return False
+        for name, position, dtype in casts:
+            is_asked = names is None or name in names
+            if is_asked and not dtypes.holds(dtype, self._staged(staged, name, finals)[position]):
+                return False
+        return True
 
-    def steps_of(self, tape: Tape, staged: FieldStores, terminated: Array, truncated: Array) -> Steps:
-        """The step of each env that is staged on the tape."""
-        places = tape.places(tape.row + 1)
-        leaves = {name: store.view(places) for name, store in staged.stores.items()}
+    def check(
+        self, staged: FieldStores, finals: Finals | None, names: Container[Any] | None, envs: Array, later: Any = ()
+    ) -> None:
+        """Refuse the staged step of these envs, or these fields of it, if the buffer would."""
+        form = tuple(field for field in self._form_of(staged) if names is None or field[0] in names)
+        steps = Steps(form, {name: self._staged(staged, name, finals) for name, _ in form})
+        ring_of(self.replay).fitted(steps.chosen(envs), later)
+
+    def prepare_rows(self, first: int, advance: Advance, last_obs: list[Array]) -> Write:
+        """Add the steps in the rows from `first` on. `last_obs` has a row for each episode that they ended."""
+        tape, ring, calls = self._tape, self._followed(), len(advance.lengths)
+        stores = tape.fields.stores
+        leaves: Leaves = {name: store.view(tape.places(first, calls)) for name, store in stores.items()}
         leaves["next_obs"] = leaves["obs"]
-        leaves["obs"] = staged.stores["obs"].view(slice(places.start - tape.envs, places.start))
-        leaves["terminated"] = [terminated]
-        leaves["truncated"] = [truncated]
-        if self._form[0] is not staged:
-            layouts = {name: store.layout for name, store in staged.stores.items()}
-            layouts |= {"next_obs": layouts["obs"], **dict.fromkeys(FLAGS, FLAG)}
-            self._form = staged, tuple(layouts.items())
-        return Steps(self._form[1], leaves)
+        leaves["obs"] = stores["obs"].view(tape.places(first - 1, calls))
+        if len(advance.envs):
+            leaves["next_obs"] = _with_rows(leaves["next_obs"], advance.calls * tape.envs + advance.envs, last_obs)
+        steps = Steps(self._form_of(tape.fields), leaves)
+        places = advance.lengths.ravel().nonzero()[0]
+        if not len(places):
+            return nothing
+        is_every_env = len(places) == advance.lengths.size
+        fields, leaves = ring.fitted(steps if is_every_env else steps.chosen(places))
+        if calls == 1:
+            return self._writer.prepare(ring, fields, leaves, None if is_every_env else places)
+        return self._writer.prepare_calls(ring, fields, leaves, advance.lengths)
 
-    def add(self, steps: Steps, envs: Array | None, writes: list[Write]) -> None:
-        locked(lock_of(self._replay), self._add, steps, envs, writes)
-
-    def truncate(self, envs: Array, writes: list[Write]) -> None:
+    def prepare_truncation(self, envs: Array) -> Write:
         """End these envs' episodes at their newest steps."""
-        locked(lock_of(self._replay), lambda: commit(self._writer.prepare_truncation(self._followed(), envs), *writes))
+        return self._writer.prepare_truncation(self._followed(), envs)
 
-    def _add(self, steps: Steps, envs: Array | None, writes: list[Write]) -> None:
-        ring = self._followed()
-        if envs is not None and not len(envs):
-            return commit(*writes)
-        fields, leaves = ring.fitted(steps if envs is None else steps.chosen(envs))
-        commit(self._writer.prepare(ring, fields, leaves, envs), *writes)
+    def _form_of(self, fields: FieldStores) -> Form:
+        known, form = self._form
+        if known is not fields:
+            layouts = {name: store.layout for name, store in fields.stores.items()}
+            form = (*layouts.items(), ("next_obs", layouts["obs"]))
+            self._form = fields, form
+        return form
+
+    def _staged(self, staged: FieldStores, name: Any, finals: Finals | None) -> list[Array]:
+        """One field of the step in the tape's spare row."""
+        tape = self._tape
+        if name == "obs":
+            return staged.stores["obs"].view(tape.places(tape.row))
+        leaves = staged.stores["obs" if name == "next_obs" else name].view(tape.places(tape.row + 1))
+        if name == "next_obs" and finals is not None:
+            return _with_rows(leaves, finals.envs, finals.obs.leaves["obs"])
+        return leaves
 
     def _followed(self) -> Ring:
         """The buffer's ring. `set_state` replaces it, and with it the steps that the writer's ids named."""
-        ring = ring_of(self._replay)
+        ring = ring_of(self.replay)
         if ring is not self._ring:
             self._writer.lose_links()
             self._ring = ring
         return ring
+
+
+def _with_rows(leaves: list[Array], rows: Array, others: list[Array]) -> list[Array]:
+    """Copies of the leaves, with others in some rows."""
+    result = [np.array(leaf) for leaf in leaves]
+    for leaf, values in zip(result, others, strict=True):
+        leaf[rows] = values
+    return result

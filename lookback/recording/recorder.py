@@ -17,7 +17,7 @@ R = TypeVar("R", bound="Recorder")
 
 
 class Recorder(ForksItself):
-    """The base of all recorders. A subclass calls the env only through `_move` and `_call`."""
+    """The base of all recorders. A subclass calls the env only through `_reset_env`, `_step_env` and `_call`."""
 
     env: Any
     _settings: Settings
@@ -29,20 +29,21 @@ class Recorder(ForksItself):
         self._blocked = NOT_RESET
         self._history = History(self.env) if settings.keep_history else None
 
-    def _move(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Reset or step the env. Recording stays blocked until the caller has stored the result."""
+    def _reset_env(self, seed: Any, options: Any) -> Any:
+        """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
+        self._blocked = INTERRUPTED
+        return self._call("reset", seed=seed, options=options)
+
+    def _step_env(self, action: Any) -> Any:
+        """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
         blocked = self._blocked
         self._blocked = INTERRUPTED
         try:
-            return self._call(method, *args, **kwargs)
+            return self.env.step(action) if self._history is None else self._call("step", action)
         except Exception:
-            if method == "step" and self._is_outside_space(*args):
+            if self._is_outside_space(action):
                 self._blocked = blocked
             raise
-
-    def _unblock(self) -> None:
-        """The write that goes with storing what `_move` returned."""
-        self._blocked = None
 
     def _is_outside_space(self, action: Any) -> bool:
         """An env that raises at such an action has refused it. After any other error it may have moved."""
@@ -100,6 +101,7 @@ class TapeRecorder(Recorder):
         return self._recording.stats()
 
     def _left_out(self) -> list[Any]:
+        self._recording.settle()  # What the replay buffer is owed goes to it from the original.
         return [self._recording.feed]
 
     def _branch_off(self, was_fed: bool) -> None:

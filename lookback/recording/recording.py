@@ -2,253 +2,223 @@
 
 from __future__ import annotations
 
-from time import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from lookback.arguments import shown
 from lookback.buffers.writing import Traits
-from lookback.commits import Write, assigning, commit, ending_with, hand_over
+from lookback.commits import Write, assigning, commit, ending_with, hand_over, locked
 from lookback.episodes.fields import field_name
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.steps import StepCheck, Steps, check_same_extras, extras_of
+from lookback.items.steps import FLAGS, StepCheck, extras_of
 from lookback.items.values import Array
-from lookback.recording.draining import Backlog, Cut, Ending, new_ids, released, with_held
+from lookback.recording.draining import Backlog, Cut, Endings, released, with_held
 from lookback.recording.feed import Feed
-from lookback.recording.settings import NOT_RESET, Settings, needs_reset, warn_if_unlike
+from lookback.recording.progress import NO_ENVS, Advance, Progress, advanced
+from lookback.recording.settings import NOT_RESET, Settings, needs_reset
+from lookback.recording.staging import Staging
 from lookback.recording.stats import Stats
-from lookback.recording.tape import Tape
+from lookback.recording.tape import Finals, Note, Tape
 from lookback.recording.vector.infos import VectorInfo
 from lookback.recording.windows import Recent, last_values
+from lookback.replay.buffer import atomically, defer
 from lookback.storage.fields import FieldStores
 
 _MOST_WAITING_ROWS = 256  # Beyond these, episodes that wait for their end leave the tape, so that it stays short.
-_NO_ENVS = np.zeros(0, np.intp)
-
-
-class Finals(NamedTuple):
-    """The last observations and infos of envs that have reset themselves within a step."""
-
-    obs: Steps
-    info: VectorInfo | None
-
-
-class Outcome(NamedTuple):
-    """What the envs returned for a step, beside the fields that are staged on the tape."""
-
-    terminated: Array
-    truncated: Array
-    ended: Array  # The envs whose episode it ends.
-    info: VectorInfo | None
-    finals: Finals | None = None
 
 
 class Recording:
     """Of `num_envs` envs or, for None, of one whose values have no env axis.
 
-    A step comes in three calls: `stage_decision` before the envs move, then `stage_outcome` and `add_step`. Only the
-    last changes anything.
-
-    Attributes:
-        t: The steps so far in each env's episode.
-        waiting: The envs whose episode has ended, and which have yet to be reset.
+    A step only goes onto the tape: `stage_decision` before the envs move, then `staging.outcome` and `add_step`. What
+    follows from the steps is worked out by `settle`, for all new rows at once, when someone asks for it.
     """
 
-    def __init__(self, num_envs: int | None, observation_space: Space, action_space: Space, settings: Settings) -> None:
-        envs = num_envs or 1
-        self.tape = Tape(envs)
-        self.feed = None if settings.into is None else Feed(settings.into, envs)
-        self.t: Array = np.zeros(envs, np.int64)
-        self.waiting: Array = _NO_ENVS
-        self._num_envs = num_envs
+    def __init__(
+        self, num_envs: int | None, spaces: dict[str, Space], settings: Settings, resets_in_step: bool = False
+    ) -> None:
+        self.tape = tape = Tape(num_envs)
+        self.staging = Staging(tape, spaces, settings)
+        self.feed = None if settings.into is None else Feed(settings.into, tape)
         self._settings = settings
-        self._spaces = {"obs": observation_space, "action": action_space}
-        self._resets, self._decisions, self._outcomes = (
-            StepCheck(num_envs, self._spaces, field_name) for _ in range(3)
-        )
-        self._extras: frozenset[str] | None = None  # The names that every `step` is given, once one has been.
-        self._returns: Array = np.zeros(envs)
-        self._backlog = Backlog.empty(envs)
+        self._spaces = spaces
+        self._resets_in_step = resets_in_step
+        self._resets = StepCheck(num_envs, spaces, field_name)
+        self._settled = 0  # The newest row that all of the following knows of.
+        self._progress = Progress(np.zeros(tape.envs, np.int64), np.zeros(tape.envs), NO_ENVS)
+        self._backlog = Backlog.empty(tape.envs)
         self._stats = Stats()
 
-    def is_running(self) -> Array:
-        mask = np.ones(self.tape.envs, bool)
-        mask[self.waiting] = False
-        return mask
+    def progress(self) -> Progress:
+        self.settle()
+        return self._progress
 
-    def restart(self, mask: Array, observations: Any, info: VectorInfo | None, waiting: Array, done: Write) -> None:
-        """Take the reset of the envs in the mask, after which those are `waiting`. `done` is part of the commit."""
-        self._truncate(np.flatnonzero(mask & self.is_running() & (self.t > 0)))  # Even if the reset is refused.
+    def restart(self, mask: Array, observations: Any, info: VectorInfo | None, waiting: Array) -> None:
+        """Take the reset of the envs in the mask, after which those are `waiting`."""
+        progress = self.progress()
+        cut_short = np.flatnonzero(mask & progress.is_running() & (progress.t > 0))
+        if len(cut_short):  # Even if the new observations are refused.
+            self._exclusively(self._truncate, cut_short)
         fields = self.tape.fields
-        if self._num_envs is not None:
+        if self.tape.has_env_axis:
             obs = self._resets.checked({"obs": observations}, fields.layout_of)
         else:  # A single env may have other shapes and dtypes in each episode.
             obs = self._resets.checked({"obs": observations}, lambda name: None)
             if fields.layout_of("obs") not in (None, obs.form[0][1]):
                 self._hold_all()
                 fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
-        returns = self._returns.copy()
-        returns[mask] = 0
-        restart = assigning(self, t=np.where(mask, 0, self.t), _returns=returns, waiting=waiting)
-        commit(self.tape.prepare_restart(fields, obs, mask, info), restart, done)
+        t, returns = progress.t.copy(), progress.returns.copy()
+        t[mask] = returns[mask] = 0
+        commit(
+            self.tape.prepare_restart(fields, obs, mask, info), assigning(self, _progress=Progress(t, returns, waiting))
+        )
 
     def stage_decision(self, action: Any, extras: dict[str, Any]) -> FieldStores:
         """Check and copy what is given to the envs."""
-        tape, settings = self.tape, self._settings
-        if extras.keys() != self._extras:
-            self._check_extras(extras)
-        tape.make_room(self._backlog.first_row if self.feed is None else tape.row - settings.lookback)
-        decision = self._decisions.checked({"action": action, **extras}, tape.fields.layout_of)
-        staged = tape.staged(tape.fields, decision)
-        if self._extras is None:
-            first = staged.stores["action"].gather(np.array(tape.places(tape.row + 1).start))
-            warn_if_unlike(first, self._spaces["action"])
-        if self.feed is not None:
-            self.feed.check(decision, self._stepping(), settings.info_fields)
+        tape, feed = self.tape, self.feed
+        if tape.row >= tape.tidy_at:
+            self._make_room()
+        staged = self.staging.decision(action, extras)
+        if feed is not None and not feed.fits(staged, None, ("action", *extras)):
+            atomically(feed.replay, self._check_fit, feed, staged, None, ("action", *extras))
         return staged
 
-    def stage_outcome(self, staged: FieldStores, values: dict[str, Any]) -> FieldStores:
-        """Check and copy the observations, rewards and info fields that the envs returned."""
-        staged = self.tape.staged(staged, self._outcomes.checked(values, staged.layout_of))
-        if not staged.stores["reward"].layout.is_array:
-            raise TypeError(f"rewards: expected a number for each env, found {shown(values['reward'])}")
-        return staged
-
-    def add_step(self, staged: FieldStores, outcome: Outcome, done: Write) -> None:
-        """Record the staged step. `done` is part of the commit."""
-        tape = self.tape
-        row = tape.row + 1
-        ended, finals = outcome.ended, outcome.finals
+    def add_step(self, staged: FieldStores, info: VectorInfo | None, finals: Finals | None = None) -> None:
+        """Record the step that is staged."""
         if finals is not None:
-            staged = tape.fitted(staged, finals.obs)[0]
-        t, returns = self._advanced(staged.stores["reward"].view(tape.places(row))[0])
-        writes = [done]
-        if len(ended):
-            writes += self._prepare_ending(staged, row, outcome, t[ended], returns[ended], time())
-        if finals is not None:
-            t[ended] = returns[ended] = 0
-        extras = frozenset(extras_of(staged.stores)) - {*self._settings.info_fields} if self._extras is None else None
-
-        def write() -> None:
-            tape.advance(row, staged, outcome.info)
-            self.t = t
-            self._returns = returns
-            self.waiting = ended if finals is None else _NO_ENVS
-            if extras is not None:
-                self._extras = extras
-
+            staged = self.tape.fitted(staged, finals.obs)[0]
+        note = None if info is None and finals is None else Note(info, finals)
         if self.feed is None:
-            commit(write, *writes)
+            self.tape.advance(staged, note)
         else:
-            self.feed.add(self._fed_steps(self.feed, staged, outcome), self._stepping(), [write, *writes])
+            locked(self.feed.lock, self._add_for_replay, self.feed, staged, note, finals)
+
+    def settle(self) -> None:
+        """Work out what the new rows mean. A replay buffer calls this too, from any thread."""
+        if self._settled != self.tape.row:
+            self._exclusively(self._settle)
 
     def window(self, k: int, field: str, pad: str, one_hot: bool) -> Any:
         tape, stores = self.tape, self.tape.fields.stores
         if "obs" not in stores:
             raise needs_reset(NOT_RESET)
         shape = self._settings.check_window(k, field, pad, one_hot, extras_of(stores))
-        places = tape.places(tape.row)
-        recent = Recent(self.t + 1 if field == "obs" else self.t, tape.envs)
+        t, places = self.progress().t, tape.places(tape.row)
+        recent = Recent(t + 1 if field == "obs" else t, tape.envs)
         traits = Traits(field_name(field), self._spaces.get(field), True)
         newest = np.arange(places.start, places.stop)
-        return last_values(stores.get(field), newest, recent, shape, traits, env_axis=self._num_envs is not None)
+        return last_values(stores.get(field), newest, recent, shape, traits, tape.has_env_axis)
 
     def drain(self, running: bool) -> list[SingleAgentEpisode]:
         self._settings.check_drain()
+        self.settle()
         backlog = self._backlog
         is_long = self.tape.row - backlog.first_row > self._settings.lookback + _MOST_WAITING_ROWS
-        if self._extras is None or not (running or is_long or backlog.endings or backlog.held):
+        if not self.tape.row or not (running or is_long or backlog.endings or backlog.held):
             return []
         cut = self._cut(running or is_long)
         episodes, rest = cut.episodes(self._spaces), cut.rest
         if backlog.held or (is_long and not running):
             episodes, held = released(with_held(backlog.held, episodes), running)
             rest = rest._replace(held=held)
+        self.tape.tidy_at = 0
         return hand_over(episodes, self, "_backlog", rest)
 
     def stats(self) -> dict[str, Array]:
-        return hand_over(self._stats.columns(self._returns.shape[1:]), self, "_stats", Stats())
+        reward_shape = self.progress().returns.shape[1:]
+        return hand_over(self._stats.columns(reward_shape), self, "_stats", Stats())
 
     def branch_off(self, was_fed: bool) -> None:
         """Give a new copy's running episodes their own ids. Steps that went into a replay buffer count as drained."""
-        backlog = self._backlog
         if was_fed:
             first_row = max(self.tape.row - self._settings.lookback, self.tape.origin)
-            backlog = backlog._replace(first_row=first_row, taken=self.t * self.is_running())
-        is_oldest_running = np.ones(self.tape.envs, bool)
-        for ending in backlog.endings:
-            is_oldest_running[ending.envs] = False
-        ids = np.where(is_oldest_running, new_ids(self.tape.envs), backlog.ids)
-        for env, chunks in backlog.held.items():
-            for chunk in chunks:
-                if backlog.taken[env] and chunk.id_ == backlog.ids[env].decode():
-                    chunk.id_ = ids[env].decode()
-        self._backlog = backlog._replace(ids=ids)
+            self._backlog = self._backlog._replace(first_row=first_row, taken=self._running_t())
+        self._backlog = self._backlog.renamed()
 
-    def _stepping(self) -> Array | None:
-        """The envs for which the next call is a step, and not a reset; None if that is all."""
-        return self.is_running().nonzero()[0] if len(self.waiting) else None
-
-    def _check_extras(self, extras: dict[str, Any]) -> None:
-        self._settings.check_extras(extras)
-        if self._extras is not None:
-            check_same_extras(sorted(self._extras), extras, "step")
-
-    def _advanced(self, rewards: Array) -> tuple[Array, Array]:
-        """Each env's time and return after a call that paid these rewards."""
-        t = self.t + 1
-        has_shape = self._returns.ndim == rewards.ndim  # The first rewards may show that there are several objectives.
-        returns = self._returns + rewards if has_shape else rewards.astype(np.float64)
-        if len(self.waiting):
-            t[self.waiting] = returns[self.waiting] = 0
-        return t, returns
-
-    def _prepare_ending(
-        self, fields: FieldStores, row: int, outcome: Outcome, lengths: Array, returns: Array, now: float
-    ) -> list[Write]:
-        """End some episodes with the observations of this row, or with the outcome's final ones."""
-        envs, finals = outcome.ended, outcome.finals
-        writes = [self._stats.prepare_add(returns, lengths, envs)]
-        if self.feed is not None:
-            return writes
-        if finals is None:
-            last_obs = [leaf.take(envs, 0) for leaf in fields.stores["obs"].view(self.tape.places(row))]
+    def _exclusively(self, function: Callable[..., None], *args: Any) -> None:
+        """Call something that may write to the replay buffer."""
+        if self.feed is None:
+            function(*args)
         else:
-            last_obs = finals.obs.leaves["obs"]
-        final_info = None if finals is None else (finals.info,)
-        ending = Ending(
-            row, envs, lengths, outcome.terminated[envs], outcome.truncated[envs], last_obs, now, final_info
-        )
-        return [*writes, ending_with(self._backlog.endings, len(self._backlog.endings), [ending])]
+            locked(self.feed.lock, function, *args)
 
-    def _fed_steps(self, feed: Feed, staged: FieldStores, outcome: Outcome) -> Steps:
-        steps = feed.steps_of(self.tape, staged, outcome.terminated, outcome.truncated)
-        if outcome.finals is not None:
-            steps.leaves["next_obs"] = [leaf.copy() for leaf in steps.leaves["next_obs"]]
-            for leaf, finals in zip(steps.leaves["next_obs"], outcome.finals.obs.leaves["obs"], strict=True):
-                leaf[outcome.ended] = finals
-        return steps
+    def _make_room(self) -> None:
+        if self.feed is None:
+            self.tape.make_room(self._backlog.first_row)
+        else:
+            self.settle()
+            self.tape.make_room(self.tape.row - self._settings.lookback)
+
+    def _check_fit(self, feed: Feed, staged: FieldStores, finals: Finals | None, names: Any) -> None:
+        later = () if names is None else self._settings.info_fields
+        feed.check(staged, finals, names, self.progress().is_running().nonzero()[0], later)
+
+    def _add_for_replay(self, feed: Feed, staged: FieldStores, note: Note | None, finals: Finals | None) -> None:
+        defer(feed.replay, self)
+        if staged is not self.tape.fields or not feed.fits(staged, finals):
+            self._check_fit(feed, staged, finals, None)
+        self.tape.advance(staged, note)
+
+    def _settle(self) -> None:
+        tape, first = self.tape, self._settled + 1
+        calls = tape.row - self._settled
+        if not calls:  # Another thread was quicker.
+            return
+        places, stores = tape.places(first, calls), tape.fields.stores
+        terminated, truncated, rewards = (stores[name].view(places)[0] for name in (*FLAGS, "reward"))
+        is_done = (terminated | truncated).reshape(calls, tape.envs)
+        rewards = rewards.reshape(calls, tape.envs, *rewards.shape[1:])
+        advance = advanced(self._progress, is_done, rewards, self._resets_in_step)
+        writes = [assigning(self, _progress=advance.progress, _settled=tape.row)]
+        last_obs = []
+        if len(advance.envs):
+            endings = self._endings_of(advance, first, terminated, truncated)
+            last_obs = endings.last_obs
+            writes += self._prepare_endings(endings, advance.returns)
+        if self.feed is not None:
+            writes.append(self.feed.prepare_rows(first, advance, last_obs))
+        commit(*writes)
+
+    def _endings_of(self, advance: Advance, first: int, terminated: Array, truncated: Array) -> Endings:
+        tape, obs = self.tape, self.tape.fields.stores["obs"]
+        rows = first + advance.calls
+        ends = advance.calls * tape.envs + advance.envs
+        if self._resets_in_step:
+            notes: list[Any] = [tape.note(row) for row in np.unique(rows).tolist()]
+            last_obs = obs.layout.concatenated([note.finals.obs.leaves["obs"] for note in notes])
+        else:
+            last_obs = obs.take(tape.places(first).start + ends)
+        times = tape.times[rows - tape.origin]
+        return Endings(
+            rows, advance.envs, advance.lengths.take(ends), terminated[ends], truncated[ends], times, last_obs
+        )
+
+    def _prepare_endings(self, endings: Endings, returns: Array) -> list[Write]:
+        writes = [self._stats.prepare_add(returns, endings.lengths, endings.envs)]
+        if self.feed is None:
+            writes.append(ending_with(self._backlog.endings, len(self._backlog.endings), [endings]))
+        return writes
 
     def _truncate(self, envs: Array) -> None:
         """End the running episodes of these envs where they are."""
-        if not len(envs):
-            return
-        tape = self.tape
-        outcome = Outcome(np.zeros(tape.envs, bool), np.ones(tape.envs, bool), envs, None)
-        writes = self._prepare_ending(tape.fields, tape.row, outcome, self.t[envs], self._returns[envs], tape.times[-1])
-        writes.append(assigning(self, waiting=np.union1d(self.waiting, envs)))
-        if self.feed is None:
-            commit(*writes)
-        else:
-            self.feed.truncate(envs, writes)
+        progress = self._progress
+        writes = self._prepare_endings(Endings.now(self.tape, envs, progress.t, truncated=True), progress.returns[envs])
+        if self.feed is not None:
+            defer(self.feed.replay, self)
+            writes.append(self.feed.prepare_truncation(envs))
+        commit(*writes, assigning(self, _progress=progress._replace(waiting=np.union1d(progress.waiting, envs))))
+
+    def _running_t(self) -> Array:
+        progress = self.progress()
+        return np.where(progress.is_running(), progress.t, 0)
 
     def _cut(self, running: bool) -> Cut:
-        return Cut(self.tape, self._backlog, self.t * self.is_running(), self._settings.lookback, running)
+        return Cut(self.tape, self._backlog, self._running_t(), self._settings.lookback, running)
 
     def _hold_all(self) -> None:
-        """Move all steps off the tape, where they wait for the next drain."""
+        """Move all steps off the tape, to wait for the next drain."""
         if self._backlog.endings:
             cut = self._cut(running=True)
             self._backlog = cut.rest._replace(held=with_held(self._backlog.held, cut.episodes(self._spaces)))

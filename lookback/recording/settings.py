@@ -16,6 +16,8 @@ from lookback.items.steps import check_extra_names
 from lookback.recording.windows import WindowShape
 from lookback.replay.buffer import ReplayBuffer
 
+_PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+
 
 class Settings:
     """The checked arguments of `record`."""
@@ -83,7 +85,7 @@ def entry_of(info: Any, name: str) -> Any:
 
 def check_result(result: Any, method: str) -> Any:
     """What a Gymnasium env returned, if it is not in the form of the older Gym."""
-    parts = ("obs", "info") if method == "reset" else ("obs", "reward", "terminated", "truncated", "info")
+    parts = _PARTS[method]
     if not isinstance(result, (tuple, list)) or len(result) != len(parts):
         raise TypeError(f"expected the env's {method} to return ({', '.join(parts)}), found {shown(result)}")
     return result

@@ -45,6 +45,8 @@ def last_values(
     """A window for each of the `newest` rows or, with no `env_axis`, just the first's. The store may not exist yet."""
     if store is None or not store.size:
         store = ArrayStore.zeros(layout_before_items(traits.space) if store is None else store.layout, 1)
+    if not env_axis and not shape.one_hot and recent.counts[0] >= shape.k:  # One env, and nothing to pad.
+        return store.gather(np.arange(newest.item() + 1 - shape.k, newest.item() + 1))
     check_reach(store.layout, len(newest), shape.k, recent.counts.item(recent.counts.argmax()))
     rows = recent.around(newest, np.arange(1 - shape.k, 1))  # type: ignore[arg-type]
     if shape.repeat:

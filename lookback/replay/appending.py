@@ -18,14 +18,13 @@ from lookback.storage.store import Rows
 _GROWTH = 3  # The tails grow through capacity / 3 ** k, so old and new together stay under 1.2 times the whole.
 
 
-class Links(NamedTuple):
-    """How new steps are linked in."""
+class Newest(NamedTuple):
+    """Where one write has put a step of each env. If all those envs go on, the next write has nothing to look up."""
 
-    prev: Array  # Of each new step.
-    earlier: Array  # The slots that now lead to a new step,
-    later: Array  # and those steps' slots.
-    ends: Rows  # The slots of the new steps that no other follows,
-    tails: Array  # and their tails.
+    first_id: int
+    slots: Array
+    where: Rows  # The same, as a slice if they are one.
+    tails: Array
 
 
 class Append:
@@ -35,78 +34,85 @@ class Append:
         fields, leaves: From `Ring.fitted`. `leaves["next_obs"]` has a row for each of `ends`.
         before: For each step, the id of the step before it, or START or LOST.
         ends: Which of the steps no other one here follows. None means all, as in one step of each env.
+        newest: Where the steps of `before` lie, if that is known.
     """
 
-    __slots__ = (
-        "_fields",
-        "_free",
-        "_free_from",
-        "_leaves",
-        "_links",
-        "_next",
-        "_orphans",
-        "_ring",
-        "_slots",
-        "_t",
-        "stop",
-    )
+    # What the write sets: `prev` of the new slots, `next` of the `_earlier` ones to `_later`, and `next` of the `_ends`
+    # to the `_tails`. The `_orphans` lose the step before them. The free tails from `_free_from` on become `_free`.
+    _prev: Array
+    _earlier: Rows
+    _later: Array
+    _ends: Rows
+    _tails: Array
 
     def __init__(
-        self, ring: Ring, fields: FieldStores, leaves: Leaves, before: Array, t: Array, ends: Array | None = None
+        self,
+        ring: Ring,
+        fields: FieldStores,
+        leaves: Leaves,
+        before: Array,
+        t: Array,
+        ends: Array | None = None,
+        newest: Newest | None = None,
     ) -> None:
         capacity = ring.capacity
+        self._stop = stop = ring.count + len(t)
+        self.ids = self._ids = np.arange(ring.count, stop)
+        if len(t) > capacity:
+            leaves, ends = _last_steps(leaves, ends, len(t) - capacity)
+            before, t, self._ids = before[-capacity:], t[-capacity:], self.ids[-capacity:]
         self._ring = ring
         self._fields = fields
-        self._next = ring.next
-        self._free_from = len(ring.free)  # The ring's free tails from here on are replaced by `_free`.
-        self._free: list[int] = []
-        self.stop = ring.count + len(t)
-        if len(t) > capacity:
-            leaves, ends = _newest(leaves, ends, len(t) - capacity)
-            before = before[-capacity:]
-            t = t[-capacity:]
         self._leaves = leaves
         self._t = t
-        start = (self.stop - len(t)) % capacity
-        slots = np.arange(start, start + len(t))
-        self._slots: Rows = slice(start, start + len(t))
+        self._next = ring.next
+        self._free_from = len(ring.free)
+        self._free: list[int] = []
+        start = (stop - len(t)) % capacity
+        self._slots = np.arange(start, start + len(t))
+        self._where: Rows = slice(start, start + len(t))
         if start + len(t) > capacity:
-            self._slots = slots = slots % capacity
-        oldest = max(self.stop - capacity, 0)
+            self._where = self._slots = self._slots % capacity
+        oldest = stop - capacity if stop > capacity else 0
         self._orphans = self._evict(oldest) if oldest and ring.count else None
-        if ends is None:
-            self._links = self._link_each(slots, before, oldest)
+        if newest is not None and newest.first_id >= oldest:
+            self._link(newest.slots, newest.where, self._slots, self._where, newest.tails)
+        elif ends is None:
+            self._link_each(before, oldest)
         else:
-            self._links = self._link_runs(slots, before, oldest, ends)
+            self._link_runs(before, oldest, ends)
 
     def write(self) -> None:
-        ring, slots, links = self._ring, self._slots, self._links
+        ring, where = self._ring, self._where
         ring.fields = self._fields
         ring.next = self._next
         if self._orphans is not None:
             ring.prev[self._orphans] = LOST
-        ring.prev[slots] = links.prev
-        ring.next[links.earlier] = links.later
-        ring.next[links.ends] = links.tails
-        ring.t[slots] = self._t
+        ring.prev[where] = self._prev
+        ring.next[self._earlier] = self._later
+        ring.next[self._ends] = self._tails
+        ring.ids[where] = self._ids
+        ring.t[where] = self._t
         stores = self._fields.stores
         for name, leaves in self._leaves.items():
-            if name != "next_obs":
-                stores[name].put(slots, leaves)
-        obs: JoinedStore = stores["obs"]  # type: ignore[assignment]
-        obs.second.put(links.tails - ring.capacity, self._leaves["next_obs"])
+            if name == "next_obs":
+                stores["obs"].put(self._tails, leaves)
+            else:
+                stores[name].put(where, leaves)
         if self._free or self._free_from != len(ring.free):
             ring.free[self._free_from :] = array("q", self._free)
         if ring.priorities is not None:
-            ring.priorities.renew(slots)
-        ring.count = self.stop
+            ring.priorities.renew(where)
+        ring.count = self._stop
+
+    def newest(self) -> Newest:
+        """For the next write, if this one is of a step of each env."""
+        return Newest(self._stop - len(self.ids), self._slots, self._where, self._tails)
 
     def _evict(self, oldest: int) -> Array:
         """Free the tails of the steps before this id, and give the slots that lose the step before them."""
         ring = self._ring
-        evicted = self._slots
-        if ring.count < ring.capacity:
-            evicted = slice(min(oldest, ring.count))
+        evicted = self._where if ring.count >= ring.capacity else slice(min(oldest, ring.count))
         after = ring.next[evicted].copy()
         if after.item(after.argmax()) < ring.capacity:
             return after
@@ -114,27 +120,34 @@ class Append:
         self._free += after[is_tail].tolist()
         return after[~is_tail]
 
-    def _link_each(self, slots: Array, before: Array, oldest: int) -> Links:
+    def _link(self, prev: Array, earlier: Rows, later: Array, ends: Rows, tails: Array) -> None:
+        self._prev = prev
+        self._earlier = earlier
+        self._later = later
+        self._ends = ends
+        self._tails = tails
+
+    def _link_each(self, before: Array, oldest: int) -> None:
         """A step that goes on from a stored one takes over its tail."""
         prev = before % self._ring.capacity
         tails = self._next[prev]
-        if before.item(before.argmin()) >= oldest:
-            return Links(prev, prev, slots, self._slots, tails)
         is_linked = before >= oldest
         alone = (~is_linked).nonzero()[0]
+        if not len(alone):
+            return self._link(prev, prev, self._slots, self._where, tails)
         earlier = prev[is_linked]
         tails[alone] = self._take_tails(len(alone))
         prev[alone] = np.where(before[alone] == START, START, LOST)
-        return Links(prev, earlier, slots[is_linked], self._slots, tails)
+        self._link(prev, earlier, self._slots[is_linked], self._where, tails)
 
-    def _link_runs(self, slots: Array, before: Array, oldest: int, ends: Array) -> Links:
+    def _link_runs(self, before: Array, oldest: int, ends: Array) -> None:
         ring = self._ring
-        prev = before % ring.capacity
+        slots_before = before % ring.capacity
         is_linked = before >= oldest
-        earlier = prev[is_linked]
-        self._free += ring.next[prev[is_linked & (before < ring.count)]].tolist()
-        prev = np.where(is_linked, prev, np.where(before == START, START, LOST))
-        return Links(prev, earlier, slots[is_linked], slots[ends], np.array(self._take_tails(len(ends)), np.int64))
+        self._free += ring.next[slots_before[is_linked & (before < ring.count)]].tolist()
+        prev = np.where(is_linked, slots_before, np.where(before == START, START, LOST))
+        tails = np.array(self._take_tails(len(ends)), np.int64)
+        self._link(prev, slots_before[is_linked], self._slots[is_linked], self._slots[ends], tails)
 
     def _take_tails(self, count: int) -> list[int]:
         free = self._ring.free
@@ -153,12 +166,14 @@ class Append:
         while tails // _GROWTH >= ring.tails + more:
             tails //= _GROWTH
         rows, old_rows = ring.capacity + tails, ring.capacity + ring.tails
-        self._fields = self._fields.replaced({"obs": self._fields.stores["obs"].grown(rows)})
+        self._fields = self._fields.replaced(
+            {"obs": JoinedStore.split(self._fields.stores["obs"], ring.capacity).grown(rows)}
+        )
         self._next = np.concatenate([ring.next[:old_rows], np.full(rows - old_rows, END), NO_ROWS])
         self._free[:0] = range(rows - 1, old_rows - 1, -1)
 
 
-def _newest(leaves: Leaves, ends: Array | None, dropped: int) -> tuple[Leaves, Array | None]:
+def _last_steps(leaves: Leaves, ends: Array | None, dropped: int) -> tuple[Leaves, Array | None]:
     """Without the first steps, which the later ones would evict."""
     kept = {name: [leaf[dropped:] for leaf in arrays] for name, arrays in leaves.items()}
     if ends is None:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,7 +17,7 @@ from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import START, Batch
 from lookback.batches.transitions import Transitions
-from lookback.commits import Write, all_locked, commit, nothing
+from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
@@ -37,9 +37,17 @@ from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.arrays import ArrayStore
 
+T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MOST_FIELDS_SHOWN = 8
+
+
+class Deferred(Protocol):
+    """A writer whose steps have been checked, and wait to be linked in."""
+
+    def settle(self) -> None:
+        """Add them now."""
 
 
 def _atomic(method: Method) -> Method:
@@ -48,7 +56,7 @@ def _atomic(method: Method) -> Method:
     @wraps(method)
     def call(self: ReplayBuffer, /, *args: Any, **kwargs: Any) -> Any:
         # On one line, as in `commits.locked`.
-        with self._lock: return method(self, *args, **kwargs)  # fmt: skip  # noqa: E701
+        with self._lock: return method(self._caught_up(), *args, **kwargs)  # fmt: skip  # noqa: E701
 
     return cast(Method, call)
 
@@ -72,7 +80,9 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = ("_alpha", "_generator", "_lock", "_name", "_ring", "_runs", "_spaces", "_writer")
+    __slots__ = ("_alpha", "_deferred", "_generator", "_lock", "_name", "_ring", "_runs", "_spaces", "_writer")
+
+    _deferred: Deferred | None
 
     def __init__(
         self,
@@ -91,6 +101,7 @@ class ReplayBuffer(Stateful):
         }
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
         self._lock = threading.RLock()
+        self._deferred = None
         self._ring = Ring(integer(capacity, "capacity", 1), self._alpha)
         for name, space in self._spaces.items():
             if space is not None:
@@ -125,6 +136,7 @@ class ReplayBuffer(Stateful):
         return self._alpha
 
     @property
+    @_atomic
     def nbytes(self) -> int:
         """The size of its arrays, which are allocated for the whole capacity."""
         expected = self._writer.expected
@@ -259,6 +271,7 @@ class ReplayBuffer(Stateful):
         """An independent equal, which draws the same batches."""
         return restored(type(self), self._state(False), True)
 
+    @_atomic
     def __len__(self) -> int:
         return self._ring.size
 
@@ -267,6 +280,7 @@ class ReplayBuffer(Stateful):
             return NotImplemented
         return all_locked([self._lock, other._lock], partial(self._equals, other))
 
+    @_atomic
     def __repr__(self) -> str:
         fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
         listed = ", ".join(fields[:_MOST_FIELDS_SHOWN]) or "no fields"
@@ -277,6 +291,13 @@ class ReplayBuffer(Stateful):
         # The ring overwrites its rows, so it can share them neither with the pickler nor with what that reads.
         function, (cls, state, _), attributes = super().__reduce__()
         return function, (cls, copy_value(state, keep_objects=True), True), attributes
+
+    def _caught_up(self) -> ReplayBuffer:
+        """This buffer, with all the steps that it has been given."""
+        if self._deferred is not None:
+            self._deferred.settle()
+            self._deferred = None
+        return self
 
     def _declare(self, name: Any, layout: Layout) -> None:
         ring = self._ring
@@ -307,14 +328,14 @@ class ReplayBuffer(Stateful):
             weight.fill(1)
         else:
             weight = weights(ring.priorities.masses[slots], beta)
-        ids = ring.ids_at(slots)
+        ids = ring.ids[slots]
         batch = read.batch(ring, slots)
         batch["id"] = ids
         batch["weight"] = weight
         return batch
 
     def _equals(self, other: ReplayBuffer) -> bool:
-        mine, theirs = ({**r._state_around(contents_of(r._ring)), "name": None} for r in (self, other))
+        mine, theirs = ({**r._state_around(contents_of(r._caught_up()._ring)), "name": None} for r in (self, other))
         return self._spaces == other._spaces and equal(mine, theirs)
 
     def _state_around(self, ring: dict[str, Any]) -> dict[str, Any]:
@@ -353,6 +374,7 @@ class ReplayBuffer(Stateful):
         self._generator = np.random.default_rng(0)
         self._generator.bit_generator.state = state["generator"]
         self._lock = threading.RLock()
+        self._deferred = None
         self._ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
         self._writer = _restored_writer(self._ring, state["num_envs"], state["lanes"])
@@ -368,6 +390,22 @@ class ReplayBuffer(Stateful):
 lock_of: Callable[[ReplayBuffer], Any] = attrgetter("_lock")
 ring_of: Callable[[ReplayBuffer], Ring] = attrgetter("_ring")
 generator_of: Callable[[ReplayBuffer], np.random.Generator] = attrgetter("_generator")
+
+
+def atomically(replay: ReplayBuffer, function: Callable[..., T], *args: Any) -> T:
+    """Call a function as the buffer's own methods are called: with its lock, and with all its steps in the ring."""
+
+    def call() -> T:
+        replay._caught_up()
+        return function(*args)
+
+    return locked(replay._lock, call)
+
+
+def defer(replay: ReplayBuffer, writer: Deferred) -> None:
+    """Have the buffer call for this writer's steps before it is next used. Those of another come first."""
+    if replay._deferred is not writer:
+        replay._caught_up()._deferred = writer
 
 
 def plan_add(replay: ReplayBuffer, episodes: Any) -> AddChunks:

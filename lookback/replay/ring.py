@@ -7,6 +7,7 @@ observation of one run of linked steps. So the next observation of any step is t
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ from lookback.packed.steps import FLAG
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
-from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
 
 NO_ROWS = (END, LOST, START)  # As indices, these reach the last entries of an array of links, and stay there.
@@ -34,6 +34,7 @@ class Ring:
         count: The steps ever added, and so the next id.
         next: For each slot, the row of its next observation; for each tail, END.
         prev: For each slot, that of the step before it, or START or LOST.
+        ids: For each slot, its step's id.
         t: For each slot, its step's time in its episode.
         free: The tails that are not in use.
     """
@@ -47,6 +48,7 @@ class Ring:
         self.next[capacity:] = [END] * tails + [*NO_ROWS]
         self.prev = np.zeros(capacity + len(NO_ROWS), np.int64)
         self.prev[capacity:] = NO_ROWS
+        self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
         self.free = array("q", range(capacity + tails - 1, capacity - 1, -1))
         self.priorities = Priorities(capacity, alpha) if alpha else None
@@ -69,23 +71,15 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.next, self.prev, self.t, *(self.priorities.levels if self.priorities else ())]
+        arrays = [self.next, self.prev, self.ids, self.t, *(self.priorities.levels if self.priorities else ())]
         return self.fields.nbytes + sum(array.nbytes for array in arrays)
-
-    def ids_at(self, slots: Array) -> Array:
-        """The ids of the steps in these slots."""
-        laps, newest = divmod(self.count - 1, self.capacity)
-        ids = slots + laps * self.capacity
-        if laps:
-            np.subtract(ids, self.capacity, ids, where=slots > newest)
-        return ids
 
     # The fields.
 
     def new_store(self, name: Any, layout: Layout) -> Store:
         """An empty store for a field."""
-        store = ArrayStore.zeros(_REWARD if name == "reward" else layout.as_arrays, self.capacity)
-        return JoinedStore(store, ArrayStore.zeros(store.layout, self.tails)) if name == "obs" else store
+        rows = self.capacity + self.tails if name == "obs" else self.capacity
+        return ArrayStore.zeros(_REWARD if name == "reward" else layout.as_arrays, rows)
 
     def fitted(self, steps: Steps, later: Collection[Any] = ()) -> tuple[FieldStores, Leaves]:
         """The fields as these steps need them, and the steps' leaves for those. `later` names extras yet to come."""
@@ -119,15 +113,11 @@ class Ring:
         return self.next[rows]
 
     def around(self, rows: Array, offsets: Sequence[int]) -> Array:
-        found = np.empty((len(rows), len(offsets)), np.int64)
-        back = sum(offset < 0 for offset in offsets) if offsets[0] < 0 else 0
-        for links, columns in ((self.prev, range(back - 1, -1, -1)), (self.next, range(back, len(offsets)))):
-            at, distance = rows, 0
-            for column in columns:
-                hops = abs(offsets[column]) - distance
-                found[:, column] = at = links[at] if hops == 1 else _hopped(links, at, hops)
-                distance += hops
-        return found
+        if len(offsets) == 1:
+            return _hopped(self.prev if offsets[0] < 0 else self.next, rows, abs(offsets[0]))[:, None]
+        back = bisect_left(offsets, 0)
+        earlier = _walked(self.prev, rows, offsets[:back][::-1])
+        return np.array(earlier[::-1] + _walked(self.next, rows, offsets[back:])).T.copy()
 
     def nearest(self, rows: Array, offset: int) -> Array:
         links = self.prev if offset < 0 else self.next
@@ -138,6 +128,19 @@ class Ring:
                 break
             rows = np.where(is_step, further, rows)
         return rows
+
+
+def _walked(links: Array, rows: Array, offsets: Sequence[int]) -> list[Array]:
+    """The rows at each of these offsets, which lie ever further from 0 in the direction of the links."""
+    found = []
+    reached = 0
+    for offset in offsets:
+        hops = abs(offset - reached)
+        if hops:
+            rows = links[rows] if hops == 1 else _hopped(links, rows, hops)
+        found.append(rows)
+        reached = offset
+    return found
 
 
 def _hopped(links: Array, rows: Array, hops: int) -> Array:

@@ -17,7 +17,6 @@ from lookback.items.values import Array, Stacked, copy_value, own_objects
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
-from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
 
 
@@ -53,9 +52,9 @@ def _field_state(ring: Ring, name: Any, store: Store) -> dict[str, Any]:
     layout = store.layout
     state = {"fixed": name in ring.fields.declared, "opaque": list(layout.opaque)}
     leaves = store.view(slice(ring.size))
-    if not isinstance(store, JoinedStore):
+    if name != "obs":
         return state | {"data": layout.build(leaves)}
-    tails = store.second.view(slice(ring.tails))
+    tails = store.view(slice(ring.capacity, store.size))
     if ring.size < ring.capacity:
         return state | {"data": layout.build(leaves), "tails": layout.build(tails)}
     whole = [_stacked(leaf, tail) for leaf, tail in zip(leaves, tails, strict=True)]
@@ -99,8 +98,10 @@ def _with_links(capacity: int, alpha: float, state: Mapping[str, Any]) -> Ring:
     ring.next[:size] = after
     ring.prev[:size] = before
     ring.t[:size] = t
+    ids = np.arange(ring.oldest, count)
+    ring.ids[ids % capacity] = ids
     is_mutual = np.array_equal(before[followers], inner) and np.count_nonzero(before >= 0) == len(inner)
-    if not (is_mutual and (ring.ids_at(followers) > ring.ids_at(inner)).all()):
+    if not (is_mutual and (ring.ids[followers] > ring.ids[inner]).all()):
         raise ValueError("expected each step to link to a newer one that links back, found one that does not")
     return ring
 
@@ -110,20 +111,26 @@ def _restored_store(ring: Ring, name: Any, state: Mapping[str, Any], copy: bool)
     leaves = flatten(structure, state["data"], str(name))
     layout = layout_of_arrays(structure, leaves)
 
-    def store(parts: list[Array], rows: int, size: int) -> Store:
-        """A store of that size, whose first `rows` are given."""
-        if any(len(part) != rows for part in parts):
-            raise ValueError(f"{name}: expected {rows} rows, found {[len(part) for part in parts]}")
-        if rows < size:
-            return ArrayStore(layout, own_objects(parts), rows).grown(size)
-        return ArrayStore(layout, [copy_value(p) if copy or not p.flags.writeable else p for p in parts], size)
+    size = ring.capacity + ring.tails if name == "obs" else ring.capacity
+    is_full = ring.size == ring.capacity
+    _check_rows(name, leaves, size if is_full else ring.size)
+    if is_full:
+        return ArrayStore(
+            layout, [copy_value(leaf) if copy or not _is_writable(leaf) else leaf for leaf in leaves], size
+        )
+    store = ArrayStore.zeros(layout, size)
+    store.put(slice(ring.size), own_objects(leaves))
+    if name == "obs":
+        tails = layout.split_batch(state["tails"], name)
+        _check_rows(name, tails, ring.tails)
+        store.put(slice(ring.capacity, size), tails)
+    return store
 
-    if name != "obs":
-        return store(leaves, ring.size, ring.capacity)
-    if ring.size < ring.capacity:
-        tails = flatten(structure, state["tails"], name)
-    else:
-        halves = [leaf.parts if isinstance(leaf, Stacked) else np.split(leaf, [ring.capacity]) for leaf in leaves]
-        leaves, tails = [half[0] for half in halves], [half[1] for half in halves]
-    tails = layout.aligned(layout_of_arrays(structure, tails), tails, name)
-    return JoinedStore(store(leaves, ring.size, ring.capacity), store(tails, ring.tails, ring.tails))
+
+def _is_writable(leaf: Array | Stacked) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.flags.writeable
+
+
+def _check_rows(name: Any, leaves: list[Array], rows: int) -> None:
+    if any(len(leaf) != rows for leaf in leaves):
+        raise ValueError(f"{name}: expected {rows} rows, found {[len(leaf) for leaf in leaves]}")

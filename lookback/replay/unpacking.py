@@ -20,7 +20,7 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: Mapping[str, Space 
     if not ring.size:
         return []
     slots = np.arange(ring.oldest, ring.count) % ring.capacity
-    first_ids = ring.ids_at(_heads(ring)[slots])
+    first_ids = ring.ids[_heads(ring)[slots]]
     order = np.argsort(first_ids, kind="stable")
     rows = np.split(slots[order], np.flatnonzero(np.diff(first_ids[order])) + 1)
     firsts, lasts = np.array([(own[0], own[-1]) for own in rows]).T
@@ -29,10 +29,11 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: Mapping[str, Space 
     chunks = Chunks(lengths, np.zeros_like(lengths), ring.t[firsts], *flags)
     ids = [
         runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{first}"
-        for first, last in zip(ring.ids_at(firsts).tolist(), ring.ids_at(lasts).tolist(), strict=True)
+        for first, last in zip(ring.ids[firsts].tolist(), ring.ids[lasts].tolist(), strict=True)
     ]
     last_obs = ring.stores["obs"].take(ring.after(lasts))
-    return unpacked(ring.stores, last_obs, chunks, rows=rows, ids=ids, spaces=spaces)
+    obs_rows = (np.append(own, 0) for own in rows)
+    return unpacked(ring.stores, last_obs, chunks, rows=rows, obs_rows=obs_rows, ids=ids, spaces=spaces)
 
 
 def _heads(ring: Ring) -> Array:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lookback.arguments import shown, warn
 from lookback.batches.source import LOST, START
-from lookback.commits import Write, assigning, nothing, together
+from lookback.commits import Write, nothing
 from lookback.items.steps import Leaves, StepCheck, Steps
 from lookback.items.values import Array, as_numbers, equal
-from lookback.replay.appending import Append
+from lookback.replay.appending import Append, Newest
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 
 _SUSPECT_RESTARTS = 100
+_ALL = slice(None)
 
 
 class Writer:
@@ -30,6 +32,8 @@ class Writer:
     def __init__(self, envs: int) -> None:
         self.last = np.full(envs, START)
         self.t = np.zeros(envs, np.int64)
+        self._ones = np.ones(envs, np.int64)  # Adding an array is twice as fast as adding a number.
+        self._newest: Newest | None = None
 
     def prepare(
         self, ring: Ring, fields: FieldStores, leaves: Leaves, envs: Array | None, starts: Array | None = None
@@ -40,35 +44,60 @@ class Writer:
         if starts is not None:
             before = np.where(starts, START, before)
             t = np.where(starts, 0, t)
-        append = Append(ring, fields, leaves, before, t)
-        last = np.arange(ring.count, append.stop)
-        t = t + 1
+        append = Append(ring, fields, leaves, before, t, None, self._newest if before is self.last else None)
+        last = append.ids
+        t = t + (self._ones if envs is None else 1)
+        newest = None
         terminated, truncated = leaves["terminated"][0], leaves["truncated"][0]
         if (terminated.tobytes() + truncated.tobytes()).strip(b"\0"):  # A tenth of what NumPy's `any` costs.
             ended = np.logical_or(terminated, truncated)
-            last[ended] = START
+            last = _updated(last, ended, START)
             t[ended] = 0
+        elif envs is None:
+            newest = append.newest()
         if envs is not None:
             last = _updated(self.last, envs, last)
             t = _updated(self.t, envs, t)
+        return partial(self._write, append.write, last, t, newest)
 
-        def write() -> None:
-            append.write()
-            self.last = last
-            self.t = t
+    def prepare_calls(self, ring: Ring, fields: FieldStores, leaves: Leaves, lengths: Array) -> Write:
+        """What `prepare` does for each of several calls in turn.
 
-        return write
+        Args:
+            leaves: A row for each step, by call and then by env.
+            lengths: For each call and env, the steps of the episode up to this one; 0 where there is no step.
+        """
+        is_step = lengths > 0
+        ids = np.cumsum(is_step).reshape(lengths.shape) + (ring.count - 1)
+        before = np.where(lengths > 1, np.vstack([self.last, ids[:-1]]), START)[is_step]
+        is_end = np.logical_or(leaves["terminated"][0], leaves["truncated"][0])
+        goes_on = is_step[-1].copy()
+        newest = ids[-1, goes_on] - ring.count
+        goes_on[goes_on] = ~is_end[newest]
+        is_end[newest] = True
+        ends = is_end.nonzero()[0]
+        leaves = leaves | {"next_obs": [leaf.take(ends, 0) for leaf in leaves["next_obs"]]}
+        append = Append(ring, fields, leaves, before, lengths[is_step] - 1, ends)
+        last, t = np.where(goes_on, ids[-1], START), np.where(goes_on, lengths[-1], 0)
+        return partial(self._write, append.write, last, t, None)
+
+    def _write(self, write_ring: Write, last: Array, t: Array, newest: Newest | None) -> None:
+        write_ring()
+        self.last = last
+        self.t = t
+        self._newest = newest
 
     def prepare_truncation(self, ring: Ring, envs: Array) -> Write:
         """End these envs' episodes at their newest steps."""
         ids = self.last[envs]
         slots = ids[ids >= ring.oldest] % ring.capacity
         flags = [np.ones(len(slots), bool)]
-        forget = assigning(self, last=_updated(self.last, envs, START), t=_updated(self.t, envs, 0))
-        return together([lambda: ring.stores["truncated"].put(slots, flags), forget])
+        mark = partial(ring.stores["truncated"].put, slots, flags)
+        return partial(self._write, mark, _updated(self.last, envs, START), _updated(self.t, envs, 0), None)
 
     def lose_links(self) -> None:
         """The steps that `last` names are gone, so the running episodes go on without them."""
+        self._newest = None
         self.last = np.where(self.last == START, START, LOST)
 
 
@@ -92,7 +121,7 @@ class StepWriter(Writer):
         fields, leaves = self._fitted(ring, values, envs)
         if envs is not None and not len(envs):
             return nothing
-        rows = slice(None) if envs is None else envs
+        rows = _ALL if envs is None else envs
         layout = fields.stores["obs"].layout
         expected = self.expected
         if expected is not None and expected.layout is not layout:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from lookback.commits import Write
 from lookback.items import accessors
 from lookback.items.layout import Layout
+from lookback.items.structure import branch
 from lookback.items.values import Array
 from lookback.storage.store import Blanks, Rows, Store
 
@@ -160,6 +161,30 @@ def joint_stager(stores: Sequence[ArrayStore]) -> Callable[..., bool | None]:
 @lru_cache(maxsize=256)
 def _joint_writer(*layouts: Layout) -> Callable[..., Callable[..., bool | None]]:
     return accessors.joint_writer([(layout.structure, layout.leaves) for layout in layouts])
+
+
+def row_writer(
+    stores: Sequence[ArrayStore], named: Mapping[Any, ArrayStore], rows: int | None
+) -> Callable[..., bool | None]:
+    """`write(index, *values, dict of named values)`: True if the values needed no conversion, and are now stored.
+
+    Each value has that many rows, and the index counts in blocks of them. For None, each is one item.
+    """
+    layouts = tuple([store.layout for store in stores])
+    bind = _row_writer(layouts, tuple([(name, store.layout) for name, store in named.items()]), rows)
+    arrays = [array for store in (*stores, *named.values()) for array in store._arrays]
+    if rows is None:
+        return bind(*map(_fastest_target, arrays))
+    return bind(*[array.reshape(len(array) // rows, rows, *array.shape[1:]) for array in arrays])
+
+
+@lru_cache(maxsize=256)
+def _row_writer(
+    layouts: tuple[Layout, ...], named: tuple[tuple[Any, Layout], ...], rows: int | None
+) -> Callable[..., Callable[..., bool | None]]:
+    structure = branch(dict, {name: layout.structure for name, layout in named})
+    leaves = tuple(leaf for _, layout in named for leaf in layout.leaves)
+    return accessors.row_writer([*((layout.structure, layout.leaves) for layout in layouts), (structure, leaves)], rows)
 
 
 def _fastest_target(array: Array) -> Any:

@@ -16,7 +16,7 @@ from lookback.storage.store import Rows, Store
 _STORED_WITH = {"next_obs": "obs"}
 
 
-class _Cast(NamedTuple):
+class Cast(NamedTuple):
     """A leaf that comes in another dtype than it is stored in, so that its values must be looked at."""
 
     name: Any
@@ -36,7 +36,7 @@ class FieldStores:
     def __init__(self, stores: dict[Any, Store], declared: frozenset[Any] = frozenset()) -> None:
         self.stores = stores
         self.declared = declared
-        self._casts: dict[Form, list[_Cast]] = {}  # Of each form that has fitted these stores.
+        self._casts: dict[Form, list[Cast]] = {}  # Of each form that has fitted these stores.
 
     def layout_of(self, name: Any) -> Layout | None:
         store = self.stores.get(_STORED_WITH.get(name, name))
@@ -46,8 +46,12 @@ class FieldStores:
         """These stores with some more or others."""
         return FieldStores({**self.stores, **stores}, self.declared.union(stores) if declared else self.declared)
 
+    def casts_of(self, form: Form) -> list[Cast] | None:
+        """What is left to check of steps in this form; None unless `fitted` has passed their like before."""
+        return self._casts.get(form)
+
     def fits(self, steps: Steps) -> bool:
-        """Whether `put` takes these steps as they are, because `fitted` has passed their like before."""
+        """Whether `put` takes these steps as they are, as far as `casts_of` can tell."""
         casts = self._casts.get(steps.form)
         if casts is None:
             return False
@@ -68,7 +72,7 @@ class FieldStores:
         if result is not self and "next_obs" in leaves:
             result = result._holding("obs", leaves["obs"])  # If `next_obs` has widened their store, it must hold both.
         if result is self and all(leaves[name] is steps.leaves[name] for name in leaves):
-            self._casts[steps.form] = self._casts_of(steps.form)
+            self._casts[steps.form] = self._find_casts(steps.form)
         return result, leaves
 
     def put(self, rows: Rows, leaves: Leaves) -> None:
@@ -93,13 +97,13 @@ class FieldStores:
                 raise ValueError(f"{place(str(name), path)}: expected a value that {dtype} holds, found {found}")
         return self
 
-    def _casts_of(self, form: Form) -> list[_Cast]:
+    def _find_casts(self, form: Form) -> list[Cast]:
         casts = []
         for name, layout in form:
             stored = self.stores[_STORED_WITH.get(name, name)].layout
             for position, (given, dtype) in enumerate(zip(layout.dtypes, stored.dtypes, strict=True)):
                 if given != dtype and not self._may_round(name, given):
-                    casts.append(_Cast(name, position, dtype))
+                    casts.append(Cast(name, position, dtype))
         return casts
 
     def _may_round(self, name: Any, given: DType) -> bool:

@@ -8,14 +8,14 @@ import numpy as np
 
 from lookback.items.layout import Layout
 from lookback.items.values import Array
+from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Rows, Store
 
 
 class JoinedStore(Store):
     """The rows of `first`, then those of `second`, in the same layout.
 
-    Observations are held so: a row per step, and then each episode's last one. The second part can then grow without a
-    move of the first.
+    The second part can grow without a move of the first, which may hold gigabytes of frames.
     """
 
     __slots__ = ("first", "second")
@@ -25,6 +25,14 @@ class JoinedStore(Store):
         self.size = first.size + second.size
         self.first = first
         self.second = second
+
+    @staticmethod
+    def split(store: Store, border: int) -> JoinedStore:
+        """The same rows, in two parts that meet there."""
+        if isinstance(store, JoinedStore) and store.first.size == border:
+            return store
+        first = ArrayStore(store.layout, store.view(slice(border)), border)
+        return JoinedStore(first, ArrayStore(store.layout, store.view(slice(border, store.size)), store.size - border))
 
     def take(self, rows: Array) -> list[Array]:
         border = self.first.size
@@ -39,12 +47,19 @@ class JoinedStore(Store):
 
     def view(self, rows: slice) -> list[Array]:
         start, stop, step = rows.indices(self.size)
-        return self.first.view(rows) if start <= stop <= self.first.size else self.take(np.arange(start, stop, step))
+        border = self.first.size
+        if start <= stop <= border:
+            return self.first.view(slice(start, stop, step))
+        if border <= start <= stop:
+            return self.second.view(slice(start - border, stop - border, step))
+        return self.take(np.arange(start, stop, step))
 
     def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
         """A slice must lie within the first part."""
         if isinstance(rows, slice):
             return self.first.put(rows, leaves)
+        if rows.size and rows.item(rows.argmin()) >= self.first.size:
+            return self.second.put(rows - self.first.size, leaves)
         is_later = rows >= self.first.size
         self.first.put(rows[~is_later], [leaf[~is_later] for leaf in leaves])
         self.second.put(rows[is_later] - self.first.size, [leaf[is_later] for leaf in leaves])

@@ -11,7 +11,7 @@ from lookback.items.layout import Layout
 from lookback.items.values import Array, own_objects
 
 Rows: TypeAlias = "slice | Array"
-Blanks: TypeAlias = "tuple[Array, ...] | None"  # Places within an array of rows, as `nonzero` gives them.
+Blanks: TypeAlias = "Array | None"  # Places within an array of rows, counted as if it were flat.
 
 
 class Store(ABC):
@@ -55,7 +55,7 @@ class Store(ABC):
         leaves = self.take(rows)
         if blanks is not None:
             for leaf in leaves:
-                leaf[blanks] = 0
+                leaf.reshape(rows.size, *leaf.shape[rows.ndim :])[blanks] = 0
         layout = self.layout
         return layout.build(own_objects(leaves) if layout.has_objects else leaves)
 

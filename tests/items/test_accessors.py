@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lookback.items import accessors
 from lookback.items.layout import split_item
 from lookback.items.structure import flatten
-from lookback.storage.arrays import ArrayStore, joint_stager
+from lookback.storage.arrays import ArrayStore, joint_stager, row_writer
 from tests.plain import plain, scramble
 from tests.strategies import nested_spaces
 
@@ -77,3 +77,13 @@ def test_keys_reach_the_generated_code_as_values():
     item = {"'] + 1 / 0 #\n": 1}
     layout, leaves = split_item(item, None, "item")
     assert layout.read(leaves, 0) == item
+
+
+@given(PAIRS, st.sampled_from([None, 1]))
+def test_the_row_writer_stores_what_the_general_way_would_or_gives_up(pair, rows):
+    layout, item = split_item(pair[0], None, "item")[0], pair[1]
+    expected, stores = in_general(layout, item), [ArrayStore.zeros(layout, 2) for _ in range(2)]
+    value = layout.build(layout.split_item(item, "item")) if rows and expected is not None else item
+    if row_writer(stores[:1], {"x": stores[1]}, rows)(1, value, {"x": value}) and (expected or not rows):
+        for store in stores:
+            assert [(plain(leaf), leaf.dtype) for leaf in store.view(slice(1, 2))] == expected

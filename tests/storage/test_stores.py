@@ -35,7 +35,7 @@ def test_it_gives_back_what_was_put(store):
 
 def test_gathered_items_are_the_callers_and_blanks_are_zero(store):
     rows = np.array([[-1, 3]])
-    found = store.gather(rows, (rows < 0).nonzero())
+    found = store.gather(rows, np.flatnonzero(rows < 0))
     assert plain(found) == {"x": [[[0, 0], [13, 13]]], "name": [[0, "13"]]}
     found["x"][:] = 9
     assert plain(store.view(slice(5))) == plain(leaves(10, 11, 12, 13, 14))

@@ -109,7 +109,7 @@ class Track:
             reward = self._with_hanging(reward)
         if step.closing:
             extras = {**(extras or {}), **step.closing(agent)}
-        info = fields.own_info(step.infos.get(agent))
+        info = fields.own_info(step.infos.get(agent)) if step.infos else fields.NO_INFO
         write = prepare_step(self.episode, observation, action, reward, info, extras)
         return partial(self._close, write, len(self.arrived), time, flags)
 

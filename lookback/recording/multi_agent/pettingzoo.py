@@ -25,7 +25,7 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the env. An episode that was running ends as truncated."""
-        observations, infos = result = self._move("reset", seed=seed, options=options)
+        observations, infos = result = self._reset_env(seed, options)
         self._begin({agent: observations[agent] for agent in self.env.agents if agent in observations}, infos)
         return result
 
@@ -42,7 +42,7 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
                 by_agent[agent][name] = values[agent]
         own_actions, own_extras = self._check(acting, by_agent)
         before = list(self.env.agents)
-        observations, rewards, terminations, truncations, infos = result = self._move("step", actions)
+        observations, rewards, terminations, truncations, infos = result = self._step_env(actions)
         agents = {*before, *self.env.agents, *terminations}  # An env may add other keys, such as "common".
         observations = {agent: value for agent, value in observations.items() if agent in agents}
         step = EnvStep.checked(observations, own_actions, rewards, infos, terminations, truncations, own_extras)
@@ -63,7 +63,7 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Reset the env. An episode that was running ends as truncated."""
-        self._move("reset", seed=seed, options=options)
+        self._reset_env(seed, options)
         self._views = {}
         self._begin(self._look([self.env.agent_selection]), self.env.infos)
 
@@ -78,7 +78,7 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
         if agent is not None and agent in env.agents and (env.terminations[agent] or env.truncations[agent]):
             return self._remove(agent, action)
         actions, own_extras = self._check({agent: action}, {agent: extras})
-        self._move("step", action)
+        self._step_env(action)
         self._note(actions, own_extras, env.rewards)
 
     def _is_outside_space(self, action: Any) -> bool:
@@ -90,7 +90,10 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
     def _remove(self, agent: Any, action: Any) -> None:
         """The step of a finished agent only takes it out of the game, and pays nothing. The next agent may observe."""
         is_recording = not self._blocked
-        (self._move if is_recording else self._call)("step", action)
+        if is_recording:
+            self._step_env(action)
+        else:
+            self._call("step", action)
         self._views.pop(agent, None)
         if is_recording:
             self._note({}, {}, {})
@@ -110,7 +113,7 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
                 EnvStep.checked(seen, actions, rewards, env.infos, env.terminations, env.truncations, extras), alive
             )
         else:
-            self._unblock()
+            self._blocked = None
 
     def _look(self, agents: list[Any]) -> dict[Any, Any]:
         views = {agent: copy_value(self._call("observe", agent)) for agent in agents}

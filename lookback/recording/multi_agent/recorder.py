@@ -10,7 +10,7 @@ import numpy as np
 
 from lookback.buffers import writing
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
-from lookback.commits import Write, assigning, commit, hand_over, locked
+from lookback.commits import Write, assigning, commit, hand_over
 from lookback.episodes import fields
 from lookback.episodes.access import buffer_at
 from lookback.episodes.lifecycle import new_id
@@ -25,7 +25,7 @@ from lookback.items.values import copy_value
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
 from lookback.recording.windows import Recent, WindowShape, last_values
-from lookback.replay.buffer import ReplayBuffer, lock_of, plan_add, ring_of
+from lookback.replay.buffer import ReplayBuffer, atomically, plan_add, ring_of
 from lookback.storage.arrays import ArrayStore
 
 
@@ -147,7 +147,7 @@ class AgentsRecorder(Recorder):
             settings.check_extras(given)
         prepare_env_step(episode, step._replace(later=settings.info_fields), episode.env_t + 1)
         if settings.into is not None:
-            locked(lock_of(settings.into), self._check_fit, settings.into, step)
+            atomically(settings.into, self._check_fit, settings.into, step)
         return copy_value(step.actions), copy_value(extras)
 
     def _check_fit(self, replay: ReplayBuffer, step: EnvStep) -> None:
@@ -185,7 +185,7 @@ class AgentsRecorder(Recorder):
         commit(prepare_env_step(episode, step, now))
         forget = assigning(self, _undrained=Undrained(end_of(episode, settings.lookback), []))
         writes = forget, self._prepare_totals(episode, step, blocked_if_done)
-        locked(lock_of(settings.into), lambda replay: commit(plan_add(replay, episode).write, *writes), settings.into)
+        atomically(settings.into, lambda replay: commit(plan_add(replay, episode).write, *writes), settings.into)
 
     def _prepare_totals(self, episode: MultiAgentEpisode, step: EnvStep, blocked_if_done: str) -> Write:
         """What the recorder itself notes of a step, once the episode has it."""

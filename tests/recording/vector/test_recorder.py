@@ -383,11 +383,12 @@ def test_memory_stays_flat(into):
     env, sizes = started(vector(MAKERS["counting"]), lookback=4, into=lookback.ReplayBuffer(50) if into else None), []
     tracemalloc.start()
     for _ in range(3):
+        gc.collect()
+        sizes.append(0)
         for call in range(650):
             env.step([0, 0, 0])
             if call % 65 == 0:
                 env.stats(), into or env.drain()
-        gc.collect()
-        sizes.append(tracemalloc.get_traced_memory()[0])
+            sizes[-1] = max(sizes[-1], tracemalloc.get_traced_memory()[0])  # It rises and falls as the tape fills.
     tracemalloc.stop()
     assert sizes[2] - sizes[1] < 10_000

@@ -68,9 +68,9 @@ def test_links_lead_somewhere():
     ("name", "needs", "check"),
     [
         ("ppo", "torch", lambda example: example["train"](steps=12_000) > 40),
-        ("recurrent_ppo", "torch", lambda example: example["train"](steps=8_200) > 15),
+        ("recurrent_ppo", "torch", lambda example: example["train"](steps=12_300) > 30),  # At random: 22.
         ("dqn", "torch", lambda example: example["train"](steps=4_000) > 30),
-        ("sac", "torch", lambda example: example["train"](steps=1_700) > -1700),
+        ("sac", "torch", lambda example: example["train"](steps=8_100, episodes=4) > -700),  # At random: -1,230.
         ("self_play", "pettingzoo", lambda example: example["train"](games=1500)[0] > 0.6),
         ("planning", "gymnasium", lambda example: example["run"]() == 500),
     ],

@@ -31,7 +31,7 @@ def values(critics, obs, action):
     return torch.cat([critic(torch.cat([obs, action], 1)) for critic in critics], 1)
 
 
-def train(seed=0, steps=60_000, target=-200):
+def train(seed=0, steps=60_000, target=-200, episodes=40):
     torch.manual_seed(seed)
     actor, critics = network(3, 2), nn.ModuleList([network(4, 1), network(4, 1)])
     slow, log_alpha = copy.deepcopy(critics), torch.zeros((), requires_grad=True)
@@ -40,7 +40,7 @@ def train(seed=0, steps=60_000, target=-200):
     replay = lookback.ReplayBuffer(100_000, seed=seed)
     env = lookback.record(gym.make_vec("Pendulum-v1", ENVS), into=replay)
     obs, _ = env.reset(seed=seed)
-    returns = deque(maxlen=40)
+    returns = deque(maxlen=episodes)
 
     for step in range(ENVS, steps + 1, ENVS):
         with torch.no_grad():

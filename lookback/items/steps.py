@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from lookback.errors import EpisodeError
 from lookback.items import accessors
@@ -27,11 +27,14 @@ RESERVED = frozenset({*STEP_KEYS, "discount", "id", "weight", "mask", "valid", "
 _MOST_FORMS = 4  # A writer may switch between a few, as an env does that pays 0 and 0.5.
 
 
-class Steps(NamedTuple):
+class Steps:
     """Some fields of some steps, checked. The leaves may share the caller's memory, so a store copies them."""
 
-    form: Form  # The name and layout of each field.
-    leaves: Leaves  # By name, the arrays of each field, with a row per step.
+    __slots__ = ("form", "leaves")
+
+    def __init__(self, form: Form, leaves: Leaves) -> None:
+        self.form = form  # The name and layout of each field.
+        self.leaves = leaves  # By name, the arrays of each field, with a row per step.
 
     def chosen(self, rows: Array) -> Steps:
         """Only these rows."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +17,16 @@ from lookback.storage.store import Rows
 _GROWTH = 3  # The tails grow through capacity / 3 ** k, so old and new together stay under 1.2 times the whole.
 
 
-class Newest(NamedTuple):
+class Newest:
     """Where one write has put a step of each env. If all those envs go on, the next write has nothing to look up."""
 
-    first_id: int
-    slots: Array
-    where: Rows  # The same, as a slice if they are one.
-    tails: Array
+    __slots__ = ("first_id", "slots", "tails", "where")
+
+    def __init__(self, first_id: int, slots: Array, where: Rows, tails: Array) -> None:
+        self.first_id = first_id
+        self.slots = slots
+        self.where = where  # The same slots, as a slice if they are one.
+        self.tails = tails
 
 
 class Append:
@@ -56,11 +58,13 @@ class Append:
         newest: Newest | None = None,
     ) -> None:
         capacity = ring.capacity
-        self._stop = stop = ring.count + len(t)
+        count = len(t)
+        self._stop = stop = ring.count + count
         self.ids = self._ids = np.arange(ring.count, stop)
-        if len(t) > capacity:
-            leaves, ends = _last_steps(leaves, ends, len(t) - capacity)
+        if count > capacity:
+            leaves, ends = _last_steps(leaves, ends, count - capacity)
             before, t, self._ids = before[-capacity:], t[-capacity:], self.ids[-capacity:]
+            count = capacity
         self._ring = ring
         self._fields = fields
         self._leaves = leaves
@@ -68,10 +72,10 @@ class Append:
         self._next = ring.next
         self._free_from = len(ring.free)
         self._free: list[int] = []
-        start = (stop - len(t)) % capacity
-        self._slots = np.arange(start, start + len(t))
-        self._where: Rows = slice(start, start + len(t))
-        if start + len(t) > capacity:
+        start = (stop - count) % capacity
+        self._slots = np.arange(start, start + count) if stop > capacity else self._ids
+        self._where: Rows = slice(start, start + count)
+        if start + count > capacity:
             self._where = self._slots = self._slots % capacity
         oldest = stop - capacity if stop > capacity else 0
         self._orphans = self._evict(oldest) if oldest and ring.count else None
@@ -95,10 +99,9 @@ class Append:
         ring.t[where] = self._t
         stores = self._fields.stores
         for name, leaves in self._leaves.items():
-            if name == "next_obs":
-                stores["obs"].put(self._tails, leaves)
-            else:
+            if name in stores:
                 stores[name].put(where, leaves)
+        stores["obs"].put(self._tails, self._leaves["next_obs"])
         if self._free or self._free_from != len(ring.free):
             ring.free[self._free_from :] = array("q", self._free)
         if ring.priorities is not None:

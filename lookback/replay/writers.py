@@ -10,12 +10,13 @@ import numpy as np
 from lookback.arguments import shown, warn
 from lookback.batches.source import LOST, START
 from lookback.commits import Write, nothing
-from lookback.items.steps import Leaves, StepCheck, Steps
+from lookback.items.steps import Leaves, StepCheck
 from lookback.items.values import Array, as_numbers, equal
 from lookback.replay.appending import Append, Newest
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
+from lookback.storage.store import Rows
 
 _SUSPECT_RESTARTS = 100
 _ALL = slice(None)
@@ -118,42 +119,44 @@ class StepWriter(Writer):
     def prepare_step(self, ring: Ring, values: dict[Any, Any], mask: Any, first: Any) -> Write:
         """Add the fields as the user gave them."""
         envs = None if mask is None else self._flags(mask, "mask").nonzero()[0]
-        fields, leaves = self._fitted(ring, values, envs)
+        try:
+            steps = self._check.checked(values, ring.fields.layout_of)
+            fields, leaves = ring.fitted(steps if envs is None else steps.chosen(envs))
+        except ValueError as error:
+            raise self._with_hint(error, values["reward"]) from None
         if envs is not None and not len(envs):
             return nothing
         rows = _ALL if envs is None else envs
         layout = fields.stores["obs"].layout
-        expected = self.expected
-        if expected is not None and expected.layout is not layout:
-            expected = expected.cast(layout)
-        starts = None if expected is None else _differs(leaves["obs"], expected, rows)
+        expected, starts = self.expected, None
+        if expected is None:
+            expected = ArrayStore.zeros(layout, len(self.t))
+        else:
+            expected = expected if expected.layout is layout else expected.cast(layout)
+            starts = _differs(leaves["obs"], expected.view(_ALL) if envs is None else expected.take(envs))
         restarts = self._restarts
         if first is not None:
             starts = self._announced(first, starts, rows)
         elif starts is not None or restarts:
             restarts = self._counted_restarts(starts, rows)
         append = self.prepare(ring, fields, leaves, envs, starts)
-        following = expected or ArrayStore.zeros(layout, len(self.t))
+        return partial(self._write_step, append, expected, rows, leaves["next_obs"], restarts)
 
-        def write() -> None:
-            append()
-            following.put(rows, leaves["next_obs"])
-            self.expected = following
-            self._restarts = restarts
+    def _write_step(
+        self, append: Write, expected: ArrayStore, rows: Rows, next_obs: list[Array], restarts: int
+    ) -> None:
+        append()
+        expected.put(rows, next_obs)
+        self.expected = expected
+        self._restarts = restarts
 
-        return write
+    def _with_hint(self, error: ValueError, reward: Any) -> ValueError:
+        has_env_axis = getattr(reward, "ndim", 0) > 0
+        if self.num_envs is None and has_env_axis and str(error).startswith("reward"):
+            return ValueError(f"{error}; for steps of several envs, make the buffer with num_envs=")
+        return error
 
-    def _fitted(self, ring: Ring, values: dict[Any, Any], envs: Array | None) -> tuple[FieldStores, Leaves]:
-        try:
-            steps: Steps = self._check.checked(values, ring.fields.layout_of)
-            return ring.fitted(steps if envs is None else steps.chosen(envs))
-        except ValueError as error:
-            has_env_axis = getattr(values["reward"], "ndim", 0) > 0
-            if self.num_envs is None and has_env_axis and str(error).startswith("reward"):
-                raise ValueError(f"{error}; for steps of several envs, make the buffer with num_envs=") from None
-            raise
-
-    def _counted_restarts(self, starts: Array | None, rows: slice | Array) -> int:
+    def _counted_restarts(self, starts: Array | None, rows: Rows) -> int:
         """How many calls in a row have broken off every running episode. Too many are likely a mistake."""
         if starts is None or not (starts & (self.last[rows] != START)).all():
             return 0
@@ -164,7 +167,7 @@ class StepWriter(Writer):
             )
         return self._restarts + 1
 
-    def _announced(self, first: Any, differs: Array | None, rows: slice | Array) -> Array:
+    def _announced(self, first: Any, differs: Array | None, rows: Rows) -> Array:
         """The steps that start an episode, if the others do go on from their envs' last steps."""
         starts: Array = self._flags(first, "first")[rows]
         cannot_go_on = self.last[rows] == START
@@ -190,13 +193,14 @@ def _updated(values: Array, envs: Array, new: Array | int) -> Array:
     return result
 
 
-def _differs(obs: list[Array], expected: ArrayStore, rows: slice | Array) -> Array | None:
+def _differs(obs: list[Array], expected: list[Array]) -> Array | None:
     """Whose `obs` is not its previous `next_obs`, byte for byte as stored; None if nobody's."""
     differs = None
-    for new, old in zip(obs, expected.view(rows) if isinstance(rows, slice) else expected.take(rows)):  # noqa: B905
+    for index, old in enumerate(expected):
+        new = obs[index]
         if new.dtype is not old.dtype:
             new = new.astype(old.dtype)
-        if old.dtype.kind == "O":
+        if old.dtype.hasobject:
             is_other = np.array([not equal(a, b) for a, b in zip(new, old, strict=True)])
         elif (new_bytes := new.tobytes()) == (old_bytes := old.tobytes()):
             continue

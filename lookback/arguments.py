@@ -16,22 +16,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lookback.text import printable
+
 _FAR = 1 << 62  # Beyond any index or id, with room left to add a size in int64.
 
 
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and with its type."""
-    return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
-
-
-def counted(count: int, noun: str) -> str:
-    """As in "1 episode" and "2 episodes"."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def printable(text: str) -> str:
-    """Text whose control characters cannot move a terminal's cursor."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    if value is None:
+        return "None"
+    one_line = reprlib.repr(value).replace("\n", " ")
+    return printable(f"{type(value).__name__} {one_line}")
 
 
 def is_integer(value: Any) -> bool:
@@ -107,7 +102,7 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "lookback":
         frame = frame.f_back
         level += 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
 
 
 def optional_module(module: str, package: str | None = None) -> ModuleType:

@@ -1,5 +1,7 @@
 """The errors that lookback raises beside the built-in ones."""
 
+from lookback.text import printable as _printable
+
 __all__ = ["CorruptFileError", "EpisodeError", "ForkError"]
 
 
@@ -9,6 +11,9 @@ class EpisodeError(ValueError, AssertionError):
     It is an `AssertionError` too, because code written for RLlib catches that.
     """
 
+    def __str__(self) -> str:
+        return _printable(super().__str__())  # It quotes ids, which are the user's.
+
 
 class ForkError(RuntimeError):
     """An env cannot be copied exactly."""
@@ -16,3 +21,6 @@ class ForkError(RuntimeError):
 
 class CorruptFileError(ValueError):
     """A file is damaged, cut off, or was not written by `lookback.save`."""
+
+    def __str__(self) -> str:
+        return _printable(super().__str__())  # It quotes paths, and what the file says.

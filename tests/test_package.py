@@ -14,7 +14,7 @@ import lookback
 PACKAGE = Path(lookback.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "errors arguments commits states",
+    "text errors arguments commits states",
     "items",
     "storage",
     "buffers",

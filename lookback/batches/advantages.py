@@ -13,18 +13,18 @@ from lookback.items.values import Array, as_numbers
 def gae(rewards: Any, values: Any, *, terminated: bool, gamma: float, lam: float) -> tuple[Array, Array]:
     """Generalized advantage estimates and value targets, as float32, for T rewards and T + 1 values.
 
-    The last value stands for what follows, unless the episode `terminated`.
+    The last value stands for what follows, unless the episode `terminated`. If a reward is an array, so is a value.
 
     >>> advantages, targets = gae([1, 1], [0, 0, 10], terminated=False, gamma=0.5, lam=1)
     >>> targets.tolist()
     [4.0, 6.0]
     """
-    rewards = floats(rewards, "rewards", None)
-    values = floats(values, "values", len(rewards) + 1)
+    rewards = floats(rewards, "rewards", None, None)
+    values = floats(values, "values", len(rewards) + 1, rewards.shape[1:] if len(rewards) else None)
     after = values[1:].copy()
     if flag(terminated, "terminated"):
         after[-1:] = 0
-    return estimates(rewards, values[:-1], after, np.zeros(len(rewards), bool), gamma, lam)
+    return estimates(rewards.reshape(after.shape), values[:-1], after, np.zeros(len(rewards), bool), gamma, lam)
 
 
 def estimates(
@@ -35,23 +35,39 @@ def estimates(
     error[t]     = rewards[t] + gamma * after[t] - before[t]
     advantage[t] = error[t] + gamma * lam * advantage[t + 1], or just error[t] where is_last[t]
     target[t]    = advantage[t] + before[t]
+
+    A factor of 0 leaves its term out, even if that is infinite. `is_last` has the shape of the rewards, or one axis.
     """
-    decay = number(gamma, "gamma") * number(lam, "lam")
-    errors = rewards + float(gamma) * after - before
-    ahead = 0.0
-    backwards = []
-    for error, ends in zip(errors[::-1].tolist(), is_last[::-1].tolist(), strict=True):
-        ahead = error if ends else error + decay * ahead
-        backwards.append(ahead)
-    advantages = np.array(backwards[::-1], np.float64)
+    gamma, lam = number(gamma, "gamma"), number(lam, "lam")
+    errors = rewards + gamma * after - before if gamma else rewards - before
+    decays = np.where(is_last, 0, gamma * lam)
+    advantages = _sums_ahead(errors, decays.reshape(decays.shape + (1,) * (errors.ndim - decays.ndim)))
     return advantages.astype(np.float32), (advantages + before).astype(np.float32)
 
 
-def floats(given: Any, name: str, count: int | None) -> Array:
-    """One number per entry, as float64. A column, as a critic's last layer gives it, is taken too."""
+def _sums_ahead(terms: Array, factors: Array) -> Array:
+    """sums[t] = terms[t] + factors[t] * sums[t + 1], in place. Each round doubles the steps that a sum spans."""
+    is_finite = np.isfinite(terms).all()
+    span = 1
+    while span < len(terms) and (factors := factors[: len(terms) - span]).any():
+        if is_finite:
+            terms[:-span] += factors * terms[span:]
+        else:
+            terms[:-span] += factors * np.where(factors > 0, terms[span:], 0)
+        factors = factors[:-span] * factors[span:]
+        span *= 2
+    return terms
+
+
+def floats(given: Any, name: str, count: int | None, shape: tuple[int, ...] | None) -> Array:
+    """So many entries of this shape, as float64; None allows any. Shape (1,), as a critic gives it, is a number."""
     array = as_numbers(list(given) if isinstance(given, tuple) else given)
     if array is None:
         raise TypeError(f"{name}: expected numbers, found {shown(given)}")
-    if not array.ndim or array.shape[1:] not in ((), (1,)) or count not in (None, len(array)):
-        raise ValueError(f"{name}: expected shape ({'T' if count is None else count},), found {array.shape}")
-    return array.reshape(len(array)).astype(np.float64)
+    found = array.shape
+    if found[1:] == (1,) or (shape and found[1:] == (*shape, 1)):
+        array = array[..., 0]
+    if not found or shape not in (None, array.shape[1:]) or count not in (None, len(array)):
+        expected = ", ".join(map(str, ("T" if count is None else count, *(shape or ()))))
+        raise ValueError(f"{name}: expected shape ({expected}{'' if shape else ','}), found {found}")
+    return array.astype(np.float64)

@@ -83,6 +83,8 @@ class Transitions(Read):
         return Span(path, reached, source.after(path[-1]))
 
     def _discounted(self, store: Store, span: Span) -> Any:
+        if not self.gamma:  # A factor of 0 leaves its term out, even if that is infinite.
+            span = Span(span.path[:1], [], span.after)
         factors = [self.gamma**hop for hop in range(len(span.path))]
         sums = []
         for leaf in store.take(np.array(span.path)):
@@ -90,7 +92,9 @@ class Transitions(Read):
             if span.reached:
                 values[1:][~np.array(span.reached)] = 0
             total = np.dot(factors, values.reshape(len(factors), -1)).reshape(values.shape[1:])
-            sums.append(np.asarray(total, leaf.dtype if leaf.dtype.kind in "fc" else np.float32))
+            sums.append(
+                np.asarray(total, np.promote_types(leaf.dtype, np.float32) if leaf.dtype.kind in "fc" else np.float32)
+            )
         return store.layout.build(sums)
 
     def _discount(self, span: Span, terminated: Array) -> Array:

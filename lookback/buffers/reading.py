@@ -97,6 +97,7 @@ def _padded(
         results = [np.zeros((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
     else:
         name = f"fill for {traits.name}"
+        fill = layout.conformed(fill, traits.space)
         fills = flatten(layout.structure, fill, name) if is_branch(fill) else [fill] * len(leaves)
         results = []
         for index, path in enumerate(layout.paths):

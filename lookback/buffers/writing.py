@@ -9,12 +9,15 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from lookback.arguments import shown
 from lookback.buffers.indexing import Positions, as_rows
 from lookback.commits import Write, nothing
-from lookback.items.layout import own_item, split_batch, split_item
+from lookback.items.layout import layout_of_space, own_item, split_batch, split_item
 from lookback.items.spaces import Space
-from lookback.items.values import copy_value
+from lookback.items.structure import flatten, structure_of
+from lookback.items.values import as_numbers, copy_value
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 
@@ -27,6 +30,10 @@ class Traits(NamedTuple):
     name: str
     space: Space | None
     finalized: bool
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.name == "rewards"
 
 
 def is_unset(store: BufferStore) -> bool:
@@ -49,8 +56,10 @@ def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
         store = store.with_room(1)
         if store.stage(item):
             return store.resized(store.size + 1)
+    _check_numeric(item, traits)
+    if isinstance(store, ArrayStore):
         try:
-            return store.extended(store.layout.split_item(item, traits.name), 1)
+            return store.extended(store.layout.split_item(item, traits.name, traits.space), 1)
         except ValueError:
             if traits.finalized:
                 raise
@@ -66,7 +75,7 @@ def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
 def extended(store: BufferStore, data: Any, traits: Traits) -> BufferStore:
     """The store with a list of items, or a batch, at its end."""
     if is_batch(data) and not holds_infos(store):
-        return joined(store, _viewing(data, traits), traits, exact=False)
+        return joined(store, _viewing(data, store, traits), traits, exact=False)
     if not isinstance(data, Iterable) or isinstance(data, (str, bytes, Mapping)):
         raise TypeError(f"{traits.name}: expected a list of items or a structure of arrays, found {shown(data)}")
     result = store
@@ -83,6 +92,8 @@ def extended(store: BufferStore, data: Any, traits: Traits) -> BufferStore:
 
 def joined(store: BufferStore, other: BufferStore, traits: Traits, exact: bool) -> BufferStore:
     """The store with the items of another at its end. With `exact`, a leaf widens rather than round a float."""
+    if isinstance(other, ArrayStore) and other.layout.has_objects:
+        _check_numeric(other.layout.build(other.leaves()), traits)
     if isinstance(other, ArrayStore) and is_unset(store):
         store = other.part(0, other.size)
         return finalized(store, traits) if traits.finalized else store
@@ -123,9 +134,24 @@ def finalized(store: BufferStore, traits: Traits) -> BufferStore:
     return extended(ObjectList([], 0), store.entries(), traits._replace(finalized=True))
 
 
-def _viewing(batch: Any, traits: Traits) -> ArrayStore:
+def _check_numeric(value: Any, traits: Traits) -> None:
+    if traits.is_numeric:
+        for leaf in flatten(structure_of(value, None), value, traits.name):
+            if as_numbers(leaf) is None and np.size(leaf):
+                raise TypeError(f"{traits.name}: expected numbers, found {shown(leaf)}")
+
+
+def _viewing(batch: Any, store: BufferStore, traits: Traits) -> ArrayStore:
     """A store on the caller's arrays, which must be copied to be kept."""
-    layout, arrays = split_batch(batch, traits.space, traits.name)
+    keeps_own_structure = isinstance(store, ArrayStore) and not _follows_space(store, traits)
+    layout, arrays = split_batch(batch, None if keeps_own_structure else traits.space, traits.name)
     if not arrays:
         raise ValueError(f"{traits.name}: expected a list of items or a structure of arrays, found {shown(batch)}")
     return ArrayStore(layout, arrays, len(arrays[0]), shared=True)
+
+
+def _follows_space(store: ArrayStore, traits: Traits) -> bool:
+    """Data that was stored before the space was known, or by release 0.1, may have another structure."""
+    if traits.space is None or any(store.layout.opaque):
+        return True
+    return set(store.layout.paths) == set(layout_of_space(traits.space).paths)

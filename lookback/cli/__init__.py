@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lookback
-from lookback.arguments import printable
 from lookback.cli import record, show
+from lookback.text import printable
 
 
 class _Parser(argparse.ArgumentParser):

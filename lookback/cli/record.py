@@ -17,10 +17,10 @@ import gymnasium
 import numpy as np
 
 import lookback
-from lookback.arguments import counted, printable
 from lookback.display.tables import cell
 from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.text import counted, printable
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"
 

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import lookback
-from lookback.arguments import counted, printable
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.display.rows import table_of
 from lookback.display.tables import Row, Table, cell, shown_positions
@@ -23,6 +22,7 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.trees import all_leaves
 from lookback.replay.buffer import ReplayBuffer
+from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
 

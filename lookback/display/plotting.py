@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import counted, optional_module, printable
+from lookback.arguments import optional_module
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
@@ -17,6 +17,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.structure import place
 from lookback.items.values import Array
 from lookback.storage.arrays import ArrayStore
+from lookback.text import counted, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import printable
+from lookback.text import printable
 
 _MOST_ENTRIES = 6
 _MOST_CHARACTERS = 70

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lookback.arguments import shown, warn
+from lookback.episodes.multi_agent.access import env_lookback_of
 from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
@@ -14,15 +15,27 @@ from lookback.episodes.single import SingleAgentEpisode
 def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:
     """One episode or many, as a list."""
     kinds = (SingleAgentEpisode, MultiAgentEpisode)
-    if isinstance(episodes, kinds):
-        return [episodes]
-    is_many = isinstance(episodes, Iterable) and not isinstance(episodes, (str, Mapping))
+    is_many = isinstance(episodes, Iterable) and not isinstance(episodes, (str, Mapping, *kinds))
     found = list(episodes) if is_many else [episodes]
     for episode in found:
         if not isinstance(episode, kinds):
             hint = "; convert it with from_rllib" if type(episode).__module__.startswith("ray.") else ""
             raise TypeError(f"expected an episode or a list of episodes, found {shown(episode)}{hint}")
+    if any(map(_is_all_lookback, found)):
+        warn(
+            "an episode has no steps, because all that its constructor was given counts as lookback, as in RLlib; "
+            "pass len_lookback_buffer=0 to it"
+        )
     return found
+
+
+def _is_all_lookback(episode: SingleAgentEpisode | MultiAgentEpisode) -> bool:
+    """No chunk that was cut has lookback from before its episode's start."""
+    if len(episode):
+        return False
+    if isinstance(episode, SingleAgentEpisode):
+        return episode.actions.lookback > episode.t_started
+    return env_lookback_of(episode) > episode.env_t_started
 
 
 def agent_episodes(episodes: Any, agent_ids: Any) -> tuple[list[SingleAgentEpisode], list[int] | None]:

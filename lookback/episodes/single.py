@@ -31,6 +31,7 @@ from lookback.errors import EpisodeError
 from lookback.items.spaces import Space
 from lookback.items.values import copy_value
 from lookback.states import restored, state_of
+from lookback.text import printable
 
 LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
 _FIELDS = ("observations", "infos", "actions", "rewards")
@@ -198,7 +199,7 @@ class SingleAgentEpisode(Appending):
         extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in self.extra_model_outputs.items()]
         if len(extras) > _MOST_EXTRAS_SHOWN:
             extras[_MOST_EXTRAS_SHOWN:] = ["..."]
-        return (
+        return printable(
             f"SingleAgentEpisode(len={len(self)}, lookback={self.actions.lookback}, t={self.t_started}..{self.t}, "
             f"{status_of(self)}, {'finalized' if self.is_finalized else 'list'}, obs={summary_of(self.observations)}, "
             f"action={summary_of(self.actions)}, "

@@ -211,6 +211,8 @@ class _Code:
         if leaf.dtype.kind == "O":
             is_other = "True" if leaf.shape else f"type({variable}) is not str"
         elif not leaf.shape:
+            if leaf.dtype == np.float64:  # An env may pay 0 and 0.5.
+                is_other = f"({is_other}) and not (type({variable}) is int and abs({variable}) < {2**53})"
             is_other = f"type({variable}) not in {self._scalar_types(leaf)} and ({is_other})"
         self.add(f"if {is_other}: return")
 

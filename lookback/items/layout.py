@@ -13,10 +13,12 @@ import numpy as np
 from lookback.arguments import shown
 from lookback.items import accessors
 from lookback.items.accessors import BUILTIN_TYPES, Leaf
+from lookback.items.conforming import conformed
 from lookback.items.dtypes import DType
 from lookback.items.spaces import Space, blank
 from lookback.items.structure import Structure, flatten, is_branch, leaves_of, place, structure_of
 from lookback.items.values import Array, as_numbers, copy_value, object_array
+from lookback.text import printable
 
 
 class Layout:
@@ -72,14 +74,24 @@ class Layout:
         by_leaf = zip(zip(*parts, strict=True), self.dtypes, strict=True)
         return [np.concatenate(leaves, dtype=dtype, casting="unsafe") for leaves, dtype in by_leaf]
 
-    def split_item(self, item: Any, name: str) -> list[Array]:
+    def conformed(self, value: Any, space: Space | None, is_batch: bool = False) -> Any:
+        """A value in the structure of its space, unless this layout is of data that was stored in another."""
+        result = conformed(value, space, is_batch)
+        if result is not value:
+            try:
+                flatten(self.structure, result, "")
+            except ValueError:
+                return value
+        return result
+
+    def split_item(self, item: Any, name: str, space: Space | None = None) -> list[Array]:
         """The leaves of an item, each as one row. They have this layout's shapes, but their own dtypes."""
-        values = flatten(self.structure, item, name)
+        values = flatten(self.structure, self.conformed(item, space), name)
         return self._checked(list(map(_one_row, values, self.opaque)), name)
 
-    def split_batch(self, batch: Any, name: str) -> list[Array]:
+    def split_batch(self, batch: Any, name: str, space: Space | None = None) -> list[Array]:
         """The leaves of a batch, time first. They have this layout's shapes, but their own dtypes."""
-        return self._checked(_rows(self.structure, batch, name), name)
+        return self._checked(_rows(self.structure, self.conformed(batch, space, True), name), name)
 
     def aligned(self, other: Layout, leaves: list[Array], name: str) -> list[Array]:
         """Leaves of another layout in the order of this one's. Only dtypes and the order of keys may differ."""
@@ -99,7 +111,7 @@ class Layout:
         return [self.build([leaf[row] for leaf in rows]) for row in range(count)]
 
     def __str__(self) -> str:
-        return _SHORT.repr(self.build([_Label(_label(leaf)) for leaf in self.leaves]))
+        return printable(_SHORT.repr(self.build([_Label(_label(leaf)) for leaf in self.leaves])))
 
     def _checked(self, arrays: list[Array], name: str) -> list[Array]:
         for array, leaf, path in zip(arrays, self.leaves, self.paths, strict=True):
@@ -138,6 +150,7 @@ def layout_before_items(space: Space | None, example: Any = None) -> Layout:
 
 def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
     """The layout of an item, and its leaves, each as one row that may share the item's memory."""
+    item = conformed(item, space)
     structure = structure_of(item, space)
     rows, leaves = [], []
     for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):
@@ -149,6 +162,7 @@ def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[
 
 def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
     """The layout of a batch's items, and its leaves, which may share the batch's memory."""
+    batch = conformed(batch, space, is_batch=True)
     structure = structure_of(batch, space)
     arrays = _rows(structure, batch, name)
     return layout_of_arrays(structure, arrays), arrays
@@ -156,6 +170,7 @@ def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, lis
 
 def own_item(item: Any, space: Space | None, name: str) -> Any:
     """A copy of an item in the form that a read gives it, for items that share no layout."""
+    item = conformed(item, space)
     structure = structure_of(item, space)
     leaves = []
     for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):

@@ -15,6 +15,7 @@ from lookback.items import accessors
 from lookback.items.layout import Layout, layout_of_arrays, split_batch, split_item
 from lookback.items.spaces import Space
 from lookback.items.values import Array
+from lookback.text import printable
 
 Form: TypeAlias = tuple[tuple[Any, Layout], ...]
 Leaves: TypeAlias = dict[Any, list[Array]]
@@ -46,7 +47,7 @@ class StepCheck:
     """Checks what one writer gives. Each value has a row for each of `num_envs` envs or, for None, is one item.
 
     Args:
-        spaces: By field. They tell which leaves vary in length.
+        spaces: By field. They decide the structure, and tell which leaves vary in length.
         label: Gives a field's name as errors should call it.
     """
 
@@ -74,11 +75,11 @@ class StepCheck:
         return Steps(form, {name: leaves for name, (_, leaves) in fields.items()})
 
     def _split(self, name: Any, value: Any, like: Layout | None) -> tuple[Layout, list[Array]]:
-        label, count = self._label(name), self._num_envs
+        label, count, space = printable(self._label(name)), self._num_envs, self._spaces.get(name)
         if like is None:
-            like, leaves = (split_item if count is None else split_batch)(value, self._spaces.get(name), label)
+            like, leaves = (split_item if count is None else split_batch)(value, space, label)
         else:
-            leaves = like.split_item(value, label) if count is None else like.split_batch(value, label)
+            leaves = (like.split_item if count is None else like.split_batch)(value, label, space)
         if count is not None and leaves and len(leaves[0]) != count:
             raise ValueError(f"{label}: expected {count} rows, one per env, found {len(leaves[0])}")
         return layout_of_arrays(like.structure, leaves), leaves

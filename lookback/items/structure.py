@@ -10,6 +10,7 @@ from gymnasium.spaces import GraphInstance
 from lookback.arguments import shown
 from lookback.items.spaces import Space, subspace, varies
 from lookback.items.values import check_depth
+from lookback.text import printable
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -87,7 +88,7 @@ def flatten(structure: Structure, value: Any, name: str, path: Path = ()) -> lis
 
 def place(name: str, path: Path) -> str:
     """Where a leaf is, as one would subscript it: observations['pixels']."""
-    return name + "".join(f"[{key!r}]" for key in path)
+    return printable(name + "".join(f"[{key!r}]" for key in path))
 
 
 def _described(structure: Structure) -> str:

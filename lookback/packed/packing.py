@@ -17,6 +17,7 @@ from lookback.items.steps import check_extra_names, check_same_extras
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Store
+from lookback.text import printable
 
 _LONGEST_LOOKBACK = 1 << 62
 
@@ -89,6 +90,6 @@ def _end_to_end(
             leaves = result.layout.aligned(store.layout, store.view(part), name)
         except ValueError as error:
             hint = "" if episode.multi_agent_episode_id is None else "; choose agents of one kind with agent_ids="
-            raise ValueError(f"{error}, in episode {episode.id_}{hint}") from None
+            raise ValueError(f"{error}, in episode {printable(str(episode.id_))}{hint}") from None
         result = result.extended(leaves, part.stop - part.start, exact=True)
     return result

@@ -13,6 +13,7 @@ from lookback.batches.source import Batch
 from lookback.batches.transitions import Transitions
 from lookback.episodes.selection import agent_episodes
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.errors import EpisodeError
 from lookback.items.values import Array
 from lookback.packed.packing import packed
 from lookback.packed.steps import PackedSteps, ranges
@@ -70,7 +71,7 @@ def packed_for(read: Read, found: list[SingleAgentEpisode], keys: Iterable[Any] 
         allowed = Read.allowed(read, steps, steps.starts)
         if allowed is not None and not allowed.all():
             short = episodes[int(allowed.argmin())]
-            raise ValueError(
+            raise EpisodeError(
                 f"stack={read.stack} needs a lookback of {read.stack - 1}, found {short.actions.lookback} in the chunk "
                 f"of episode {short.id_} from step {short.t_started}; record or cut with lookback={read.stack - 1}"
             )

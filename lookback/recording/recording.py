@@ -12,7 +12,7 @@ from lookback.commits import Write, assigning, commit, ending_with, hand_over, l
 from lookback.episodes.fields import field_name
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.steps import FLAGS, StepCheck, extras_of
+from lookback.items.steps import FLAGS, extras_of
 from lookback.items.values import Array
 from lookback.recording.draining import Backlog, Cut, Endings, released, with_held
 from lookback.recording.feed import Feed
@@ -45,7 +45,6 @@ class Recording:
         self._settings = settings
         self._spaces = spaces
         self._resets_in_step = resets_in_step
-        self._resets = StepCheck(num_envs, spaces, field_name)
         self._settled = 0  # The newest row that all of the following knows of.
         self._progress = Progress(np.zeros(tape.envs, np.int64), np.zeros(tape.envs), NO_ENVS)
         self._backlog = Backlog.empty(tape.envs)
@@ -62,13 +61,10 @@ class Recording:
         if len(cut_short):  # Even if the new observations are refused.
             self._exclusively(self._truncate, cut_short)
         fields = self.tape.fields
-        if self.tape.has_env_axis:
-            obs = self._resets.checked({"obs": observations}, fields.layout_of)
-        else:  # A single env may have other shapes and dtypes in each episode.
-            obs = self._resets.checked({"obs": observations}, lambda name: None)
-            if fields.layout_of("obs") not in (None, obs.form[0][1]):
-                self._hold_all()
-                fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
+        obs = self.staging.first_observations(observations)
+        if not self.tape.has_env_axis and fields.layout_of("obs") not in (None, obs.form[0][1]):
+            self._hold_all()
+            fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
         t, returns = progress.t.copy(), progress.returns.copy()
         t[mask] = returns[mask] = 0
         commit(

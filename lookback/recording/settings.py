@@ -92,7 +92,7 @@ def check_result(result: Any, method: str) -> Any:
 
 
 def as_action(action: Any, space: Space) -> Any:
-    """Envs take a tuple of numbers for an array, but to a buffer it would be structure."""
+    """Envs take a tuple of numbers for an array, even one that lacks the shape of their space."""
     return list(action) if type(action) is tuple and space.shape is not None else action
 
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
+from gymnasium.vector.utils import batch_space
 
 from lookback.arguments import flag, shown
 from lookback.episodes.fields import field_name
+from lookback.items.conforming import conformed
 from lookback.items.spaces import Space
-from lookback.items.steps import FLAGS, StepCheck, check_same_extras, extras_of
+from lookback.items.steps import FLAGS, StepCheck, Steps, check_same_extras, extras_of
 from lookback.items.values import Array, as_numbers
 from lookback.recording.settings import Settings, as_action, warn_if_unlike
 from lookback.recording.tape import Tape
@@ -26,8 +29,10 @@ class Staging:
     def __init__(self, tape: Tape, spaces: Mapping[str, Space], settings: Settings) -> None:
         self._tape = tape
         self._spaces = spaces
+        self._batched: dict[str, Space] = {}
         self._settings = settings
         num_envs = tape.envs if tape.has_env_axis else None
+        self._resets = StepCheck(num_envs, spaces, field_name)
         self._decisions = StepCheck(num_envs, spaces, field_name)
         self._outcomes = StepCheck(num_envs, spaces, field_name)
         self._fields: FieldStores | None = None  # Those that the two generated functions write to.
@@ -48,8 +53,7 @@ class Staging:
         if not is_first:
             check_same_extras(self._given_extras(), extras, "step")
             self._bind()
-        if type(action) is tuple:
-            action = as_action(action, self._spaces["action"])
+        action = as_action(self._as_given(action, "action"), self._spaces["action"])
         staged = tape.staged(fields, self._decisions.checked({"action": action, **extras}, fields.layout_of))
         if is_first:
             first = staged.stores["action"].gather(np.array(tape.places(tape.row + 1).start))
@@ -65,11 +69,17 @@ class Staging:
         if staged is self._fields and self._write_outcome(spare, obs, reward, terminated, truncated, info_fields):
             return staged
         flags = {"terminated": self.flags(terminated, "terminated"), "truncated": self.flags(truncated, "truncated")}
-        values = {"obs": obs, "reward": reward, **flags, **info_fields}
+        values = {"obs": self._as_given(obs, "obs"), "reward": reward, **flags, **info_fields}
         staged = tape.staged(staged, self._outcomes.checked(values, staged.layout_of))
         if not staged.stores["reward"].layout.is_array:
             raise TypeError(f"rewards: expected a number for each env, found {shown(reward)}")
         return staged
+
+    def first_observations(self, obs: Any) -> Steps:
+        """What a reset returned. A single env may have other shapes and dtypes in each episode."""
+        tape = self._tape
+        stored = tape.fields.layout_of if tape.has_env_axis else lambda name: None
+        return self._resets.checked({"obs": self._as_given(obs, "obs")}, stored)
 
     def flags(self, value: Any, name: str) -> Array | bool:
         """A flag for each env, however the env writes it."""
@@ -79,6 +89,15 @@ class Staging:
         if flags is None or flags.shape != (self._tape.envs,):
             raise ValueError(f"{name}: expected {self._tape.envs} booleans, one per env, found {shown(value)}")
         return flags.astype(bool, copy=False)
+
+    def _as_given(self, value: Any, name: str) -> Any:
+        """A vector env has a Tuple's entries first, and the envs within each, even in a list or an array."""
+        space = self._spaces[name]
+        if not self._tape.has_env_axis or not isinstance(space, (Tuple, Dict)):
+            return value
+        if name not in self._batched:
+            self._batched[name] = batch_space(space, self._tape.envs)
+        return conformed(value, self._batched[name])
 
     def _given_extras(self) -> list[Any]:
         return [name for name in extras_of(self._tape.fields.stores) if name not in self._settings.info_fields]

@@ -36,6 +36,7 @@ from lookback.replay.unpacking import episodes_of
 from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.arrays import ArrayStore
+from lookback.text import printable
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -106,7 +107,7 @@ class ReplayBuffer(Stateful):
         for name, space in self._spaces.items():
             if space is not None:
                 self._declare(name, layout_of_space(space))
-        self._writer = StepWriter(None if num_envs is None else integer(num_envs, "num_envs", 1))
+        self._writer = StepWriter(None if num_envs is None else integer(num_envs, "num_envs", 1), self._spaces)
         self._runs = Runs()
         self._name = new_id()  # Episodes that came step by step get their ids from it.
 
@@ -283,7 +284,7 @@ class ReplayBuffer(Stateful):
     @_atomic
     def __repr__(self) -> str:
         fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
-        listed = ", ".join(fields[:_MOST_FIELDS_SHOWN]) or "no fields"
+        listed = printable(", ".join(fields[:_MOST_FIELDS_SHOWN])) or "no fields"
         return f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {listed})"
 
     @_atomic
@@ -377,7 +378,7 @@ class ReplayBuffer(Stateful):
         self._deferred = None
         self._ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
-        self._writer = _restored_writer(self._ring, state["num_envs"], state["lanes"])
+        self._writer = _restored_writer(self._ring, self._spaces, state["num_envs"], state["lanes"])
 
     @_atomic
     def _become(self, other: Stateful) -> None:
@@ -423,13 +424,13 @@ def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:
     return partial(ring.priorities.set, ids % ring.capacity, masses)
 
 
-def _restored_writer(ring: Ring, num_envs: Any, state: Mapping[str, Any]) -> StepWriter:
+def _restored_writer(ring: Ring, spaces: Any, num_envs: Any, state: Mapping[str, Any]) -> StepWriter:
     last, t = (np.array(integer_array(state[name], name)) for name in ("last", "t"))
     num_envs = None if num_envs is None else integer(num_envs, "num_envs", 1)
     envs = num_envs or 1
     if not len(last) == len(t) == envs or ((last < START) | (last >= ring.count)).any():
         raise ValueError(f"expected the newest step of each of {envs} envs, found {shown(last)}")
-    writer = StepWriter(num_envs)
+    writer = StepWriter(num_envs, spaces)
     writer.last = last
     writer.t = t
     if state["next_obs"] is not None:

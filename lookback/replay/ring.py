@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lookback.batches.source import END, LOST, START
-from lookback.items.layout import Layout, layout_of_item
+from lookback.items.layout import Layout
 from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extras_of
 from lookback.items.values import Array
 from lookback.packed.steps import FLAG
@@ -24,7 +24,6 @@ from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
 
 NO_ROWS = (END, LOST, START)  # As indices, these reach the last entries of an array of links, and stay there.
-_REWARD = layout_of_item(np.float32(0))  # One number: a column would broadcast against `discount`.
 
 
 class Ring:
@@ -79,7 +78,11 @@ class Ring:
     def new_store(self, name: Any, layout: Layout) -> Store:
         """An empty store for a field."""
         rows = self.capacity + self.tails if name == "obs" else self.capacity
-        return ArrayStore.zeros(_REWARD if name == "reward" else layout.as_arrays, rows)
+        if name == "reward":
+            if not layout.is_array:
+                raise TypeError(f"reward: expected a number or an array of numbers, found {layout}")
+            layout = layout.with_dtypes([np.dtype(np.float32)])
+        return ArrayStore.zeros(layout.as_arrays, rows)
 
     def fitted(self, steps: Steps, later: Collection[Any] = ()) -> tuple[FieldStores, Leaves]:
         """The fields as these steps need them, and the steps' leaves for those. `later` names extras yet to come."""

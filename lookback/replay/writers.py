@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from lookback.arguments import shown, warn
 from lookback.batches.source import LOST, START
 from lookback.commits import Write, nothing
+from lookback.items.spaces import Space
 from lookback.items.steps import Leaves, StepCheck
 from lookback.items.values import Array, as_numbers, equal
 from lookback.replay.appending import Append, Newest
@@ -109,11 +111,11 @@ class StepWriter(Writer):
         expected: Each env's last `next_obs`, as stored. An episode goes on if the next `obs` is the same.
     """
 
-    def __init__(self, num_envs: int | None) -> None:
+    def __init__(self, num_envs: int | None, spaces: Mapping[str, Space | None]) -> None:
         super().__init__(num_envs or 1)
         self.num_envs = num_envs
         self.expected: ArrayStore | None = None
-        self._check = StepCheck(num_envs, {})
+        self._check = StepCheck(num_envs, {**spaces, "next_obs": spaces["obs"]})
         self._restarts = 0
 
     def prepare_step(self, ring: Ring, values: dict[Any, Any], mask: Any, first: Any) -> Write:
@@ -123,7 +125,7 @@ class StepWriter(Writer):
             steps = self._check.checked(values, ring.fields.layout_of)
             fields, leaves = ring.fitted(steps if envs is None else steps.chosen(envs))
         except ValueError as error:
-            raise self._with_hint(error, values["reward"]) from None
+            raise self._with_hint(error, values["terminated"]) from None
         if envs is not None and not len(envs):
             return nothing
         rows = _ALL if envs is None else envs
@@ -150,9 +152,9 @@ class StepWriter(Writer):
         self.expected = expected
         self._restarts = restarts
 
-    def _with_hint(self, error: ValueError, reward: Any) -> ValueError:
-        has_env_axis = getattr(reward, "ndim", 0) > 0
-        if self.num_envs is None and has_env_axis and str(error).startswith("reward"):
+    def _with_hint(self, error: ValueError, terminated: Any) -> ValueError:
+        has_env_axis = getattr(terminated, "ndim", 0) > 0
+        if self.num_envs is None and has_env_axis:
             return ValueError(f"{error}; for steps of several envs, make the buffer with num_envs=")
         return error
 

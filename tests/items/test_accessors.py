@@ -27,9 +27,10 @@ PAIRS = ITEMS.flatmap(lambda item: st.tuples(st.just(item), st.just(item) | ITEM
 
 
 def in_general(layout, item):
-    """The values and dtypes of the item's leaves by the general way, or None if that refuses it."""
+    """The values and dtypes of the item's leaves as the general way stores them, or None if that refuses it."""
     try:
-        return [(plain(leaf), leaf.dtype) for leaf in layout.split_item(item, "item")]
+        stored = ArrayStore.zeros(layout, 0).extended(layout.split_item(item, "item"), 1)
+        return [(plain(leaf), leaf.dtype) for leaf in stored.leaves()]
     except ValueError:
         return None
 

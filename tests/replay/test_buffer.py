@@ -171,9 +171,9 @@ def test_a_dtype_that_nobody_declared_widens():
     assert [(steps_of(e)["obs"], steps_of(e)["action"]) for e in replay.episodes()] == [([2**53 + 1, 1, 0.5], [1, 300])]
 
 
-def test_a_reward_is_one_number_from_the_first_step_on():
-    with pytest.raises(ValueError, match=r"reward: expected shape \(\), found \(1,\).*num_envs="):
-        ReplayBuffer(9).add_step(0, 0, np.ones(1), 1, False, False)
+def test_steps_of_several_envs_need_num_envs_from_the_first_on():
+    with pytest.raises(ValueError, match=r"terminated: expected shape \(\), found \(1,\).*num_envs="):
+        ReplayBuffer(9).add_step(*[np.ones(1)] * 4, np.zeros(1, bool), np.zeros(1, bool))
 
 
 def test_observations_that_never_follow_on_warn():

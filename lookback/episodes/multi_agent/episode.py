@@ -25,6 +25,7 @@ from lookback.episodes.multi_agent.track import Track
 from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import copy_value
 from lookback.states import check_state
+from lookback.text import printable
 
 
 class MultiAgentEpisode(AgentAppending):
@@ -223,7 +224,7 @@ class MultiAgentEpisode(AgentAppending):
 
     def __repr__(self) -> str:
         steps = reprlib.repr({agent: len(episode) for agent, episode in self.agent_episodes.items()})
-        return (
+        return printable(
             f"MultiAgentEpisode(len={len(self)}, lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
             f"{status_of(self)}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
             f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"

@@ -14,13 +14,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from lookback.arguments import warn
 from lookback.buffers.writing import Traits, extended
 from lookback.items.layout import Layout
+from lookback.items.spaces import Space
 from lookback.items.steps import Steps
 from lookback.items.structure import flatten
 from lookback.items.values import Array
 from lookback.recording.settings import mode_of
 from lookback.storage.arrays import ArrayStore
-
-_OBSERVATIONS = Traits("observations", None, True)
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | None) -> AutoresetMode:
@@ -56,16 +55,16 @@ def _workers_reset_again(context: str | None) -> bool:
     return not truncated[0]
 
 
-def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout) -> Steps:
+def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout, space: Space) -> Steps:
     """Copies of the last observations of these envs, after a same-step reset."""
     if "final_obs" not in info:
         raise ValueError(f"expected 'final_obs' in the info when an episode ends in same-step mode, found {list(info)}")
-    final = info["final_obs"]
+    final, traits = info["final_obs"], Traits("final_obs", space, True)
     store: Any = ArrayStore.zeros(layout, 0)
     if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
-        store = extended(store, [final[env] for env in envs], _OBSERVATIONS)
+        store = extended(store, [final[env] for env in envs], traits)
     else:  # As in ale-py.
-        store = store.extended([leaf[envs] for leaf in layout.split_batch(final, _OBSERVATIONS.name)], len(envs))
+        store = store.extended([leaf[envs] for leaf in layout.split_batch(final, traits.name, space)], len(envs))
     return Steps((("obs", store.layout),), {"obs": store.part(0, len(envs)).leaves()})
 
 

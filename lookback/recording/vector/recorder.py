@@ -100,7 +100,7 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
 
     def _finals(self, staged: FieldStores, info: Any, ended: Array) -> Finals:
         tape, store = self._recording.tape, staged.stores["obs"]
-        obs = autoreset.final_observations(info, ended, store.layout)
+        obs = autoreset.final_observations(info, ended, store.layout, self.single_observation_space)
         if not self._has_warned:
             before, first = (store.take(tape.places(row).start + ended) for row in (tape.row, tape.row + 1))
             self._has_warned = autoreset.warn_if_overwritten(self.env, info, ended, obs, before, first)

@@ -1,0 +1,70 @@
+"""The space decides the structure: `(0.0, 0.5)` in a Box of 2 is one array, and `[0, 5]` in a Tuple of two is a tuple.
+
+Only what has the shape of its space is changed, whatever the bounds. Anything else stays as it came.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces
+
+from lookback.items.spaces import Space, varies
+from lookback.items.values import as_numbers
+
+
+def conformed(value: Any, space: Space | None, is_batch: bool = False) -> Any:
+    """An item, or a batch with its rows first, in the structure of the space."""
+    if space is None or varies(space):
+        return value
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping):
+            return value
+        return {key: conformed(entry, space.spaces.get(key), is_batch) for key, entry in value.items()}
+    if isinstance(space, spaces.Tuple):
+        return _as_tuple(value, space, is_batch)
+    if isinstance(value, tuple) and _has_shape(array := as_numbers(list(value)), space, is_batch):
+        return array
+    return value
+
+
+def _as_tuple(value: Any, space: spaces.Tuple, is_batch: bool) -> Any:
+    entries = value if isinstance(value, tuple) else _entries_of(value, is_batch)
+    if entries is None or len(entries) != len(space.spaces):
+        return value
+    parts = [conformed(entry, part, is_batch) for entry, part in zip(entries, space.spaces, strict=True)]
+    if hasattr(value, "_fields"):
+        return type(value)(*parts)
+    return tuple(parts) if isinstance(value, tuple) or _fits(tuple(parts), space, is_batch) else value
+
+
+def _entries_of(value: Any, is_batch: bool) -> list[Any] | None:
+    """What a list or an array would hold as a tuple. In a batch, the tuple's axis is the second."""
+    if not isinstance(value, list):
+        numbers = as_numbers(value)
+        value = value if numbers is None else numbers
+        if getattr(value, "ndim", 0) <= is_batch:
+            return None
+        return list(value.swapaxes(0, 1) if is_batch else value)
+    if not is_batch:
+        return value
+    rows = [row if isinstance(row, tuple) else _entries_of(row, False) for row in value]
+    if any(row is None or len(row) != len(rows[0] or ()) for row in rows):
+        return None
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def _fits(value: Any, space: Space, is_batch: bool) -> bool:
+    """Whether a value has the structure and the shapes of the space."""
+    if isinstance(space, spaces.Dict):
+        has_keys = isinstance(value, Mapping) and value.keys() == space.spaces.keys()
+        return has_keys and all(_fits(value[key], part, is_batch) for key, part in space.spaces.items())
+    if isinstance(space, spaces.Tuple):
+        has_length = isinstance(value, tuple) and len(value) == len(space.spaces)
+        return has_length and all(_fits(entry, part, is_batch) for entry, part in zip(value, space.spaces, strict=True))
+    return varies(space) or space.shape is None or _has_shape(as_numbers(value), space, is_batch)
+
+
+def _has_shape(array: Any, space: Space, is_batch: bool) -> bool:
+    return array is not None and array.ndim >= is_batch and array.shape[int(is_batch) :] == space.shape

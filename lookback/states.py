@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
+from inspect import ismemberdescriptor
 from typing import Any, TypeVar
 
 from lookback.arguments import shown
@@ -13,7 +14,7 @@ T = TypeVar("T", bound="Stateful")
 
 
 class Stateful:
-    """A subclass writes `_state`, `_restore` and `fork`, and lists its attributes in `__slots__`.
+    """A subclass writes `_state`, `_restore` and `_fork`, and lists its attributes in `__slots__`.
 
     With `copy=False` a state holds the object's own spaces and views of its arrays, and `_restore` keeps what it is
     given. Files and pickles use that to move data without a second copy.
@@ -30,8 +31,8 @@ class Stateful:
     def _check_state(self) -> None:
         """Raise what `_restore` would. Users can assign to public attributes, so a save asks this first."""
 
-    def fork(self: T) -> T:
-        """An independent equal."""
+    def _fork(self: T, share: bool) -> T:
+        """An equal, less the attributes of a user's subclass. With `share`, it may share arrays until they change."""
         raise NotImplementedError
 
     def get_state(self) -> dict[str, Any]:
@@ -54,16 +55,40 @@ class Stateful:
         commit(assigning(self, **{name: getattr(other, name) for name in names}))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored, (type(self), self._state(False), False), getattr(self, "__dict__", None) or None
+        attributes = self._pickled_attributes()
+        return restored, (type(self), self._state(False), False), (None, attributes) if attributes else None
 
     def __copy__(self: T) -> T:
-        return self.fork()
+        result = self._fork(share=True)
+        commit(assigning(result, **self._own_attributes()))
+        return result
 
     def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
-        memo[id(self)] = result = self.fork()
-        if hasattr(self, "__dict__"):  # A subclass's own attributes.
-            vars(result).update(deepcopy(vars(self), memo))
+        return self._fork_with_attributes(memo, share=False)  # It must not keep the arrays of a whole file alive.
+
+    def _fork_with_attributes(self: T, memo: dict[int, Any] | None = None, share: bool = True) -> T:
+        result = self._fork(share)
+        if attributes := self._own_attributes():
+            memo = {} if memo is None else memo
+            memo[id(self)] = result
+            commit(assigning(result, **deepcopy(attributes, memo)))
         return result
+
+    def _own_attributes(self) -> dict[str, Any]:
+        """Those that a user's subclass has added."""
+        if type(self).__module__.startswith("lookback."):
+            return {}
+        theirs = [cls for cls in type(self).__mro__ if not cls.__module__.startswith("lookback.")]
+        slots = [name for cls in theirs for name, member in vars(cls).items() if ismemberdescriptor(member)]
+        return {**getattr(self, "__dict__", {}), **{name: getattr(self, name) for name in slots if hasattr(self, name)}}
+
+    def _pickled_attributes(self) -> dict[str, Any]:
+        return self._own_attributes()
+
+
+def fork_of(value: T, share: bool) -> T:
+    """The fork of a part, for the fork of the whole."""
+    return value._fork_with_attributes(None, share)
 
 
 def state_of(value: Stateful, copy: bool) -> dict[str, Any]:

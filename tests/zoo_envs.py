@@ -59,3 +59,19 @@ class AddingInTurns(AECEnv):
             return self._was_dead_step(action)
         _, self.rewards, self.terminations, _, _ = self.both.step({"a": 0, "b": 0, self.agent_selection: action})
         self.agent_selection = "b" if self.agent_selection == "a" else "a"
+
+
+class Relay(Adding):
+    """Agent n joins at env step n, and lives for two steps. Each observes the env step."""
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.now = [0], 0
+        return {0: 0}, {0: {}}
+
+    def step(self, actions):
+        self.now += 1
+        known = [*self.agents, self.now]
+        terminations = {agent: agent == self.now - 2 for agent in known}
+        self.agents = [agent for agent in known if not terminations[agent]]
+        same = [dict.fromkeys(known, value) for value in (self.now, 1.0, False, {})]
+        return same[0], same[1], terminations, same[2], same[3]

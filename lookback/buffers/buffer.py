@@ -147,7 +147,7 @@ class InfiniteLookbackBuffer(Stateful):
 
     def fork(self) -> InfiniteLookbackBuffer:
         """An independent equal. The two share memory until one of them changes an item."""
-        return assemble(self._store.fork(), self._lookback, self._traits, type(self))
+        return self._fork_with_attributes()
 
     def __len__(self) -> int:
         return self._store.size - self._lookback
@@ -196,6 +196,10 @@ class InfiniteLookbackBuffer(Stateful):
         from lookback.display.rows import html_of
 
         return html_of(self)
+
+    def _fork(self, share: bool) -> InfiniteLookbackBuffer:
+        store = self._store.fork() if share else self._store.part(0, self._store.size)
+        return assemble(store, self._lookback, self._traits, type(self))
 
     def _state(self, copy: bool) -> dict[str, Any]:
         store = self._store

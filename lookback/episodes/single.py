@@ -30,7 +30,7 @@ from lookback.episodes.lifecycle import begin, new_id, set_clock, status_of
 from lookback.errors import EpisodeError
 from lookback.items.spaces import Space
 from lookback.items.values import copy_value
-from lookback.states import restored, state_of
+from lookback.states import fork_of, restored, state_of
 from lookback.text import printable
 
 LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
@@ -156,9 +156,7 @@ class SingleAgentEpisode(Appending):
 
     def fork(self) -> SingleAgentEpisode:
         """An independent equal, with the same id. The two share memory until one of them changes an item."""
-        result = self._sibling([buffer.fork() for buffer in buffers_of(self)], self.t_started, self.t, True)
-        set_clock(result, self._start_time, self._last_step_time)
-        return result
+        return self._fork_with_attributes()
 
     def get_return(self) -> Any:
         """The sum of this chunk's rewards, without the lookback and undiscounted."""
@@ -206,6 +204,11 @@ class SingleAgentEpisode(Appending):
             + (f"extras={{{', '.join(extras)}}}, " if extras else "")
             + f"id={str(self.id_)[:8]})"
         )
+
+    def _fork(self, share: bool) -> SingleAgentEpisode:
+        result = self._sibling([fork_of(buffer, share) for buffer in buffers_of(self)], self.t_started, self.t, True)
+        set_clock(result, self._start_time, self._last_step_time)
+        return result
 
     def _sibling(
         self, buffers: list[InfiniteLookbackBuffer], t_started: int, t: int, keep_flags: bool
@@ -278,3 +281,9 @@ def assemble_episode(
     hold(episode, buffers, extra_keys, t_started, t_started + steps)
     episode.agent_id = episode.module_id = episode.multi_agent_episode_id = None
     return episode
+
+
+def blank_like(episode: SingleAgentEpisode) -> SingleAgentEpisode:
+    """An episode with these fields, shapes and spaces, and no items."""
+    buffers = [part_of(buffer, 0, 0, 0) for buffer in buffers_of(episode)]
+    return assemble_episode(None, buffers, episode.extra_model_outputs, 0, 0)

@@ -70,6 +70,10 @@ class ShardedReplay:
         ]
         len(self)  # Waits until they have started.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._generator = np.random.default_rng()  # Else every task that is handed a copy would make the same draws.
+
     def add(self, episodes: Any) -> None:
         """Store the steps of one episode or of many. If any shard refuses its part, none stores anything."""
         parts: list[list[Any]] = [[] for _ in self._shards]
@@ -201,6 +205,11 @@ class ShardedReplay:
                 results.append(None if call is None else ray.get(call))
             except ray.exceptions.RayTaskError as error:
                 failure = failure or error.cause
+            except ray.exceptions.ActorUnavailableError as error:
+                raise RuntimeError(
+                    f"shard {index} of {len(calls)} cannot be reached just now, and may or may not have taken the "
+                    "call; try again"
+                ) from error
             except ray.exceptions.RayActorError as error:
                 raise RuntimeError(
                     f"shard {index} of {len(calls)} has died, with its steps; go on from ShardedReplay.load(folder)"

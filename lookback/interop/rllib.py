@@ -144,8 +144,8 @@ def _multi_from_rllib(x: Any) -> MultiAgentEpisode:
         if reward:
             track = tracks.setdefault(agent, new_track(result, agent))
             _hang(track, summand(reward), x.env_t_started, x.env_t)
-    hold_tracks(result, tracks)
     set_env_times(result, x.env_t_started, x.env_t, lookback)
+    hold_tracks(result, tracks)
     if any(episode.is_finalized for episode in result.agent_episodes.values()):
         result.finalize()
     result.validate()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.commits import Write, nothing
+from lookback.commits import Write, locked, nothing
 from lookback.items import dtypes
 from lookback.items.steps import Form, Leaves, Steps
 from lookback.items.values import Array
@@ -33,6 +33,15 @@ class Feed:
         self._ring = ring_of(replay)
         self._writer = Writer(tape.envs)
         self._form: tuple[FieldStores | None, Form] = None, ()  # Of the steps from these fields of the tape.
+
+    def __getstate__(self) -> dict[str, Any]:
+        locked(self.lock, self._followed)
+        return {name: value for name, value in vars(self).items() if name not in ("lock", "_ring")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.lock = lock_of(self.replay)
+        self._ring = ring_of(self.replay)
 
     def fits(self, staged: FieldStores, finals: Finals | None, names: Container[Any] | None = None) -> bool:
         """Whether the buffer is known to take the staged step, or these fields of it."""

@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 from typing import Any, TypeVar
 
+from gymnasium.utils import EzPickle
+
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
+from lookback.forking.layers import layers_of
 from lookback.items.values import Array
 from lookback.recording.recording import Recording
-from lookback.recording.settings import INTERRUPTED, NOT_RESET, Settings
+from lookback.recording.settings import INTERRUPTED, NOT_RESET, REMADE, Settings
 
 R = TypeVar("R", bound="Recorder")
 
@@ -28,6 +31,13 @@ class Recorder(ForksItself):
         self._settings = settings
         self._blocked = NOT_RESET
         self._history = History(self.env) if settings.keep_history else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_remade = any(isinstance(layer, EzPickle) for layer in layers_of(self.env))
+        return {**vars(self), "_blocked": REMADE} if is_remade else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def _reset_env(self, seed: Any, options: Any) -> Any:
         """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""

@@ -50,6 +50,10 @@ class Recording:
         self._backlog = Backlog.empty(tape.envs)
         self._stats = Stats()
 
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()  # Else the replay buffer would do so when it is copied, halfway through this copy.
+        return vars(self)
+
     def progress(self) -> Progress:
         self.settle()
         return self._progress

@@ -120,3 +120,4 @@ def needs_reset(why: str) -> EpisodeError:
 NOT_RESET = "the recorder has not seen one yet"
 ENDED = "the episode has ended"
 INTERRUPTED = "the last call failed, so the next step would not follow from what is recorded"
+REMADE = "this is a copy, and its env was made anew; fork copies an env as it is"

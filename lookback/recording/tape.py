@@ -62,6 +62,12 @@ class Tape:
         self._notes: list[Note | None] = []  # As `times`.
         self._reset_infos: dict[int, list[tuple[Array, VectorInfo | None]]] = {}  # Newest first, with their masks.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self.times.flags.writeable:  # Ray, for one, unpickles arrays as views of its own memory.
+            self.times = self.times.copy()
+            self.fields = FieldStores({name: store.grown(store.size) for name, store in self.fields.stores.items()})
+
     def places(self, first: int, count: int = 1) -> slice:
         """Where some rows lie in the stores."""
         start = (first - self.origin) * self.envs

@@ -270,7 +270,7 @@ class ReplayBuffer(Stateful):
     @_atomic
     def fork(self) -> ReplayBuffer:
         """An independent equal, which draws the same batches."""
-        return restored(type(self), self._state(False), True)
+        return self._fork_with_attributes()
 
     @_atomic
     def __len__(self) -> int:
@@ -292,6 +292,10 @@ class ReplayBuffer(Stateful):
         # The ring overwrites its rows, so it can share them neither with the pickler nor with what that reads.
         function, (cls, state, _), attributes = super().__reduce__()
         return function, (cls, copy_value(state, keep_objects=True), True), attributes
+
+    @_atomic
+    def _fork(self, share: bool) -> ReplayBuffer:
+        return restored(type(self), self._state(False), True)
 
     def _caught_up(self) -> ReplayBuffer:
         """This buffer, with all the steps that it has been given."""

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import time
 import zlib
 
 import numpy as np
@@ -10,6 +11,7 @@ import ray
 
 from lookback import ReplayBuffer, SingleAgentEpisode
 from lookback.errors import CorruptFileError, EpisodeError
+from lookback.interop._shard import Shard
 from lookback.interop.ray import ShardedReplay
 from tests import local_ray
 from tests.plain import plain, rows
@@ -90,6 +92,28 @@ def test_bad_input_changes_no_shard_and_a_dead_shard_is_an_error():
     with pytest.raises(RuntimeError, match="shard 1 of 2 has died"):
         for _ in range(100):
             sharded.sample(1)
+
+
+def test_copies_of_a_handle_draw_from_both_shards():
+    sharded = ShardedReplay(100, shards=2, seed=0)
+    sharded.add([numbered(IDS[0][0], 0, 2), numbered(IDS[1][0], 2, 2)])
+    handle = ray.cloudpickle.dumps(sharded)
+    assert {ray.cloudpickle.loads(handle).sample(1)["id"][0] % 2 for _ in range(40)} == {0, 1}
+
+
+def test_a_shard_that_is_away_for_a_moment_is_not_called_dead():
+    class SlowToRestart(Shard):
+        def __init__(self):
+            time.sleep(3 if ray.get_runtime_context().was_current_actor_reconstructed else 0)
+            super().__init__(9)
+
+    sharded = ShardedReplay(9, shards=1)
+    sharded._shards = [ray.remote(num_cpus=0, max_restarts=1)(SlowToRestart).remote()]
+    assert len(sharded) == 0
+    ray.kill(sharded._shards[0], no_restart=False)
+    with pytest.raises(RuntimeError, match="shard 0 of 1 cannot be reached just now"):
+        for _ in range(1000):
+            len(sharded)
 
 
 def test_episodes_cross_the_object_store_without_a_copy():

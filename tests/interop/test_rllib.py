@@ -2,6 +2,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from lookback import MultiAgentEpisode
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.interop.rllib import from_rllib, to_rllib
 from tests.plain import plain, steps_of
@@ -96,3 +97,18 @@ def test_other_types_are_refused():
     for convert in (to_rllib, from_rllib):
         with pytest.raises(TypeError, match="found int 1"):
             convert(1)
+
+
+@pytest.mark.parametrize("name", ["MultiAgentEpisodeReplayBuffer", "MultiAgentPrioritizedEpisodeReplayBuffer"])
+def test_rllibs_multi_agent_replay_buffers_take_our_episodes(name):
+    replay = getattr(pytest.importorskip("ray.rllib.utils.replay_buffers"), name)(capacity=30)
+    for _ in range(4):
+        episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda agent, _: f"module_{agent}")
+        episode.add_env_reset(observations={"a": 0, "b": 0})
+        for t in range(6):
+            both = [dict.fromkeys("ab", value) for value in (t + 1, t, 1.0)]
+            episode.add_env_step(*both, terminateds={"__all__": t == 5})
+        replay.add([episode.finalize()])
+    sampled = replay.sample(batch_size_B=8, n_step=1)
+    assert {episode.module_id for episode in sampled} == {"module_a", "module_b"}
+    assert all(episode.get_observations(1) == episode.get_actions(0) + 1 for episode in sampled)

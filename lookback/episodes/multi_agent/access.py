@@ -10,10 +10,13 @@ from typing import Any
 from lookback.arguments import mapping
 from lookback.buffers.buffer import prepare_set, store_of
 from lookback.commits import Write, commit
+from lookback.episodes import fields
 from lookback.episodes.access import prepare_set_extra
 from lookback.episodes.lifecycle import Episode
 from lookback.episodes.multi_agent import series
 from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, agent_list, naming
+from lookback.episodes.multi_agent.common import COMMON, CommonInfos
+from lookback.episodes.multi_agent.departed import Departed
 from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import Track
 from lookback.episodes.single import SingleAgentEpisode
@@ -29,13 +32,16 @@ class AgentAccess(Episode):
     With `return_list=True` the result is a list with one such dict per env step. Other arguments are the buffer's.
     """
 
-    __slots__ = ("_lookback", "_tracks", "agent_episodes", "env_t", "env_t_started")
+    __slots__ = ("_common", "_departed", "_lookback", "_present", "_tracks", "agent_episodes", "env_t", "env_t_started")
 
     agent_episodes: dict[Any, SingleAgentEpisode]
     env_t: int
     env_t_started: int
     _lookback: int
     _tracks: dict[Any, Track]
+    _present: dict[Any, Track]  # Those that run, and some that ended lately. A step goes through no others.
+    _common: CommonInfos
+    _departed: Departed
 
     def get_observations(
         self,
@@ -55,10 +61,10 @@ class AgentAccess(Episode):
             now = self.env_t  # Actors ask for this on every step.
             return {
                 agent: store_of(track.episode.observations).newest()
-                for agent, track in self._tracks.items()
+                for agent, track in self._present.items()
                 if track.seen and track.seen[-1] == now
             }
-        return self._get(self._series(series.observations, agent_ids), 1, query)
+        return self._get(self._series(series.observations, agent_ids, query), 1, query)
 
     def get_infos(
         self,
@@ -71,9 +77,13 @@ class AgentAccess(Episode):
         return_list: bool = False,
         copy: bool = True,
     ) -> Any:
-        """Infos by agent, one for each observation."""
+        """Infos by agent, one for each observation. By env steps, those under "__common__" come with them."""
         query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
-        return self._get(self._series(series.infos, agent_ids), 1, query)
+        by_agent = self._series(series.infos, agent_ids, query)
+        is_asked = agent_ids is None or COMMON in agent_list(agent_ids, self._tracks)
+        if self._common.times and env_steps and is_asked:
+            by_agent[COMMON] = Series(fields.infos_field(self._common.infos, 0), self._common.times)
+        return self._get(by_agent, 1, query)
 
     def get_actions(
         self,
@@ -89,7 +99,7 @@ class AgentAccess(Episode):
     ) -> Any:
         """Actions by agent, each at the env step of the observation that it answers. Open steps are included."""
         query = Query(indices, env_steps, neg_index_as_lookback, fill, one_hot_discrete, return_list, copy)
-        return self._get(self._series(series.actions, agent_ids), 0, query)
+        return self._get(self._series(series.actions, agent_ids, query), 0, query)
 
     def get_rewards(
         self,
@@ -104,7 +114,7 @@ class AgentAccess(Episode):
     ) -> Any:
         """The reward of each step, at the env step of its observation. An open step shows what it has earned so far."""
         query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
-        return self._get(self._series(series.rewards, agent_ids), 0, query)
+        return self._get(self._series(series.rewards, agent_ids, query), 0, query)
 
     def get_extra_model_outputs(
         self,
@@ -126,7 +136,7 @@ class AgentAccess(Episode):
             keys.update(track.open.extras if track.open else {})
 
         def of(key: Any) -> Any:
-            return self._get(self._series(partial(series.extra, key), agent_ids), 0, query)
+            return self._get(self._series(partial(series.extra, key), agent_ids, query), 0, query)
 
         if key is not None:
             if key not in keys and any(track.acted for track in self._tracks.values()):
@@ -169,28 +179,58 @@ class AgentAccess(Episode):
                 raise naming(agent, error) from None
         commit(*writes)
 
-    def _series(self, of: Callable[[Track], Series | None], agent_ids: Any) -> dict[Any, Series]:
-        agents = self.agent_episodes if agent_ids is None else agent_list(agent_ids, self._tracks)
-        found = ((agent, of(self._tracks[agent])) for agent in agents if agent in self.agent_episodes)
-        return {agent: own for agent, own in found if own is not None}
+    def _series(self, of: Callable[[Track], Series | None], agent_ids: Any, query: Query) -> dict[Any, Series]:
+        """With a fill, an agent that has no items here gets that, if it has departed or was asked for."""
+        if agent_ids is not None:
+            agents = agent_list(agent_ids, self._tracks)
+        elif query.fill is not None:
+            agents = list({**dict(self._departed.items()), **self.agent_episodes})
+        else:
+            agents = list(self._present if query.is_newest() else self.agent_episodes)
+        found = {}
+        for agent in agents:
+            if agent in self.agent_episodes:
+                found[agent] = of(self._tracks[agent])
+            elif query.fill is not None and agent != COMMON:
+                found[agent] = of(Track(self._blank_of(agent)))
+        return {agent: own for agent, own in found.items() if own is not None}
+
+    def _blank_of(self, agent: Any) -> SingleAgentEpisode:
+        """An episode with no items, which gives the shapes of an agent's."""
+        raise NotImplementedError
 
     def _get(self, by_agent: dict[Any, Series], more: int, query: Query) -> Any:
         """`more` is 1 for the fields that have one more item than there are steps."""
         if not query.env_steps:
             return series.by_own_steps(by_agent, query)
-        if not self.agent_episodes:
+        if not self.agent_episodes and not by_agent:
             return [] if query.return_list else {}
         times = range(self.env_t_started - self._lookback, self.env_t + more)
         return series.by_env_steps(by_agent, query, times, self._lookback)
 
 
 tracks_of: Callable[[AgentAccess], dict[Any, Track]] = attrgetter("_tracks")
+present_of: Callable[[AgentAccess], dict[Any, Track]] = attrgetter("_present")
 env_lookback_of: Callable[[AgentAccess], int] = attrgetter("_lookback")
 
 
 def hold_tracks(episode: AgentAccess, tracks: dict[Any, Track]) -> None:
+    """Give an episode, whose env times are set, all its tracks."""
     episode._tracks = tracks
+    episode._present = {agent: track for agent, track in tracks.items() if track.is_present_at(episode.env_t)}
     episode.agent_episodes = {agent: track.episode for agent, track in tracks.items() if track.arrived}
+
+
+def admit(episode: AgentAccess, changed: dict[Any, Track]) -> None:
+    """The write that follows a change to these tracks, which may be new. It leaves the others alone."""
+    observed = [agent for agent, track in changed.items() if track.arrived and agent not in episode.agent_episodes]
+    is_out_of_turn = any(agent in episode._tracks for agent in observed)  # It was paid before it first observed.
+    episode._tracks.update(changed)
+    if is_out_of_turn:
+        return hold_tracks(episode, episode._tracks)
+    episode.agent_episodes.update({agent: changed[agent].episode for agent in observed})
+    present = episode._present | changed
+    episode._present = {agent: track for agent, track in present.items() if track.is_present_at(episode.env_t)}
 
 
 def set_env_times(episode: AgentAccess, start: int, stop: int, lookback: int) -> None:

@@ -17,13 +17,15 @@ from lookback.episodes import fields
 from lookback.episodes.access import buffers_of
 from lookback.episodes.lifecycle import begin, new_id, prepare_life_join, set_clock, status_of
 from lookback.episodes.multi_agent import agent_spaces
-from lookback.episodes.multi_agent.access import hold_tracks, set_env_times
+from lookback.episodes.multi_agent.access import admit, hold_tracks, set_env_times
 from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
 from lookback.episodes.multi_agent.appending import AgentAppending, prepare_env_step
+from lookback.episodes.multi_agent.common import CommonInfos
+from lookback.episodes.multi_agent.departed import Departed
 from lookback.episodes.multi_agent.env_step import env_steps_of, final_flags
 from lookback.episodes.multi_agent.track import Track
 from lookback.episodes.single import LABELS, SingleAgentEpisode
-from lookback.items.values import copy_value
+from lookback.items.values import copy_value, equal
 from lookback.states import check_state
 from lookback.text import printable
 
@@ -76,7 +78,9 @@ class MultiAgentEpisode(AgentAppending):
         self.observation_space = agent_spaces.checked(observation_space)
         self.action_space = agent_spaces.checked(action_space)
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn
-        self._modules = dict(mapping(agent_module_ids, "agent_module_ids"))
+        self._departed = Departed()
+        self._common = CommonInfos([], [])
+        self._agent_to_module_mapping = dict(mapping(agent_module_ids, "agent_module_ids"))
         self._episode_ids = dict(mapping(agent_episode_ids, "agent_episode_ids"))
         self._finalized = False
         self._hold({}, 0, 0, 0)
@@ -134,7 +138,10 @@ class MultiAgentEpisode(AgentAppending):
     to_numpy = finalize
 
     def cut(self, len_lookback_buffer: int = 0) -> MultiAgentEpisode:
-        """The chunk that goes on from here, with the open steps. Each agent keeps that many of its own steps."""
+        """The chunk that goes on from here, with the open steps. Each agent keeps that many of its own steps.
+
+        Agents that were done before the lookback begins are left out.
+        """
         self._check_can_cut()
         return self._part(self.env_t, self.env_t, integer(len_lookback_buffer, "len_lookback_buffer"), False)
 
@@ -152,11 +159,11 @@ class MultiAgentEpisode(AgentAppending):
         if not isinstance(other, MultiAgentEpisode):
             raise TypeError(f"expected a MultiAgentEpisode to join, found {shown(other)}")
         writes = [prepare_life_join(self, other, self.env_t, other.env_t_started, len(other))]
-        tracks = dict(self._tracks)
+        writes.append(self._common.prepare_join(other._common.between(self.env_t, other.env_t)))
+        tracks = {}
         for agent, theirs in other._tracks.items():
             try:
-                if agent not in tracks:
-                    tracks[agent] = Track(self._blank_like(theirs.episode))
+                tracks[agent] = self._tracks.get(agent) or Track(self._blank_like(theirs.episode))
                 writes.append(tracks[agent].prepare_join(theirs, self.env_t if agent in self._tracks else -1))
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
@@ -164,10 +171,7 @@ class MultiAgentEpisode(AgentAppending):
 
     def fork(self) -> MultiAgentEpisode:
         """An independent equal, with the same id."""
-        tracks = {agent: track.fork() for agent, track in self._tracks.items()}
-        result = self._sibling(tracks, self.env_t_started, self.env_t, self._lookback, True)
-        set_clock(result, self._start_time, self._last_step_time)
-        return result
+        return self._fork_with_attributes()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Become an equal of the episode that gave `state`. A state holds no mapping function, so this one's stays."""
@@ -181,7 +185,7 @@ class MultiAgentEpisode(AgentAppending):
 
     def get_agents_that_stepped(self) -> set[Any]:
         """The agents that observed in the last env step."""
-        return {agent for agent, track in self._tracks.items() if track.seen and track.seen[-1] == self.env_t}
+        return {agent for agent, track in self._present.items() if track.seen and track.seen[-1] == self.env_t}
 
     def get_terminateds(self) -> dict[Any, bool]:
         """Whether each agent, and under "__all__" the episode, is terminated."""
@@ -217,6 +221,8 @@ class MultiAgentEpisode(AgentAppending):
         names = ("env_t_started", "env_t", "_lookback", "_finalized", "observation_space", "action_space")
         if not self._same_life(other) or any(getattr(self, name) != getattr(other, name) for name in names):
             return False
+        if not equal(self._common, other._common):
+            return False
         origin, theirs = self.env_t_started - self._lookback, other._tracks
         return self._tracks.keys() == theirs.keys() and all(
             t.equals(theirs[a], origin) for a, t in self._tracks.items()
@@ -230,13 +236,19 @@ class MultiAgentEpisode(AgentAppending):
             f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        function, arguments, attributes = super().__reduce__()
+    def _pickled_attributes(self) -> dict[str, Any]:
+        attributes = super()._pickled_attributes()
         try:
             pickle.dumps(self.agent_to_module_mapping_fn)
         except (pickle.PicklingError, AttributeError, TypeError):
-            return function, arguments, attributes  # A lambda stays behind; its results are in the state.
-        return function, arguments, (attributes, {"agent_to_module_mapping_fn": self.agent_to_module_mapping_fn})
+            return attributes  # A lambda stays behind; its results are in the state.
+        return attributes | {"agent_to_module_mapping_fn": self.agent_to_module_mapping_fn}
+
+    def _fork(self, share: bool) -> MultiAgentEpisode:
+        tracks = {agent: track.fork(share) for agent, track in self._tracks.items()}
+        result = self._sibling(tracks, self.env_t_started, self.env_t, self._lookback, True)
+        set_clock(result, self._start_time, self._last_step_time)
+        return result
 
     def _for_each_track(self, function: Callable[[Track], Any]) -> list[Any]:
         results = []
@@ -249,7 +261,10 @@ class MultiAgentEpisode(AgentAppending):
 
     def _start_at(self, start: int, agent_starts: dict[Any, Any], lookback: int) -> None:
         """Make the constructor's first env steps lookback, and move the clocks to where the chunk starts."""
-        tracks = self._tracks_between(lookback, self.env_t, lookback) if lookback else self._tracks
+        tracks = self._tracks
+        if lookback:
+            tracks = {agent: track.part(lookback, self.env_t, lookback) for agent, track in tracks.items()}
+        self._common.times[:] = [time + start - lookback for time in self._common.times]
         for agent, track in tracks.items():
             track.shift(start - lookback)
             steps = len(track.episode)
@@ -259,16 +274,16 @@ class MultiAgentEpisode(AgentAppending):
 
     def _prepare_adoption(self, other: MultiAgentEpisode, tracks: dict[Any, Track]) -> Write:
         """Take on what a chunk that is joined knows of its agents."""
-        modules = other._modules | self._modules
-        pairs = [(self.observation_space, other.observation_space), (self.action_space, other.action_space)]
+        names = ("_agent_to_module_mapping", "observation_space", "action_space")
+        pairs = [(getattr(self, name), getattr(other, name)) for name in names]
         stop = other.env_t
 
         def write() -> None:
-            self._modules = modules
             for mine, theirs in pairs:
                 if isinstance(mine, dict) and isinstance(theirs, dict):
-                    mine.update(theirs | mine)
-            self._hold(tracks, self.env_t_started, stop, self._lookback)
+                    mine.update({agent: value for agent, value in theirs.items() if agent not in mine})
+            self.env_t = stop
+            admit(self, tracks)
 
         return write
 
@@ -277,15 +292,27 @@ class MultiAgentEpisode(AgentAppending):
         episode = SingleAgentEpisode(other.id_, t_started=other.t_started, **labels)
         return episode.finalize() if self._finalized else episode
 
-    def _tracks_between(self, start: int, stop: int, lookback: int) -> dict[Any, Track]:
-        return {a: track.part(start, stop, lookback) for a, track in self._tracks.items() if track.is_known_at(stop)}
-
     def _part(self, start: int, stop: int, lookback: int, keep_flags: bool) -> MultiAgentEpisode:
         # A chunk of no env steps can still hold the steps that the end of the episode closed.
         after = start - 1 if keep_flags and start == stop else start
-        tracks = self._tracks_between(after, stop, lookback)
         known = self._lookback + start - self.env_t_started
-        return self._sibling(tracks, start, stop, min(lookback, known), keep_flags)
+        return self._between(after, start, stop, lookback, min(lookback, known), keep_flags)
+
+    def _between(
+        self, after: int, start: int, stop: int, own_lookback: int, env_lookback: int, keep_flags: bool
+    ) -> MultiAgentEpisode:
+        """The chunk from `start` to `stop`, with the agents' steps that close `after` that time."""
+        tracks, departures = {}, {}
+        for agent, track in self._tracks.items():
+            if (departure := track.departure(start - env_lookback, stop)) is not None:
+                departures[agent] = departure
+            elif track.is_known_at(stop):
+                tracks[agent] = track.part(after, stop, own_lookback)
+        result = self._sibling(tracks, start, stop, env_lookback, keep_flags)
+        result._departed = self._departed.with_more(departures)
+        for agent in departures:
+            result._agent_to_module_mapping.pop(agent, None)
+        return result
 
     def _sibling(
         self, tracks: dict[Any, Track], start: int, stop: int, lookback: int, keep_flags: bool
@@ -298,14 +325,16 @@ class MultiAgentEpisode(AgentAppending):
         result.action_space = agent_spaces.copied(self.action_space)
         result.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
         result._finalized = self._finalized
-        result._modules = dict(self._modules)
+        result._agent_to_module_mapping = dict(self._agent_to_module_mapping)
+        result._departed = self._departed
+        result._common = self._common.between(start - lookback, stop)
         result._episode_ids = self._episode_ids
         result._hold(tracks, start, stop, lookback)
         return result
 
     def _hold(self, tracks: dict[Any, Track], start: int, stop: int, lookback: int) -> None:
-        hold_tracks(self, tracks)
         set_env_times(self, start, stop, lookback)
+        hold_tracks(self, tracks)
 
     def _check_state(self) -> None:
         super()._check_state()
@@ -316,7 +345,9 @@ class MultiAgentEpisode(AgentAppending):
         self.validate()
 
     def _state(self, copy: bool) -> dict[str, Any]:
+        if_any = {"departed": self._departed.state(copy), "common_infos": self._common.state()}
         return {
+            **{key: value for key, value in if_any.items() if value},
             **self._life_state(),
             "env_t_started": self.env_t_started,
             "env_t": self.env_t,
@@ -324,7 +355,7 @@ class MultiAgentEpisode(AgentAppending):
             "finalized": self._finalized,
             "observation_space": agent_spaces.to_state(self.observation_space, copy),
             "action_space": agent_spaces.to_state(self.action_space, copy),
-            "module_ids": dict(self._modules),
+            "module_ids": dict(self._agent_to_module_mapping),
             "episode_ids": dict(self._episode_ids),
             "agents": {agent: track.state(copy) for agent, track in self._tracks.items()},
         }
@@ -335,7 +366,9 @@ class MultiAgentEpisode(AgentAppending):
         self.action_space = agent_spaces.from_state(state["action_space"])
         self.agent_to_module_mapping_fn = None
         self._finalized = flag(state["finalized"], "finalized")
-        self._modules = dict(state["module_ids"])
+        self._agent_to_module_mapping = dict(state["module_ids"])
+        self._departed = Departed.restored(state.get("departed"))
+        self._common = CommonInfos.restored(state.get("common_infos", {}))
         self._episode_ids = dict(state["episode_ids"])
         tracks = {agent: Track.restored(part, copy) for agent, part in state["agents"].items()}
         start = integer(state["env_t_started"], "env_t_started")
@@ -345,5 +378,4 @@ class MultiAgentEpisode(AgentAppending):
 
 def end_of(episode: MultiAgentEpisode, lookback: int) -> MultiAgentEpisode:
     """A chunk of no steps at the end, with the flags and that many of each agent's own steps as lookback."""
-    now = episode.env_t
-    return episode._sibling(episode._tracks_between(now, now, lookback), now, now, 0, True)
+    return episode._between(episode.env_t, episode.env_t, episode.env_t, lookback, 0, True)

@@ -26,6 +26,11 @@ class Query(NamedTuple):
     return_list: bool
     copy: bool
 
+    def is_newest(self) -> bool:
+        """Whether it asks only for what there is at the last env step."""
+        is_last = type(self.indices) is int and self.indices == -1 and not self.from_lookback
+        return is_last and self.env_steps and self.fill is None
+
 
 class Series(NamedTuple):
     """One field of one agent: its buffer, the env time of each item, and the value of the open step if it has one."""

@@ -17,11 +17,12 @@ from lookback.commits import Write, assigning, ending_with, together
 from lookback.episodes import fields
 from lookback.episodes.appending import prepare_action, prepare_observation, prepare_step
 from lookback.episodes.joining import prepare_join
+from lookback.episodes.multi_agent.departed import Departure
 from lookback.episodes.multi_agent.env_step import EnvStep, Flags
-from lookback.episodes.single import SingleAgentEpisode, steps_between
+from lookback.episodes.single import SingleAgentEpisode, blank_like, steps_between
 from lookback.errors import EpisodeError
 from lookback.items.values import copy_value, equal
-from lookback.states import restored, state_of
+from lookback.states import fork_of, restored, state_of
 from lookback.storage.arrays import ArrayStore
 
 ABSENT: Any = object()  # None may be an observation or an action.
@@ -86,6 +87,20 @@ class Track:
         """Whether the agent had observed, been paid or ended by then."""
         times = [*self.arrived[:1], *map(_TIME, self.waited[:1]), self.ended]
         return any(t is not None and t <= time for t in times)
+
+    def is_present_at(self, time: int) -> bool:
+        return self.ended is None or self.ended >= time
+
+    def departure(self, before: int, stop: int) -> Departure | None:
+        """What remains of the agent, if it was done before that time and no reward hangs for it at `stop`."""
+        if self.ended is None or self.ended >= before:
+            return None
+        first_hanging = self._first_hanging()
+        if first_hanging < len(self.waited) and self.waited[first_hanging][0] <= stop:
+            return None
+        own = self.episode
+        blank = blank_like(own)
+        return Departure(self.ended, own.t, own.is_terminated, own.is_truncated, own.id_, own.module_id, blank)
 
     def prepare(self, agent: Any, step: EnvStep, time: int) -> Write:
         """Add what the env step that ends at `time` holds for this agent."""
@@ -269,8 +284,8 @@ class Track:
         self.replaced = [r._replace(time=r.time + steps, seen=r.seen + steps) for r in self.replaced]
         self.ended = None if self.ended is None else self.ended + steps
 
-    def fork(self) -> Track:
-        result = Track(self.episode.fork())
+    def fork(self, share: bool) -> Track:
+        result = Track(fork_of(self.episode, share))
         result.arrived = self.arrived[:]
         result.seen = self.seen[:]
         result.acted = self.acted[:]

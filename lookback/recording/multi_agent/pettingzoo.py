@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lookback.arguments import mapping, optional_module, shown
+from lookback.episodes.multi_agent.appending import is_done
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
 from lookback.recording.multi_agent.recorder import AgentsRecorder
@@ -100,10 +101,10 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def _note(self, actions: dict[Any, Any], extras: dict[Any, Any], rewards: Any) -> None:
         """Record a move. Agents that it finished observe at once; so does the agent whose turn comes."""
-        env, tracks = self.env, self._tracks()
+        env = self.env
         done = [agent for agent in env.agents if env.terminations[agent] or env.truncations[agent]]
         alive = [agent for agent in env.agents if agent not in done]
-        observers = [agent for agent in done if agent not in tracks or tracks[agent].ended is None]
+        observers = [agent for agent in done if not is_done(self._running(), agent)]
         if env.agent_selection in alive:
             observers.append(env.agent_selection)
         self._views = {agent: view for agent, view in self._views.items() if agent in done}

@@ -14,9 +14,9 @@ from lookback.commits import Write, assigning, commit, hand_over
 from lookback.episodes import fields
 from lookback.episodes.access import buffer_at
 from lookback.episodes.lifecycle import new_id
-from lookback.episodes.multi_agent.access import tracks_of
+from lookback.episodes.multi_agent.access import present_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
-from lookback.episodes.multi_agent.appending import prepare_env_step, rename
+from lookback.episodes.multi_agent.appending import is_done, prepare_env_step, rename
 from lookback.episodes.multi_agent.env_step import EnvStep, final_flags
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode, end_of
 from lookback.episodes.multi_agent.track import Track
@@ -48,6 +48,7 @@ class AgentsRecorder(Recorder):
         self._last_fields: dict[Any, dict[str, Any]] = {}
         self._last_extras: dict[Any, dict[str, Any]] = {}  # They give an extra's window its shape in a new episode.
         self._ended: list[tuple[dict[Any, Any], int]] = []  # The returns and the length of each episode.
+        self._left: dict[Any, Track] = {}  # The ends of the agents that the newest chunk leaves out, for their windows.
         self._checks: dict[Any, StepCheck] = {}
 
     @property
@@ -71,9 +72,9 @@ class AgentsRecorder(Recorder):
         newest, episodes = self._undrained.newest, list(self._undrained.finished)
         if newest is not None and running and len(newest) and not newest.is_done:
             episodes.append(newest)
-            newest = newest.cut(self._settings.lookback)
+            newest = self._going_on(newest, newest.cut(self._settings.lookback))
         elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
-            newest = end_of(episodes[-1], self._settings.lookback)
+            newest = self._going_on(episodes[-1], end_of(episodes[-1], self._settings.lookback))
         return hand_over(episodes, self, "_undrained", Undrained(newest, []))
 
     def stats(self) -> dict[str, Any]:
@@ -90,12 +91,23 @@ class AgentsRecorder(Recorder):
         stats = {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
         return hand_over(stats, self, "_ended", [])
 
-    def _tracks(self) -> dict[Any, Track]:
+    def _all_tracks(self) -> dict[Any, Track]:
         newest = self._undrained.newest
-        return {} if newest is None else tracks_of(newest)
+        held = {} if newest is None else tracks_of(newest)
+        return self._left | {agent: track for agent, track in held.items() if agent not in self._left}
 
     def _observed(self) -> dict[Any, Track]:
-        return {agent: track for agent, track in self._tracks().items() if track.arrived}
+        return {agent: track for agent, track in self._all_tracks().items() if track.arrived}
+
+    def _going_on(self, episode: MultiAgentEpisode, chunk: MultiAgentEpisode) -> MultiAgentEpisode:
+        """The chunk that follows an episode, with nothing of the agents that have left."""
+        for agent in tracks_of(episode).keys() - tracks_of(chunk).keys():
+            if agent not in self._left:
+                track = tracks_of(episode)[agent]
+                self._left[agent] = track.part(episode.env_t, episode.env_t, self._settings.lookback)
+            chunk.observation_space.pop(agent, None)
+            chunk.action_space.pop(agent, None)
+        return chunk
 
     def _window_of(self, agent: Any, track: Track, field: str, shape: WindowShape) -> Any:
         """From the end of an agent's field, with its open step."""
@@ -129,7 +141,11 @@ class AgentsRecorder(Recorder):
         episode.add_env_reset(observations=observations, infos=infos if self._settings.infos else None)
         undrained = self._undrained._replace(newest=episode)
         returns = dict.fromkeys(self.env.agents, 0.0)
-        commit(assigning(self, _undrained=undrained, _returns=returns, _last_fields={}, _blocked=None))
+        commit(
+            assigning(
+                self, _undrained=undrained, _returns=returns, _last_fields={}, _left={}, _checks={}, _blocked=None
+            )
+        )
 
     def _running(self) -> MultiAgentEpisode:
         episode = self._undrained.newest
@@ -164,12 +180,13 @@ class AgentsRecorder(Recorder):
 
     def _record(self, step: EnvStep, alive: Iterable[Any]) -> None:
         """Store an env step. `alive` are the agents that the env still runs."""
-        episode, tracks, alive = self._running(), self._tracks(), set(alive)
+        episode = self._running()
+        alive = {agent for agent in alive if not is_done(episode, agent)}
         # Rewards for an agent that is done still count, but it observes no more. One that vanished was cut short.
-        done = {agent for agent, track in tracks.items() if track.ended is not None}
-        vanished = {agent: (False, True) for agent in tracks if agent not in alive and agent not in done}
-        observations = {agent: value for agent, value in step.observations.items() if agent not in done}
-        step = step._replace(observations=observations, ends=vanished | step.ends, goes_on=bool(alive - done))
+        running = [agent for agent, track in present_of(episode).items() if track.ended is None]
+        vanished = {agent: (False, True) for agent in running if agent not in alive}
+        observations = {agent: value for agent, value in step.observations.items() if not is_done(episode, agent)}
+        step = step._replace(observations=observations, ends=vanished | step.ends, goes_on=bool(alive))
         self._learn_spaces(episode, step.agents(()))
         self._add(episode, step, episode.env_t + 1, ENDED)
 
@@ -183,7 +200,7 @@ class AgentsRecorder(Recorder):
             return commit(prepare_env_step(episode, step, now), self._prepare_totals(episode, step, blocked_if_done))
         episode = episode.fork()  # The replay buffer may still refuse the step.
         commit(prepare_env_step(episode, step, now))
-        forget = assigning(self, _undrained=Undrained(end_of(episode, settings.lookback), []))
+        forget = assigning(self, _undrained=Undrained(self._going_on(episode, end_of(episode, settings.lookback)), []))
         writes = forget, self._prepare_totals(episode, step, blocked_if_done)
         atomically(settings.into, lambda replay: commit(plan_add(replay, episode).write, *writes), settings.into)
 
@@ -215,7 +232,7 @@ class AgentsRecorder(Recorder):
 
     def _learn_spaces(self, episode: MultiAgentEpisode, agents: Iterable[Any]) -> None:
         for agent in agents:
-            if agent not in episode.action_space:
+            if agent not in episode.action_space and not is_done(episode, agent):
                 episode.observation_space[agent] = self.env.observation_space(agent)
                 episode.action_space[agent] = self.env.action_space(agent)
 

@@ -141,7 +141,7 @@ def test_every_copy_is_an_independent_equal(trace, start, finalized):
     scramble(state)
     for other in copies:
         assert other == episode
-        other.set_observations(new_data={"a": 98}, at_indices=-1)
+        other.set_observations(new_data=dict.fromkeys(other.agent_ids, 98), at_indices=-1)
         assert other != episode
     assert episode == cut_at(trace, {start}, 1, finalized)[-1]
 

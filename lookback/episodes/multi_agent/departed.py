@@ -1,0 +1,86 @@
+"""The agents that were done before a chunk begins. A chunk holds no track for them, only these few facts."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lookback.buffers.buffer import store_of
+from lookback.commits import locked
+from lookback.episodes.access import buffers_of
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.states import restored, state_of
+
+_LOCK = threading.Lock()  # Chunks that share a log may belong to different threads.
+
+
+class Departure(NamedTuple):
+    ended: int  # The env time.
+    steps: int
+    terminated: bool
+    truncated: bool
+    episode_id: Any
+    module_id: Any
+    blank: SingleAgentEpisode  # With its fields and spaces but no items, to shape a fill. Nothing changes it.
+
+
+class Departed:
+    """A mapping by agent that never changes. The chunks of an episode share one log, so that a cut copies nothing."""
+
+    __slots__ = ("_count", "_log")
+
+    def __init__(self, entries: Iterable[tuple[Any, Departure]] = ()) -> None:
+        # Each entry has its place in the log, of which this object sees the first `_count`.
+        self._log = {agent: (place, departure) for place, (agent, departure) in enumerate(entries)}
+        self._count = len(self._log)
+
+    def get(self, agent: Any) -> Departure | None:
+        place, departure = self._log.get(agent, (self._count, None))
+        return departure if place < self._count else None
+
+    def items(self) -> Iterator[tuple[Any, Departure]]:
+        return ((agent, departure) for agent, (_, departure) in list(self._log.items())[: self._count])
+
+    def with_more(self, departures: dict[Any, Departure]) -> Departed:
+        new = {agent: departure for agent, departure in departures.items() if self.get(agent) is None}
+        if not new:
+            return self
+        if not locked(_LOCK, self._extends_log, new):
+            return Departed([*self.items(), *new.items()])
+        result = Departed()
+        result._log = self._log
+        result._count = self._count + len(new)
+        return result
+
+    def _extends_log(self, new: dict[Any, Departure]) -> bool:
+        """False if another chunk has gone on from here."""
+        if len(self._log) > self._count:
+            return False
+        self._log.update({agent: (place, new[agent]) for place, agent in enumerate(new, self._count)})
+        return True
+
+    def state(self, copy: bool) -> dict[str, Any] | None:
+        """Agents of one kind share a blank episode. None if there are no agents."""
+        numbers: dict[Any, int] = {}
+        agents = {}
+        blanks: list[dict[str, Any]] = []
+        for agent, departure in self.items():
+            kind = _kind_of(departure.blank)
+            if kind not in numbers:
+                numbers[kind] = len(blanks)
+                blanks.append(state_of(departure.blank, copy))
+            agents[agent] = (*departure[:-1], numbers[kind])
+        return {"agents": agents, "blanks": blanks} if agents else None
+
+    @staticmethod
+    def restored(state: Mapping[str, Any] | None) -> Departed:
+        if state is None:
+            return Departed()
+        blanks = [restored(SingleAgentEpisode, blank, True) for blank in state["blanks"]]
+        return Departed((a, Departure(*facts[:-1], blanks[facts[-1]])) for a, facts in state["agents"].items())  # type: ignore[call-arg]
+
+
+def _kind_of(blank: SingleAgentEpisode) -> tuple[Any, ...]:
+    fields = [(getattr(store_of(buffer), "layout", None), id(buffer.space)) for buffer in buffers_of(blank)]
+    return (*fields, *blank.extra_model_outputs)

@@ -28,6 +28,10 @@ class Stateful:
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         raise NotImplementedError
 
+    def _inspect(self, state: Mapping[str, Any]) -> None:
+        """Raise what `_restore` would, in little memory. The object is thrown away."""
+        self._restore(state, False)
+
     def _check_state(self) -> None:
         """Raise what `_restore` would. Users can assign to public attributes, so a save asks this first."""
 
@@ -104,6 +108,10 @@ def state_to_save(value: Stateful) -> dict[str, Any]:
     """A state that `restored` will take, with views of the object's arrays."""
     value._check_state()
     return value._state(False)
+
+
+def inspect_state(cls: type[Stateful], state: Mapping[str, Any]) -> None:
+    cls.__new__(cls)._inspect(state)
 
 
 def restored(cls: type[T], state: Mapping[str, Any], copy: bool) -> T:

@@ -21,12 +21,12 @@ from lookback.items.dtypes import DType
 from lookback.items.values import Array
 
 FORMAT = "lookback"
-VERSION = 1
+VERSION = 2  # The newest that this release reads. A file has the lowest that can hold it.
 MANIFEST = "manifest.json"
 PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 
 _ALIGNMENT = 64
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 _SMALL = 1 << 17  # Arrays below this are gathered, and written together.
 _BEST_DEFLATE = 1032  # No deflate stream grows by more.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
@@ -42,11 +42,11 @@ class Member(NamedTuple):
     parts: Sequence[Array]
 
 
-def write(file: IO[bytes], content: dict[str, Any], members: list[Member], compress: bool) -> None:
+def write(file: IO[bytes], version: int, content: dict[str, Any], members: list[Member], compress: bool) -> None:
     """Write an archive of these members, with `content` in its manifest."""
     described = [[member.name, member.dtype.str, member.shape] for member in members]
     manifest = json.dumps(
-        {"format": FORMAT, "version": VERSION, "members": described, **content}, separators=(",", ":")
+        {"format": FORMAT, "version": version, "members": described, **content}, separators=(",", ":")
     )
     contents: dict[str, Iterable[Any]] = {MANIFEST: [manifest.encode()]}
     for member in members:
@@ -81,7 +81,7 @@ def _npy_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
 
 
 def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
-    """The bytes of these arrays in blocks of up to a megabyte, so that no large array is copied whole."""
+    """The bytes of these arrays in blocks, so that no large array is copied whole."""
     small = bytearray()
     for part in parts:
         is_large = part.nbytes >= _SMALL
@@ -95,6 +95,43 @@ def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
             step = max(_BLOCK // part.itemsize, 1)
             yield from (flat[start : start + step].view(np.uint8).data for start in range(0, part.size, step))
     yield small
+
+
+class OpenMember:
+    """The data of one member, as `size` values in a row. zipfile compares its checksum as it reads the last byte."""
+
+    def __init__(self, stream: IO[bytes], dtype: DType, size: int, mapped: Array | None) -> None:
+        self.dtype = dtype
+        self.size = size
+        self._stream = stream
+        self._mapped = mapped
+        self._at = 0  # In bytes.
+
+    def read(self, start: int = 0, count: int | None = None, may_map: bool = True) -> Array:
+        """Some values; by default all."""
+        count = self.size if count is None else count
+        if may_map and self._mapped is not None:
+            return self._mapped[start : start + count]
+        values = np.empty(count, self.dtype)
+        self.read_into(start, values)
+        return values
+
+    def read_into(self, start: int, target: Array) -> None:
+        """Fill a contiguous array with the values from `start` on, which must not have been passed."""
+        if not target.size:
+            return
+        first = start * self.dtype.itemsize
+        if first < self._at:
+            raise CorruptFileError("its arrays are not in the order of their owners")
+        while self._at < first:
+            self._next(min(first - self._at, _BLOCK))
+        data = target.reshape(-1).view(np.uint8).data
+        for at in range(0, len(data), _BLOCK):
+            data[at : at + _BLOCK] = self._next(min(len(data) - at, _BLOCK))
+
+    def _next(self, count: int) -> bytes:
+        self._at += count
+        return self._stream.read(count)
 
 
 class Reader:
@@ -119,25 +156,23 @@ class Reader:
         self._unread = {name: (dtype, shape) for name, dtype, shape in self.manifest["members"]}
         self._mapped = np.asarray(np.memmap(file, np.uint8, "c")) if mmap else None  # Writes stay in memory.
 
-    def array(self, name: str, may_map: bool = True) -> Array:
-        """A member, which can be read only once: what a file gives is then no larger than the file."""
+    def open(self, name: str) -> OpenMember:
+        """A member, which can be opened only once: what a file gives is then no larger than the file."""
         code, sizes = self._unread.pop(name)
         if not PLAIN_DTYPE.fullmatch(code):
             raise CorruptFileError(f"{name}: expected a plain dtype, found {code!r}")
         dtype, shape = np.dtype(code), tuple(integer(size, "shape") for size in sizes[:64])
         entry, header = self._archive.getinfo(f"{name}.npy"), _npy_header(dtype, shape)
         nbytes = dtype.itemsize * math.prod(shape)
-        with self._archive.open(entry) as member:
-            if len(header) + nbytes != entry.file_size or member.read(len(header)) != header:
-                raise CorruptFileError(f"{name}: expected {dtype} of shape {shape}, found something else")
-            if may_map and self._mapped is not None and entry.compress_type == zipfile.ZIP_STORED:
-                start = entry.header_offset + _LOCAL_HEADER.size + len(header)
-                start += sum(_LOCAL_HEADER.unpack_from(self._mapped.data, entry.header_offset))
-                return np.ndarray(shape, dtype, self._mapped[start : start + nbytes].data)
-            data = np.empty(nbytes, np.uint8)
-            for start in range(0, nbytes, _BLOCK):  # zipfile compares the checksum as it reads the last byte.
-                data.data[start : start + _BLOCK] = member.read(_BLOCK)
-        return np.ndarray(shape, dtype, data.data)
+        stream = self._archive.open(entry)
+        if len(header) + nbytes != entry.file_size or stream.read(len(header)) != header:
+            raise CorruptFileError(f"{name}: expected {dtype} of shape {shape}, found something else")
+        mapped = None
+        if self._mapped is not None and entry.compress_type == zipfile.ZIP_STORED:
+            start = entry.header_offset + _LOCAL_HEADER.size + len(header)
+            start += sum(_LOCAL_HEADER.unpack_from(self._mapped.data, entry.header_offset))
+            mapped = np.ndarray(math.prod(shape), dtype, self._mapped[start : start + nbytes].data)
+        return OpenMember(stream, dtype, math.prod(shape), mapped)
 
     def check_all(self) -> None:
         """Read every member to its end, at which zipfile compares its checksum."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from lookback.files.decoding import Decoder
 from lookback.files.encoding import Encoder
 from lookback.files.replacing import replace_file
 from lookback.replay.buffer import lock_of
+from lookback.text import printable
 
 T = TypeVar("T")
 PathLike: TypeAlias = "str | os.PathLike[str]"
+
+_ERRORS_OF_DAMAGE = (None, errno.EINVAL)  # A damaged offset makes zipfile seek to before the start.
 
 
 def save(path: PathLike, value: Any, *, compress: bool = False, skip_unknown: bool = False) -> None:
@@ -44,19 +48,24 @@ def load(path: PathLike, *, mmap: bool = False) -> Any:
 
 
 def verify(path: PathLike) -> None:
-    """Check every checksum and the structure of a file, and raise `CorruptFileError` if it is not whole."""
+    """Check every checksum and the structure of a file, and raise `CorruptFileError` if it is not whole.
+
+    It holds no arrays in memory but a replay buffer's links.
+    """
 
     def check(reader: archive.Reader) -> None:
         reader.check_all()
-        Decoder(reader).column(1)
+        Decoder(reader, only_check=True).column(1)
 
-    _read(path, True, check)
+    _read(path, False, check)
 
 
 def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
     encoder = _without_collection(lambda: _encoded(value, skip_unknown))
     members = encoder.members()
-    replace_file(path, lambda file: archive.write(file, {"columns": encoder.columns}, members, compress))
+    replace_file(
+        path, lambda file: archive.write(file, encoder.version, {"columns": encoder.columns}, members, compress)
+    )
 
 
 def _encoded(value: Any, skip_unknown: bool) -> Encoder:
@@ -70,25 +79,30 @@ def _encoded(value: Any, skip_unknown: bool) -> Encoder:
 
 def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -> T:
     path = _checked(path)
-    if not os.path.exists(path):
-        raise FileNotFoundError(f"{path} does not exist")
-    with open(path, "rb") as file:
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{printable(path)} does not exist") from None
+    with file:
         try:
             return _without_collection(lambda: function(archive.Reader(file, mmap)))
         except CorruptFileError as error:
             raise CorruptFileError(f"cannot load {path}: {error}") from None
-        except MemoryError as error:
-            raise CorruptFileError(f"cannot load {path}: it declares more than fits in memory ({error})") from error
+        except MemoryError:
+            raise
         except Exception as error:  # zipfile, zlib, json and the states each have their own ways to object.
+            if isinstance(error, OSError) and error.errno not in _ERRORS_OF_DAMAGE:
+                raise OSError(error.errno, error.strerror, path) from error
             raise CorruptFileError(f"cannot load {path}: it is damaged or cut off ({str(error)[:200]})") from error
 
 
 def _checked(path: Any) -> str:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path: expected a string or a Path, found {shown(path)}")
-    if os.path.isdir(path):
-        raise IsADirectoryError(f"{os.fspath(path)} is a folder; expected a file")
-    return os.fsdecode(path)
+    name = os.fsdecode(path)
+    if os.path.isdir(name) or os.path.basename(name) in ("", os.curdir, os.pardir):
+        raise IsADirectoryError(f"{name!r} is a folder, or names one; expected a file")
+    return name
 
 
 def _without_collection(function: Callable[[], T]) -> T:

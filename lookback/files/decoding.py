@@ -10,16 +10,18 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import GraphInstance
+from gymnasium.spaces import GraphInstance, Space
 
 from lookback.arguments import integer
 from lookback.errors import CorruptFileError
 from lookback.files.archive import Reader
 from lookback.files.encoding import MAX_COLUMN_DEPTH
 from lookback.files.kinds import CLASSES, COLLECTIONS
+from lookback.files.members import blank_arrays, shaped, unread_arrays
 from lookback.items import spaces
 from lookback.items.values import Array, object_array
-from lookback.states import restored
+from lookback.replay.buffer import ReplayBuffer
+from lookback.states import inspect_state, restored
 
 
 class _Stream:
@@ -27,10 +29,10 @@ class _Stream:
 
     def __init__(self, reader: Reader, name: str, kind: str) -> None:
         self._name = name
-        self._data = reader.array(name, may_map=False)
+        self._data = reader.open(name).read(may_map=False)
         self._at = 0
-        if self._data.ndim != 1 or self._data.dtype.str[1:] != kind:
-            raise CorruptFileError(f"{name}: expected a flat array of {kind}, found {self._data.dtype}")
+        if self._data.dtype.str[1:] != kind:
+            raise CorruptFileError(f"{name}: expected values of {kind}, found {self._data.dtype}")
 
     def take(self, count: int) -> Array:
         if not 0 <= count <= len(self._data) - self._at:
@@ -40,9 +42,14 @@ class _Stream:
 
 
 class Decoder:
-    """Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes."""
+    """Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes.
 
-    def __init__(self, reader: Reader) -> None:
+    With `only_check`, it builds no objects, and reads only the arrays that their checks look at.
+    """
+
+    def __init__(self, reader: Reader, only_check: bool = False) -> None:
+        self._only_check = only_check
+        self._place: tuple[Any, ...] = ()  # The kind of the innermost state, space or object array, and keys within it.
         self._reader = reader
         self._columns = iter(reader.manifest["columns"])
         self._depth = 0
@@ -67,6 +74,13 @@ class Decoder:
             return parts[0]
         sources = [iter(part) for part in parts]
         return [next(sources[tag]) for tag in tags.tolist()]
+
+    def _column_at(self, place: tuple[Any, ...], count: int) -> list[Any]:
+        outer = self._place
+        self._place = place
+        values = self.column(count)
+        self._place = outer
+        return values
 
     def _sizes(self, count: int) -> list[int]:
         sizes = self._ints.take(count)
@@ -94,7 +108,9 @@ class Decoder:
 
     def _records(self, count: int, width: int) -> list[Any]:
         keys = self.column(integer(width, "width"))
-        return [dict(zip(keys, row)) for row in self._rows(count, width)]  # noqa: B905
+        columns = [self._column_at((*self._place, key), count) for key in keys]
+        rows = zip(*columns, strict=True) if keys else [()] * count
+        return [dict(zip(keys, row)) for row in rows]  # noqa: B905
 
     def _pairs(self, count: int) -> list[Any]:
         sizes = self._sizes(count)
@@ -103,32 +119,33 @@ class Decoder:
 
     def _objects(self, count: int, ndim: int) -> list[Any]:
         shapes = self._shapes(count, ndim)
-        return _shaped(object_array(self.column(sum(map(math.prod, shapes)))), shapes)
+        return shaped(object_array(self._column_at((object,), sum(map(math.prod, shapes)))), shapes)
 
     def _arrays(self, count: int, member: str, ndim: int) -> list[Any]:
-        return _shaped(self._reader.array(member).reshape(-1), self._shapes(count, ndim))
+        opened, shapes, place = self._reader.open(member), self._shapes(count, ndim), self._place
+        if place[:2] == (ReplayBuffer, "ring"):
+            return unread_arrays(opened, shapes)
+        if self._only_check and place[:1] not in ((Space,), (ReplayBuffer,)):
+            return blank_arrays(opened, shapes)
+        return shaped(opened.read(), shapes)
 
     def _scalars(self, count: int, member: str) -> list[Any]:
-        return list(self._reader.array(member, may_map=False).reshape(count))
+        return list(self._reader.open(member).read(may_map=False).reshape(count))
 
     def _spaces(self, count: int, distinct: int) -> list[Any]:
         numbers = self._sizes(count)
-        found = [spaces.from_plain(described) for described in self.column(integer(distinct, "distinct"))]
+        found = [spaces.from_plain(described) for described in self._column_at((Space,), integer(distinct, "distinct"))]
         return [found[number] for number in numbers]
 
     def _states(self, count: int, cls: Any) -> list[Any]:
-        return [restored(cls, state, False) for state in self.column(count)]
+        states = self._column_at((cls,), count)
+        if self._only_check:
+            return [inspect_state(cls, state) for state in states]  # type: ignore[func-returns-value]
+        return [restored(cls, state, False) for state in states]
 
 
 def _split(values: Any, sizes: list[int]) -> Iterator[Any]:
     return (values[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0)))
-
-
-def _shaped(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
-    sizes = list(map(math.prod, shapes))
-    if sum(sizes) != len(flat):
-        raise CorruptFileError(f"expected arrays of {len(flat):,} values in all, found shapes for {sum(sizes):,}")
-    return [part.reshape(shape) for part, shape in zip(_split(flat, sizes), shapes, strict=True)]
 
 
 _READERS: dict[str, Callable[..., list[Any]]] = {

@@ -13,17 +13,20 @@ import numpy as np
 from lookback.files.archive import Member
 from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of
 from lookback.items import spaces
-from lookback.items.values import MAX_DEPTH, Array, Stacked
+from lookback.items.stand_ins import Stacked
+from lookback.items.values import MAX_DEPTH, Array
 from lookback.states import state_to_save
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
+_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos"})  # Of states.
 
 
 class Encoder:
     """Lists the columns depth first. Their small numbers and text go to three streams, read back in the same order."""
 
     def __init__(self) -> None:
+        self.version = 1  # The lowest format that holds all that has been added.
         self.columns: list[list[list[Any]]] = []
         self._members: list[Member] = []
         self._bytes = bytearray()
@@ -129,6 +132,8 @@ class Encoder:
         described = [spaces.to_plain(space) for space in distinct.values()]
         if not all(isinstance(entry, dict) for entry in described):
             raise Unsavable
+        if any(isinstance(part, spaces.Unknown) for space in distinct.values() for _, part in spaces.parts_of(space)):
+            self.version = 2
         for plain, space in zip(described, distinct.values(), strict=True):
             _check_rebuilds(plain, space)
         number = {key: index for index, key in enumerate(distinct)}
@@ -137,9 +142,10 @@ class Encoder:
         return [len(distinct)]
 
     def _states(self, values: list[Any], path: tuple[Any, ...]) -> None:
-        self.column(
-            [value.state if isinstance(value, State) else state_to_save(value) for value in values], (*path, None)
-        )
+        states = [value.state if isinstance(value, State) else state_to_save(value) for value in values]
+        if not all(map(_KEYS_OF_VERSION_2.isdisjoint, states)):
+            self.version = 2
+        self.column(states, (*path, None))
 
 
 def _check_rebuilds(plain: Any, space: Any) -> None:

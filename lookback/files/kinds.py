@@ -15,7 +15,9 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.archive import PLAIN_DTYPE
 from lookback.items import spaces
-from lookback.items.values import Stacked, check_depth, from_tensor, object_array
+from lookback.items.stand_ins import Stacked
+from lookback.items.structure import place as place_of
+from lookback.items.values import check_depth, from_tensor, object_array
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import Stateful, state_to_save
 
@@ -112,6 +114,8 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
     kind = kind_of(type(value))
     if kind in CLASSES:
         return State(str(kind), _plain(state_to_save(value), place, skipped, False))
+    if kind == "space":
+        return _plain_space(value, place, skipped)
     if kind == "dict":
         return _plain_dict(value, place, skipped, is_users)
     if kind in COLLECTIONS or kind in ("graph", "deque") or (kind == "array" and value.dtype.kind == "O"):
@@ -126,7 +130,7 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
         return GraphInstance(*found) if kind == "graph" else COLLECTIONS[str(kind)](found)
     if kind is None and (array := from_tensor(value)) is not None:
         return array
-    if kind is None or (kind in ("array", "scalar") and not is_plain_dtype(value.dtype)) or _is_custom_space(value):
+    if kind is None or (kind in ("array", "scalar") and not is_plain_dtype(value.dtype)):
         skipped.append(f"{place}, of type {type(value).__name__},")
         return None
     return value
@@ -154,8 +158,7 @@ def is_plain_dtype(dtype: np.dtype[Any]) -> bool:
     return PLAIN_DTYPE.fullmatch(dtype.str) is not None
 
 
-def _is_custom_space(value: Any) -> bool:
-    def has_object(described: Any) -> bool:
-        return isinstance(described, Space) or any(map(has_object, (described or {}).get("parts", ())))
-
-    return isinstance(value, Space) and has_object(spaces.to_plain(value))
+def _plain_space(space: Space[Any], where: str, skipped: list[str]) -> Space[Any] | None:
+    own = [(path, part) for path, part in spaces.parts_of(space) if not spaces.has_plain_form(part)]
+    skipped += [f"{place_of(where, path)}, of type {type(part).__name__}," for path, part in own]
+    return spaces.without_own_types(space) if own else space

@@ -3,25 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
+import sys
 from collections.abc import Callable
 from typing import IO
+
+from lookback.text import printable
+
+_ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
     """Have `write` fill a new file, which takes the place of `path` once it is whole and on the disk."""
     target = os.path.realpath(path)
+    try:
+        _replace(target, write)
+    except FileNotFoundError:
+        folder = os.path.dirname(target)
+        raise FileNotFoundError(printable(f"cannot save {path}: the folder {folder} does not exist")) from None
+    except OSError as error:  # It would name the temporary file.
+        is_mapped = isinstance(error, PermissionError) and sys.platform == "win32" and error.filename2 is not None
+        hint = "; if it was loaded with mmap=True, drop all that came from it, or save to another name"
+        raise OSError(error.errno, f"{error.strerror or error}{hint if is_mapped else ''}", path) from error
+
+
+def _mode_of(target: str) -> int | None:
+    """The permissions of the old file, if there is one. Renaming would replace even one that may not be written."""
+    try:
+        mode = os.stat(target).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        raise ValueError(f"cannot save {target!r}: expected a regular file, found a device or a pipe")
+    if not mode & _ANY_WRITE or not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file is read-only")
+    return stat.S_IMODE(mode)
+
+
+def _replace(target: str, write: Callable[[IO[bytes]], None]) -> None:
     folder, name = os.path.split(target)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(f"cannot save {path}: the folder {folder} does not exist")
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise ValueError(f"cannot save {path}: expected a regular file, found a device or a pipe")
+    mode = _mode_of(target)
     temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
-            if os.path.exists(target):
-                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
+            if mode is not None:
+                os.chmod(temporary, mode)
             write(file)
             file.flush()
             os.fsync(file.fileno())

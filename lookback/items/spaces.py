@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce, singledispatch
 from typing import Any, TypeAlias
 
@@ -16,6 +16,16 @@ from lookback.items.values import Array, check_depth
 Space: TypeAlias = "spaces.Space[Any]"
 
 _VARYING = (spaces.Text, spaces.Sequence, spaces.Graph, spaces.OneOf)
+
+
+class Unknown(spaces.Space[Any]):
+    """What a file has, within a Tuple or the like, in place of a space that had no plain form."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unknown)
+
+    def __repr__(self) -> str:
+        return "Unknown()"
 
 
 def check_space(space: Any, name: str = "space") -> Space | None:
@@ -37,6 +47,22 @@ def subspace(space: Space | None, key: Any) -> Space | None:
     if isinstance(space, spaces.Tuple) and isinstance(key, int) and 0 <= key < len(space.spaces):
         return space.spaces[key]
     return None
+
+
+def parts_of(space: Space | None, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Space]]:
+    """A space and all the spaces within it, each with its path."""
+    if space is None:
+        return
+    yield path, space
+    inner: Mapping[Any, Space | None] = {}
+    if isinstance(space, spaces.Dict):
+        inner = space.spaces
+    elif isinstance(space, (spaces.Tuple, spaces.OneOf)):
+        inner = dict(enumerate(space.spaces))
+    elif isinstance(space, (spaces.Sequence, spaces.Graph)):
+        inner = {name: getattr(space, name, None) for name in ("feature_space", "node_space", "edge_space")}
+    for key, part in inner.items():
+        yield from parts_of(part, (*path, key))
 
 
 def space_at(space: Space | None, path: tuple[Any, ...]) -> Space | None:
@@ -104,7 +130,10 @@ def to_plain(space: Space | None) -> Any:
 
 @to_plain.register
 def _(space: spaces.Box) -> Any:
-    return {"type": "Box", "low": space.low.copy(), "high": space.high.copy()}
+    plain = {"type": "Box", "low": space.low.copy(), "high": space.high.copy()}
+    if space.low.dtype.kind != "f" and not space.is_bounded():  # Integers have no infinity to say so.
+        plain |= {"bounded_below": space.bounded_below.copy(), "bounded_above": space.bounded_above.copy()}
+    return plain
 
 
 @to_plain.register(spaces.Discrete)
@@ -152,9 +181,39 @@ def _(space: spaces.Graph) -> Any:
     return {"type": "Graph", "parts": [to_plain(space.node_space), to_plain(space.edge_space)]}
 
 
+@to_plain.register
+def _(space: Unknown) -> Any:
+    return {"type": "Unknown"}
+
+
+def has_plain_form(space: Space) -> bool:
+    """Whether `to_plain` knows this type, whatever the spaces within it."""
+    return to_plain.dispatch(type(space)) is not to_plain.dispatch(object)
+
+
+def without_own_types(space: Space) -> Space | None:
+    """The space less its parts that have no plain form. A Dict loses their keys, and elsewhere they are `Unknown`."""
+
+    def pruned(plain: Any) -> Any:
+        if isinstance(plain, spaces.Space):
+            return to_plain(Unknown())
+        if plain is None or "parts" not in plain:
+            return plain
+        if plain["type"] == "Dict":
+            kept = {k: p for k, p in zip(plain["keys"], plain["parts"], strict=True) if isinstance(p, dict)}
+            plain = plain | {"keys": list(kept), "parts": list(kept.values())}
+        return plain | {"parts": list(map(pruned, plain["parts"]))}
+
+    return from_plain(pruned(to_plain(space))) if has_plain_form(space) else None
+
+
 def _box(plain: Any, parts: list[Any]) -> Space:
     low, high = np.array(plain["low"]), np.array(plain["high"])
-    return spaces.Box(low, high, low.shape, low.dtype.type)
+    box = spaces.Box(low, high, low.shape, low.dtype.type)
+    if "bounded_below" in plain:
+        box.bounded_below = np.array(plain["bounded_below"], bool).reshape(low.shape)
+        box.bounded_above = np.array(plain["bounded_above"], bool).reshape(low.shape)
+    return box
 
 
 def _discrete(plain: Any, parts: list[Any]) -> Space:
@@ -165,6 +224,7 @@ def _discrete(plain: Any, parts: list[Any]) -> Space:
 
 _BUILDERS: dict[str, Callable[[Any, list[Any]], Space]] = {
     "Box": _box,
+    "Unknown": lambda plain, _: Unknown(),
     "Discrete": _discrete,
     "MultiDiscrete": lambda plain, _: spaces.MultiDiscrete(plain["nvec"], plain["nvec"].dtype, start=plain["start"]),
     "MultiBinary": lambda plain, _: spaces.MultiBinary(plain["n"]),

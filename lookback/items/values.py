@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lookback.items.stand_ins import Stacked
+
 Array: TypeAlias = NDArray[Any]
 
 MAX_DEPTH = 64
@@ -18,20 +20,6 @@ NUMERIC_KINDS = "biufc"
 IMMUTABLE = frozenset(
     {int, float, bool, complex, str, bytes, type(None)} | {np.dtype(code).type for code in "?bBhHiIlLqQefdgFDGSU"}
 )
-
-
-class Stacked:
-    """Arrays that stand for their concatenation, so that a file can hold them as one with no copy in between."""
-
-    def __init__(self, parts: list[Array]) -> None:
-        self.parts = parts
-        self.dtype = parts[0].dtype
-        self.ndim = parts[0].ndim
-        self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        self.size = sum(part.size for part in parts)
-
-    def __len__(self) -> int:
-        return self.shape[0]
 
 
 def check_depth(depth: int) -> None:

@@ -41,13 +41,13 @@ def packed(
     chunks = Chunks(lengths, kept, t_started, terminated.astype(bool), truncated.astype(bool))
     examples = episodes or [SingleAgentEpisode() if like is None else like]
     if keys is None:
-        keys = ["obs", "action", "reward", *_shared_extras(examples)]
+        keys = ["obs", "action", "reward", *shared_extras(examples)]
     if not episodes:
         return PackedSteps({key: _no_items(buffer_at(examples[0], key)) for key in keys}, chunks)
     steps = list(map(slice, (lookbacks - kept).tolist(), (lookbacks + lengths).tolist()))
     stores: dict[Any, Store] = {}
     for key in keys:
-        parts = [_arrays_of(buffer_at(episode, key)) for episode in episodes]
+        parts = [arrays_of(buffer_at(episode, key)) for episode in episodes]
         if key == "obs":
             lasts = [slice(rows.stop, rows.stop + 1) for rows in steps]
             stores[key] = _end_to_end(key, [*episodes, *episodes], parts + parts, steps + lasts)
@@ -56,8 +56,9 @@ def packed(
     return PackedSteps(stores, chunks)
 
 
-def _shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
-    extras = episodes[0].extra_model_outputs
+def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
+    """The names of the extra fields, which all these episodes must have."""
+    extras = episodes[0].extra_model_outputs if episodes else {}
     check_extra_names(extras)
     for episode in episodes:
         if episode.extra_model_outputs.keys() != extras.keys():
@@ -65,7 +66,8 @@ def _shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
     return list(extras)
 
 
-def _arrays_of(buffer: InfiniteLookbackBuffer) -> Any:
+def arrays_of(buffer: InfiniteLookbackBuffer) -> Any:
+    """The store of a buffer as it would be once finalized."""
     store = store_of(buffer)
     return store if type(store) is ArrayStore else writing.finalized(store, traits_of(buffer))
 

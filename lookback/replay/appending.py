@@ -6,10 +6,10 @@ from array import array
 
 import numpy as np
 
-from lookback.batches.source import END, LOST, START
+from lookback.batches.source import LOST, START
 from lookback.items.steps import Leaves
 from lookback.items.values import Array
-from lookback.replay.ring import NO_ROWS, Ring
+from lookback.replay.ring import Ring
 from lookback.storage.fields import FieldStores
 from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Rows
@@ -35,6 +35,7 @@ class Append:
     Args:
         fields, leaves: From `Ring.fitted`. `leaves["next_obs"]` has a row for each of `ends`.
         before: For each step, the id of the step before it, or START or LOST.
+        t, episodes: What the ring keeps of each step under these names.
         ends: Which of the steps no other one here follows. None means all, as in one step of each env.
         newest: Where the steps of `before` lie, if that is known.
     """
@@ -54,6 +55,7 @@ class Append:
         leaves: Leaves,
         before: Array,
         t: Array,
+        episodes: Array,
         ends: Array | None = None,
         newest: Newest | None = None,
     ) -> None:
@@ -63,15 +65,16 @@ class Append:
         self.ids = self._ids = np.arange(ring.count, stop)
         if count > capacity:
             leaves, ends = _last_steps(leaves, ends, count - capacity)
-            before, t, self._ids = before[-capacity:], t[-capacity:], self.ids[-capacity:]
+            before, t, episodes, self._ids = (column[-capacity:] for column in (before, t, episodes, self.ids))
             count = capacity
         self._ring = ring
         self._fields = fields
         self._leaves = leaves
         self._t = t
+        self._episodes = episodes
         self._next = ring.next
         self._free_from = len(ring.free)
-        self._free: list[int] = []
+        self._free = array("q")
         start = (stop - count) % capacity
         self._slots = np.arange(start, start + count) if stop > capacity else self._ids
         self._where: Rows = slice(start, start + count)
@@ -97,16 +100,26 @@ class Append:
         ring.next[self._ends] = self._tails
         ring.ids[where] = self._ids
         ring.t[where] = self._t
+        ring.episodes[where] = self._episodes
         stores = self._fields.stores
         for name, leaves in self._leaves.items():
             if name in stores:
                 stores[name].put(where, leaves)
         stores["obs"].put(self._tails, self._leaves["next_obs"])
         if self._free or self._free_from != len(ring.free):
-            ring.free[self._free_from :] = array("q", self._free)
+            ring.free[self._free_from :] = self._free
         if ring.priorities is not None:
             ring.priorities.renew(where)
         ring.count = self._stop
+
+    def put_observations(self, first: int, leaves: list[Array], count: int) -> None:
+        """A write for after `write`, if that was given no `obs`: those of so many steps from the `first` on."""
+        skipped = len(self.ids) - len(self._ids)
+        start, stop = max(first - skipped, 0), max(first + count - skipped, 0)
+        slots: Rows = self._slots[start:stop]
+        if isinstance(self._where, slice):
+            slots = slice(self._where.start + start, self._where.start + stop)
+        self._fields.stores["obs"].put(slots, [leaf[count - (stop - start) :] for leaf in leaves])
 
     def newest(self) -> Newest:
         """For the next write, if this one is of a step of each env."""
@@ -120,7 +133,7 @@ class Append:
         if after.item(after.argmax()) < ring.capacity:
             return after
         is_tail = after >= ring.capacity
-        self._free += after[is_tail].tolist()
+        self._free.frombytes(after[is_tail].tobytes())
         return after[~is_tail]
 
     def _link(self, prev: Array, earlier: Rows, later: Array, ends: Rows, tails: Array) -> None:
@@ -147,19 +160,19 @@ class Append:
         ring = self._ring
         slots_before = before % ring.capacity
         is_linked = before >= oldest
-        self._free += ring.next[slots_before[is_linked & (before < ring.count)]].tolist()
+        self._free.frombytes(ring.next[slots_before[is_linked & (before < ring.count)]].tobytes())
         prev = np.where(is_linked, slots_before, np.where(before == START, START, LOST))
-        tails = np.array(self._take_tails(len(ends)), np.int64)
+        tails = self._take_tails(len(ends))
         self._link(prev, slots_before[is_linked], self._slots[is_linked], self._slots[ends], tails)
 
-    def _take_tails(self, count: int) -> list[int]:
+    def _take_tails(self, count: int) -> Array:
         free = self._ring.free
         self._free_from = max(len(free) - count, 0)
         self._free[:0] = free[self._free_from :]
         if len(self._free) < count:
             self._grow_tails(count - len(self._free))
         left = len(self._free) - count
-        taken = self._free[left:]
+        taken = np.array(self._free[left:], np.int64)
         del self._free[left:]
         return taken
 
@@ -172,8 +185,8 @@ class Append:
         self._fields = self._fields.replaced(
             {"obs": JoinedStore.split(self._fields.stores["obs"], ring.capacity).grown(rows)}
         )
-        self._next = np.concatenate([ring.next[:old_rows], np.full(rows - old_rows, END), NO_ROWS])
-        self._free[:0] = range(rows - 1, old_rows - 1, -1)
+        self._next = ring.next_with(tails)
+        self._free[:0] = array("q", range(rows - 1, old_rows - 1, -1))
 
 
 def _last_steps(leaves: Leaves, ends: Array | None, dropped: int) -> tuple[Leaves, Array | None]:

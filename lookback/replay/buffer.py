@@ -12,10 +12,10 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import integer, integer_array, number, shown
+from lookback.arguments import integer, number
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
-from lookback.batches.source import START, Batch
+from lookback.batches.source import Batch
 from lookback.batches.transitions import Transitions
 from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
@@ -30,12 +30,12 @@ from lookback.replay.chunks import AddChunks, chunks_of
 from lookback.replay.ids import check_known, checked_ids
 from lookback.replay.priorities import checked_masses, weights
 from lookback.replay.ring import Ring
-from lookback.replay.ring_state import contents_of, restored_ring, state_of_ring
+from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, state_of_ring
 from lookback.replay.runs import Run, Runs
 from lookback.replay.unpacking import episodes_of
+from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
 from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
-from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
 
 T = TypeVar("T")
@@ -340,24 +340,24 @@ class ReplayBuffer(Stateful):
         return batch
 
     def _equals(self, other: ReplayBuffer) -> bool:
-        mine, theirs = ({**r._state_around(contents_of(r._caught_up()._ring)), "name": None} for r in (self, other))
-        return self._spaces == other._spaces and equal(mine, theirs)
+        return self._spaces == other._spaces and equal(self._contents(), other._contents())
+
+    def _contents(self) -> dict[str, Any]:
+        """Its state, less the names that it has made up."""
+        state = self._state_around(contents_of(self._caught_up()._ring))
+        del state["name"], state["lanes"]["episodes"]
+        return state
 
     def _state_around(self, ring: dict[str, Any]) -> dict[str, Any]:
         self._runs.prune(self._ring.oldest)
-        writer, expected = self._writer, self._writer.expected
         return {
             "capacity": self.capacity,
             "alpha": self._alpha,
-            "num_envs": writer.num_envs,
+            "num_envs": self.num_envs,
             "name": self._name,
             "generator": self._generator.bit_generator.state,
             "ring": ring,
-            "lanes": {
-                "last": writer.last,
-                "t": writer.t,
-                "next_obs": None if expected is None else expected.layout.build(expected.leaves()),
-            },
+            "lanes": state_of_writer(self._writer),
             "runs": [tuple(run) for run in self._runs.by_last.values()],
         }
 
@@ -370,6 +370,19 @@ class ReplayBuffer(Stateful):
         return copy_value(state) | {name: spaces.to_plain(space) for name, space in given.items()}  # type: ignore[no-any-return]
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
+        self._restore_settings(state)
+        self._ring = ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
+        obs = ring.fields.layout_of("obs")
+        self._writer = restored_writer(state["lanes"], state["num_envs"], ring.count, obs, self._spaces)
+        if "episodes" not in state["lanes"]:
+            number_episodes(self._writer, ring)
+
+    def _inspect(self, state: Mapping[str, Any]) -> None:
+        self._restore_settings(state)
+        layouts = check_ring_state(integer(state["capacity"], "capacity", 1), state["ring"])
+        restored_writer(state["lanes"], state["num_envs"], state["ring"]["count"], layouts.get("obs"), self._spaces)
+
+    def _restore_settings(self, state: Mapping[str, Any]) -> None:
         self._alpha = number(state["alpha"], "alpha", most=math.inf)
         self._name = state["name"]
         self._spaces = {
@@ -380,9 +393,7 @@ class ReplayBuffer(Stateful):
         self._generator.bit_generator.state = state["generator"]
         self._lock = threading.RLock()
         self._deferred = None
-        self._ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
-        self._writer = _restored_writer(self._ring, self._spaces, state["num_envs"], state["lanes"])
 
     @_atomic
     def _become(self, other: Stateful) -> None:
@@ -426,22 +437,3 @@ def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:
     if ring.priorities is None or not len(ids):
         return nothing
     return partial(ring.priorities.set, ids % ring.capacity, masses)
-
-
-def _restored_writer(ring: Ring, spaces: Any, num_envs: Any, state: Mapping[str, Any]) -> StepWriter:
-    last, t = (np.array(integer_array(state[name], name)) for name in ("last", "t"))
-    num_envs = None if num_envs is None else integer(num_envs, "num_envs", 1)
-    envs = num_envs or 1
-    if not len(last) == len(t) == envs or ((last < START) | (last >= ring.count)).any():
-        raise ValueError(f"expected the newest step of each of {envs} envs, found {shown(last)}")
-    writer = StepWriter(num_envs, spaces)
-    writer.last = last
-    writer.t = t
-    if state["next_obs"] is not None:
-        layout = ring.stores["obs"].layout
-        leaves = layout.split_batch(state["next_obs"], "next_obs")
-        if any(len(leaf) != envs for leaf in leaves):
-            raise ValueError(f"next_obs: expected {envs} rows, one per env, found {len(leaves[0])}")
-        writer.expected = ArrayStore.zeros(layout, envs)
-        writer.expected.put(slice(envs), leaves)
-    return writer

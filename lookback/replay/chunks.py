@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from heapq import merge
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.values import Array, equal
-from lookback.packed.packing import packed
-from lookback.packed.steps import PackedSteps, ranges
+from lookback.packed.packing import arrays_of, packed, shared_extras
+from lookback.packed.steps import ranges
 from lookback.replay.appending import Append
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Run, Runs
@@ -56,14 +56,17 @@ class AddChunks:
         runs.prune(ring.oldest)
         self._ring = ring
         self._runs = runs
-        self._steps = packed([chunk.episode for chunk in chunks if len(chunk.episode)], None, 0)
+        episodes = [chunk.episode for chunk in chunks if len(chunk.episode)]
+        self._steps = packed(episodes, ["action", "reward", *shared_extras(episodes)], 0)
         self.fields = ring.fields
         self._leaves: Leaves = {}
-        if self._steps.size:
-            self.fields, self._leaves = ring.fitted(_as_steps(self._steps))
+        self._observations: list[list[Array]] = []  # Views for each chunk: a copy of all might be as large as the ring.
+        if episodes:
+            self._fit(episodes)
         self._new = Runs()  # The runs that this call makes or changes,
         self._replaced: dict[int, Run] = {}  # and the stored ones that they take the place of.
         self._before: list[int] = []  # For each chunk with steps, the id of the step before its first.
+        self._episodes: list[int] = []  # Likewise, the number of its episode.
         self._numbers: dict[int, int] = {}  # From the id of such a chunk's last step to the chunk's number.
         self._amended: dict[int, Leaves] = {}  # By id, the new values of a step that a chunk of no steps changes.
         for chunk in chunks:
@@ -80,6 +83,24 @@ class AddChunks:
                 self._runs.remove(run)
         for run in self._new.by_last.values():
             self._runs.put(run)
+
+    def _fit(self, episodes: list[SingleAgentEpisode]) -> None:
+        stores, ring = self._steps.stores, self._ring
+        parts = [_observations_of(episode) for episode in episodes]
+        form = tuple((name, store.layout) for name, store in stores.items())
+        leaves = {name: store.view(slice(self._steps.size)) for name, store in stores.items()}
+        fields, leaves = ring.fitted(Steps((*parts[0].form, *form), parts[0].leaves | leaves))
+        for _ in range(2):  # A later chunk may widen the store, which must then hold the earlier ones too.
+            before, self._observations = fields, []
+            for part in parts:
+                fields, own = (fields, part.leaves) if fields.fits(part) else fields.fitted(part, ring.new_store)
+                self._observations.append(own["obs"])
+            if fields is before:
+                break
+        del leaves["obs"]
+        lasts = [[leaf[-1:] for leaf in own] for own in self._observations]
+        self.fields = fields
+        self._leaves = leaves | {"next_obs": fields.stores["obs"].layout.concatenated(lasts)}
 
     def _nearby(self, episode: SingleAgentEpisode) -> tuple[Run | None, Run | None]:
         """The run that stops where this chunk starts, and the next one after that."""
@@ -104,12 +125,14 @@ class AddChunks:
         else:
             if earlier.is_done:
                 raise EpisodeError(f"episode {episode.id_} ended at step {earlier.stop}, found a chunk that goes on")
-            self._check_meets(earlier, episode, [leaf[row : row + 1] for leaf in self._leaves["obs"]])
+            self._check_meets(earlier, episode, [leaf[:1] for leaf in self._observations[number]])
             self._before.append(earlier.last)
             self._supersede(earlier)
             self._new.remove(earlier)
         last = self._ring.count + row + len(episode) - 1
         self._numbers[last] = number
+        known = earlier or self._any_run(episode)
+        self._episodes.append(self._ring.count + row if known is None else self._episode_number(known))
         start = episode.t_started if earlier is None else earlier.start
         self._new.put(Run(episode.id_, start, episode.t, last, episode.is_done))
 
@@ -131,6 +154,15 @@ class AddChunks:
         self._amended[earlier.last] = self._amended.get(earlier.last, {}) | values
         self._supersede(earlier)
         self._new.put(earlier._replace(is_done=earlier.is_done or episode.is_done, late=late))
+
+    def _any_run(self, episode: SingleAgentEpisode) -> Run | None:
+        return next(chain(self._new.reaching(episode.id_, 0), self._runs.reaching(episode.id_, 0)), None)
+
+    def _episode_number(self, run: Run) -> int:
+        ring = self._ring
+        if run.last >= ring.count:
+            return self._episodes[self._numbers[run.last]]
+        return int(ring.episodes[run.last % ring.capacity])
 
     def _supersede(self, run: Run) -> None:
         if run.last < self._ring.count:
@@ -182,7 +214,16 @@ class AddChunks:
         ending = np.array([self._numbers[last] for last in self._new.by_last if last >= ring.count])
         leaves = self._leaves | {"next_obs": [leaf.take(ending, 0) for leaf in self._leaves["next_obs"]]}
         t = ranges(steps.chunks.t_started, steps.chunks.lengths)
-        return Append(ring, self.fields, leaves, before, t, steps.stops[ending] - 1).write
+        episodes = np.repeat(self._episodes, steps.chunks.lengths)
+        append = Append(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
+        places = list(zip(steps.starts.tolist(), steps.chunks.lengths.tolist(), self._observations, strict=True))
+
+        def write() -> None:
+            append.write()
+            for start, length, own in places:
+                append.put_observations(start, [leaf[:length] for leaf in own], length)
+
+        return write
 
     def _write_amendments(self) -> None:
         ring = self._ring
@@ -197,9 +238,7 @@ class AddChunks:
                 ring.stores["obs"].put(ring.after(slot), values["next_obs"])
 
 
-def _as_steps(steps: PackedSteps) -> Steps:
-    """Packed steps with no lookback. `next_obs` has a row for each chunk."""
-    stores, obs = steps.stores, steps.stores["obs"]
-    form = tuple((name, store.layout) for name, store in stores.items())
-    leaves = {name: store.view(slice(steps.size)) for name, store in stores.items()}
-    return Steps((*form, ("next_obs", obs.layout)), leaves | {"next_obs": obs.view(slice(steps.size, obs.size))})
+def _observations_of(episode: SingleAgentEpisode) -> Steps:
+    """Views of all that are not lookback."""
+    store = arrays_of(episode.observations)
+    return Steps((("obs", store.layout),), {"obs": store.view(slice(episode.observations.lookback, store.size))})

@@ -35,6 +35,7 @@ class Ring:
         prev: For each slot, that of the step before it, or START or LOST.
         ids: For each slot, its step's id.
         t: For each slot, its step's time in its episode.
+        episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
         free: The tails that are not in use.
     """
 
@@ -44,11 +45,13 @@ class Ring:
         self.capacity = capacity
         self.count = 0
         self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
-        self.next[capacity:] = [END] * tails + [*NO_ROWS]
+        self.next[capacity:] = END
+        self.next[-len(NO_ROWS) :] = NO_ROWS
         self.prev = np.zeros(capacity + len(NO_ROWS), np.int64)
         self.prev[capacity:] = NO_ROWS
         self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
+        self.episodes = np.zeros(capacity, np.int64)
         self.free = array("q", range(capacity + tails - 1, capacity - 1, -1))
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags: dict[Any, Store] = {name: ArrayStore.zeros(FLAG, capacity) for name in FLAGS}
@@ -70,8 +73,31 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.next, self.prev, self.ids, self.t, *(self.priorities.levels if self.priorities else ())]
+        arrays = [
+            self.next,
+            self.prev,
+            self.ids,
+            self.t,
+            self.episodes,
+            *(self.priorities.levels if self.priorities else ()),
+        ]
         return self.fields.nbytes + sum(array.nbytes for array in arrays)
+
+    def next_with(self, tails: int) -> Array:
+        """A copy of `next` for that many tails. Slots that were never used stay untouched, and take no memory."""
+        links = np.zeros(self.capacity + tails + len(NO_ROWS), np.int64)
+        links[: self.size] = self.next[: self.size]
+        links[self.capacity :] = END
+        links[-len(NO_ROWS) :] = NO_ROWS
+        return links
+
+    def heads(self) -> Array:
+        """For each slot, that of the oldest stored step of its run."""
+        prev = self.prev[: self.size]
+        heads = np.where(prev >= 0, prev, np.arange(self.size))
+        while not np.array_equal(further := heads[heads], heads):
+            heads = further
+        return heads
 
     # The fields.
 

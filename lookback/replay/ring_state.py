@@ -10,14 +10,17 @@ import numpy as np
 
 from lookback.arguments import flag, integer, integer_array
 from lookback.batches.source import END, LOST
-from lookback.items.layout import layout_of_arrays
+from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.stand_ins import Stacked, Unread
 from lookback.items.steps import CORE, FLAGS
 from lookback.items.structure import flatten, structure_of, with_opaque
-from lookback.items.values import Array, Stacked, copy_value, own_objects
+from lookback.items.values import Array, copy_value
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
+
+_BLOCK = 1 << 12  # Slots that are worked on at a time, so that a load needs little memory beside the ring's.
 
 
 def state_of_ring(ring: Ring) -> dict[str, Any]:
@@ -28,6 +31,7 @@ def state_of_ring(ring: Ring) -> dict[str, Any]:
         "next": ring.next[:size],
         "prev": ring.prev[:size],
         "t": ring.t[:size],
+        "episodes": ring.episodes[:size],
         "free": np.array(ring.free, np.int64),
         "fields": {name: _field_state(ring, name, store) for name, store in ring.stores.items()},
         "masses": None if priorities is None else priorities.masses[:size],
@@ -36,11 +40,11 @@ def state_of_ring(ring: Ring) -> dict[str, Any]:
 
 
 def contents_of(ring: Ring) -> dict[str, Any]:
-    """What makes two rings equal: their state, whichever tails hold the last observations."""
+    """What makes two rings equal: their state, whatever the numbers of their tails and episodes."""
     state = state_of_ring(ring)
     after = state["next"]
     state["next"] = np.where(after < ring.capacity, after, END)
-    del state["free"]
+    del state["free"], state["episodes"]
     if "obs" in ring.stores:
         obs = ring.stores["obs"]
         state["fields"]["obs"]["data"] = obs.layout.build(obs.view(slice(ring.size)))
@@ -65,72 +69,130 @@ def _stacked(first: Array, second: Array) -> Any:
     return np.concatenate([first, second]) if first.dtype.kind == "O" else Stacked([first, second])
 
 
+def check_ring_state(capacity: int, state: Mapping[str, Any]) -> dict[Any, Layout]:
+    """Refuse what `restored_ring` would, with memory only for the links. Gives the layout of each field."""
+    count = integer(state["count"], "count")
+    size = min(count, capacity)
+    after, before = (_filled(np.zeros(_length(state, name, size), np.int64), state[name]) for name in ("next", "prev"))
+    tails = _check_links(capacity, count, after, before, _integers(state["free"]))
+    _length(state, "t", size)
+    return {name: _checked_field(name, part, capacity, size, tails) for name, part in _fields_of(state).items()}
+
+
 def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: bool) -> Ring:
     """The ring of a state, which may say anything. Without `copy`, a full ring keeps the state's arrays."""
     ring = _with_links(capacity, alpha, state)
-    fields = state["fields"]
-    for name in CORE if ring.count else FLAGS:
-        if name not in fields:
-            raise KeyError(name)
-    declared = {name for name, part in fields.items() if flag(part["fixed"], "fixed")}
+    fields = _fields_of(state)
+    declared = {name for name, part in fields.items() if part["fixed"]}
     stores = {name: _restored_store(ring, name, part, copy) for name, part in fields.items()}
     ring.fields = FieldStores(stores, ring.fields.declared | declared)
     if ring.priorities is not None:
         if ring.size:
-            ring.priorities.fill(0, ring.size, state["masses"])
+            ring.priorities.fill(0, ring.size, _filled(ring.priorities.masses[: ring.size], state["masses"]))
         ring.priorities.highest = float(state["highest_mass"])
     return ring
 
 
 def _with_links(capacity: int, alpha: float, state: Mapping[str, Any]) -> Ring:
-    after, before, t, free = (integer_array(state[name], name) for name in ("next", "prev", "t", "free"))
-    count = integer(state["count"], "count")
-    size = min(count, capacity)
-    tails = np.sort(np.concatenate([after[after >= capacity], free])) - capacity
-    inner = np.flatnonzero(after < capacity)
-    followers = after[inner]
-    is_complete = len(after) == len(before) == len(t) == size and np.array_equal(tails, np.arange(len(tails)))
-    if not (is_complete and ((followers >= 0) & (followers < size)).all() and (before >= LOST).all()):
-        raise ValueError(f"expected links for {size} steps, found {len(after)} or some that lead nowhere")
-    ring = Ring(capacity, alpha, len(tails))
-    ring.count = count
+    ring = Ring(capacity, alpha, tails=0)
+    ring.count = integer(state["count"], "count")
+    size = ring.size
+    for name in ("next", "prev", "t"):
+        _filled(getattr(ring, name)[: _length(state, name, size)], state[name])
+    free = _integers(state["free"])
+    ring.next = ring.next_with(_check_links(capacity, ring.count, ring.next[:size], ring.prev[:size], free))
     ring.free = array("q", free.tobytes())
-    ring.next[:size] = after
-    ring.prev[:size] = before
-    ring.t[:size] = t
-    ids = np.arange(ring.oldest, count)
-    ring.ids[ids % capacity] = ids
-    is_mutual = np.array_equal(before[followers], inner) and np.count_nonzero(before >= 0) == len(inner)
-    if not (is_mutual and (ring.ids[followers] > ring.ids[inner]).all()):
-        raise ValueError("expected each step to link to a newer one that links back, found one that does not")
+    for start in range(ring.oldest, ring.count, _BLOCK):
+        ids = np.arange(start, min(start + _BLOCK, ring.count))
+        ring.ids[ids % capacity] = ids
+    if "episodes" in state:
+        _filled(ring.episodes[: _length(state, "episodes", size)], state["episodes"])
+    else:  # Release 0.1 did not number them.
+        ring.episodes[:size] = ring.ids[ring.heads()]
     return ring
 
 
-def _restored_store(ring: Ring, name: Any, state: Mapping[str, Any], copy: bool) -> Store:
-    structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
-    leaves = flatten(structure, state["data"], str(name))
-    layout = layout_of_arrays(structure, leaves)
+def _check_links(capacity: int, count: int, after: Array, before: Array, free: Array) -> int:
+    """Each step must link to a tail of its own, or to a newer step that links back. Gives the number of tails."""
+    size, oldest = len(after), max(count - capacity, 0)
+    tails, linked = [free], 0
+    for start in range(0, size, _BLOCK):
+        following = after[start : start + _BLOCK]
+        slots = start + np.flatnonzero(following < capacity)
+        tails.append(following[following >= capacity])
+        followers = after[slots]
+        if not ((followers >= 0) & (followers < size)).all() or before[start : start + _BLOCK].min() < LOST:
+            raise ValueError(f"expected links among {size} steps, found some that lead nowhere")
+        is_newer = (followers - oldest) % capacity > (slots - oldest) % capacity
+        if not (is_newer.all() and np.array_equal(before[followers], slots)):
+            raise ValueError("expected each step to link to a newer one that links back, found one that does not")
+        linked += len(slots) - int(np.count_nonzero(before[start : start + _BLOCK] >= 0))
+    rows = np.sort(np.concatenate(tails))
+    if linked or not np.array_equal(rows, np.arange(capacity, capacity + len(rows))):
+        raise ValueError("expected each link and each last observation to be used once, found one that is not")
+    return len(rows)
 
-    size = ring.capacity + ring.tails if name == "obs" else ring.capacity
-    is_full = ring.size == ring.capacity
-    _check_rows(name, leaves, size if is_full else ring.size)
-    if is_full:
-        return ArrayStore(
-            layout, [copy_value(leaf) if copy or not _is_writable(leaf) else leaf for leaf in leaves], size
-        )
-    store = ArrayStore.zeros(layout, size)
-    store.put(slice(ring.size), own_objects(leaves))
+
+def _fields_of(state: Mapping[str, Any]) -> Mapping[Any, Any]:
+    fields: Mapping[Any, Any] = state["fields"]
+    for name in CORE if state["count"] else FLAGS:
+        if name not in fields:
+            raise KeyError(name)
+    return fields
+
+
+def _checked_field(name: Any, state: Mapping[str, Any], capacity: int, size: int, tails: int) -> Layout:
+    flag(state["fixed"], "fixed")
+    structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
+    layout = layout_of_arrays(structure, flatten(structure, state["data"], str(name)))
+    rows = {"data": size}
     if name == "obs":
-        tails = layout.split_batch(state["tails"], name)
-        _check_rows(name, tails, ring.tails)
-        store.put(slice(ring.capacity, size), tails)
+        rows = {"data": size + tails} if size == capacity else {"data": size, "tails": tails}
+    for key, count in rows.items():
+        found = [leaf.shape for leaf in flatten(structure, state[key], str(name))]
+        if found != [(count, *leaf.shape) for leaf in layout.leaves]:
+            raise ValueError(f"{name}: expected {count} rows of {layout}, found shapes {found}")
+    return layout
+
+
+def _restored_store(ring: Ring, name: Any, state: Mapping[str, Any], copy: bool) -> Store:
+    layout = _checked_field(name, state, ring.capacity, ring.size, ring.tails)
+    leaves = flatten(layout.structure, state["data"], str(name))
+    size = ring.capacity + ring.tails if name == "obs" else ring.capacity
+    if ring.size == ring.capacity:
+        return ArrayStore(layout, [_owned(leaf, copy) for leaf in leaves], size)
+    store = ArrayStore.zeros(layout, size)
+    for target, leaf in zip(store.view(slice(ring.size)), leaves, strict=True):
+        _filled(target, leaf)
+    if name == "obs":
+        tails = flatten(layout.structure, state["tails"], name)
+        for target, leaf in zip(store.view(slice(ring.capacity, size)), tails, strict=True):
+            _filled(target, leaf)
     return store
 
 
-def _is_writable(leaf: Array | Stacked) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.flags.writeable
+def _length(state: Mapping[str, Any], name: str, size: int) -> int:
+    if len(state[name]) != size:
+        raise ValueError(f"{name}: expected an entry for each of {size} steps, found {len(state[name])}")
+    return size
 
 
-def _check_rows(name: Any, leaves: list[Array], rows: int) -> None:
-    if any(len(leaf) != rows for leaf in leaves):
-        raise ValueError(f"{name}: expected {rows} rows, found {[len(leaf) for leaf in leaves]}")
+def _integers(values: Any) -> Array:
+    return integer_array(values.read() if isinstance(values, Unread) else values, "free")
+
+
+def _filled(target: Array, values: Any) -> Array:
+    """The target, with these values in it."""
+    if isinstance(values, Unread) and (values.dtype, values.shape) == (target.dtype, target.shape):
+        values.read_into(target)
+    else:
+        values = values.read() if isinstance(values, Unread) else values
+        np.copyto(target, copy_value(values) if target.dtype.kind == "O" else values, "same_kind")
+    return target
+
+
+def _owned(leaf: Any, copy: bool) -> Array:
+    if isinstance(leaf, Unread):
+        return leaf.read()
+    is_usable = isinstance(leaf, np.ndarray) and leaf.flags.writeable
+    return leaf if is_usable and not copy else copy_value(leaf)  # type: ignore[no-any-return]

@@ -8,7 +8,6 @@ import numpy as np
 
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.values import Array
 from lookback.packed.steps import Chunks
 from lookback.packed.unpacking import unpacked
 from lookback.replay.ring import Ring
@@ -20,7 +19,7 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: Mapping[str, Space 
     if not ring.size:
         return []
     slots = np.arange(ring.oldest, ring.count) % ring.capacity
-    first_ids = ring.ids[_heads(ring)[slots]]
+    first_ids = ring.ids[ring.heads()[slots]]
     order = np.argsort(first_ids, kind="stable")
     rows = np.split(slots[order], np.flatnonzero(np.diff(first_ids[order])) + 1)
     firsts, lasts = np.array([(own[0], own[-1]) for own in rows]).T
@@ -28,18 +27,9 @@ def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: Mapping[str, Space 
     flags = [ring.stores[name].gather(lasts) for name in ("terminated", "truncated")]
     chunks = Chunks(lengths, np.zeros_like(lengths), ring.t[firsts], *flags)
     ids = [
-        runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{first}"
-        for first, last in zip(ring.ids[firsts].tolist(), ring.ids[lasts].tolist(), strict=True)
+        runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{number}"
+        for number, last in zip(ring.episodes[firsts].tolist(), ring.ids[lasts].tolist(), strict=True)
     ]
     last_obs = ring.stores["obs"].take(ring.after(lasts))
     obs_rows = (np.append(own, 0) for own in rows)
     return unpacked(ring.stores, last_obs, chunks, rows=rows, obs_rows=obs_rows, ids=ids, spaces=spaces)
-
-
-def _heads(ring: Ring) -> Array:
-    """For each slot, that of the oldest stored step of its run."""
-    prev = ring.prev[: ring.size]
-    heads = np.where(prev >= 0, prev, np.arange(ring.size))
-    while not np.array_equal(further := heads[heads], heads):
-        heads = further
-    return heads

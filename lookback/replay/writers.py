@@ -30,11 +30,13 @@ class Writer:
     Attributes:
         last: The id of each env's newest step; START after an end.
         t: The steps so far in each env's episode.
+        episodes: The number of each env's episode, if it has one.
     """
 
     def __init__(self, envs: int) -> None:
         self.last = np.full(envs, START)
         self.t = np.zeros(envs, np.int64)
+        self.episodes = np.zeros(envs, np.int64)
         self._ones = np.ones(envs, np.int64)  # Adding an array is twice as fast as adding a number.
         self._newest: Newest | None = None
 
@@ -47,7 +49,11 @@ class Writer:
         if starts is not None:
             before = np.where(starts, START, before)
             t = np.where(starts, 0, t)
-        append = Append(ring, fields, leaves, before, t, None, self._newest if before is self.last else None)
+        newest = self._newest if before is self.last else None
+        episodes = self.episodes if envs is None else self.episodes[envs]
+        if newest is None:
+            episodes = np.where(before < 0, np.arange(ring.count, ring.count + len(t)), episodes)
+        append = Append(ring, fields, leaves, before, t, episodes, None, newest)
         last = append.ids
         t = t + (self._ones if envs is None else 1)
         newest = None
@@ -61,7 +67,8 @@ class Writer:
         if envs is not None:
             last = _updated(self.last, envs, last)
             t = _updated(self.t, envs, t)
-        return partial(self._write, append.write, last, t, newest)
+            episodes = _updated(self.episodes, envs, episodes)
+        return partial(self._write, append.write, last, t, episodes, newest)
 
     def prepare_calls(self, ring: Ring, fields: FieldStores, leaves: Leaves, lengths: Array) -> Write:
         """What `prepare` does for each of several calls in turn.
@@ -72,7 +79,8 @@ class Writer:
         """
         is_step = lengths > 0
         ids = np.cumsum(is_step).reshape(lengths.shape) + (ring.count - 1)
-        before = np.where(lengths > 1, np.vstack([self.last, ids[:-1]]), START)[is_step]
+        before = np.where(lengths > 1, np.vstack([self.last, ids[:-1]]), START)
+        episodes = np.maximum.accumulate(np.where(before < 0, ids, self.episodes), 0)  # Later ones have greater ids.
         is_end = np.logical_or(leaves["terminated"][0], leaves["truncated"][0])
         goes_on = is_step[-1].copy()
         newest = ids[-1, goes_on] - ring.count
@@ -80,14 +88,15 @@ class Writer:
         is_end[newest] = True
         ends = is_end.nonzero()[0]
         leaves = leaves | {"next_obs": [leaf.take(ends, 0) for leaf in leaves["next_obs"]]}
-        append = Append(ring, fields, leaves, before, lengths[is_step] - 1, ends)
+        append = Append(ring, fields, leaves, before[is_step], lengths[is_step] - 1, episodes[is_step], ends)
         last, t = np.where(goes_on, ids[-1], START), np.where(goes_on, lengths[-1], 0)
-        return partial(self._write, append.write, last, t, None)
+        return partial(self._write, append.write, last, t, episodes[-1], None)
 
-    def _write(self, write_ring: Write, last: Array, t: Array, newest: Newest | None) -> None:
+    def _write(self, write_ring: Write, last: Array, t: Array, episodes: Array, newest: Newest | None) -> None:
         write_ring()
         self.last = last
         self.t = t
+        self.episodes = episodes
         self._newest = newest
 
     def prepare_truncation(self, ring: Ring, envs: Array) -> Write:
@@ -96,11 +105,14 @@ class Writer:
         slots = ids[ids >= ring.oldest] % ring.capacity
         flags = [np.ones(len(slots), bool)]
         mark = partial(ring.stores["truncated"].put, slots, flags)
-        return partial(self._write, mark, _updated(self.last, envs, START), _updated(self.t, envs, 0), None)
+        return partial(
+            self._write, mark, _updated(self.last, envs, START), _updated(self.t, envs, 0), self.episodes, None
+        )
 
     def lose_links(self) -> None:
         """The steps that `last` names are gone, so the running episodes go on without them."""
         self._newest = None
+        self.episodes = np.zeros_like(self.episodes)
         self.last = np.where(self.last == START, START, LOST)
 
 

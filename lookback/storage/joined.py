@@ -58,7 +58,9 @@ class JoinedStore(Store):
         """A slice must lie within the first part."""
         if isinstance(rows, slice):
             return self.first.put(rows, leaves)
-        if rows.size and rows.item(rows.argmin()) >= self.first.size:
+        if not rows.size or rows.item(rows.argmax()) < self.first.size:
+            return self.first.put(rows, leaves)
+        if rows.item(rows.argmin()) >= self.first.size:
             return self.second.put(rows - self.first.size, leaves)
         is_later = rows >= self.first.size
         self.first.put(rows[~is_later], [leaf[~is_later] for leaf in leaves])

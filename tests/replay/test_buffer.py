@@ -13,6 +13,7 @@ import lookback
 from lookback import ReplayBuffer, SingleAgentEpisode
 from lookback.errors import EpisodeError
 from tests.envs import MODES, Counting, Sampling, advance, vector
+from tests.interrupts import traced
 from tests.plain import plain, rows, steps_of
 from tests.strategies import VARYING, multi_played, multi_trace, played, traces
 
@@ -351,3 +352,29 @@ def test_an_observation_is_stored_once():
             )
         )
     assert replay.nbytes < 1.02 * 5000 * 84 * 84
+
+
+@pytest.mark.parametrize("way", ["add_step", "into"])
+def test_an_episodes_id_outlasts_eviction_and_a_save(way):
+    replay, inner = ReplayBuffer(3), Counting([50])
+    env, ids = lookback.record(inner, into=replay), set()
+    env.reset()
+    for t in range(0, 12, 4):
+        for step in range(t, t + 4):
+            env.step(0) if way == "into" else replay.add_step(step, 0, 0.0, step + 1, False, False)
+        ids |= {episode.id_ for buffer in (replay, replay.fork()) for episode in buffer.episodes()}
+    assert len(ids) == 1
+    env.reset()
+    env.step(0) if way == "into" else replay.add_step(99, 0, 0.0, 99, False, False)
+    assert replay.episodes()[-1].id_ not in ids
+
+
+def test_chunks_with_gaps_take_the_same_work_however_many_there_are():
+    def work(count):
+        replay = filled(9999, *(episode_of([0], 0, "id", t_started=2 * t) for t in range(count)))
+        replay.add(episode_of([0], 0, "id", t_started=2 * count))
+        lines, chunk = [], episode_of([0], 0, "id", t_started=2 * count + 2)
+        traced(lambda: replay.add(chunk), lines.append)
+        return len(lines)
+
+    assert work(200) == work(2000)

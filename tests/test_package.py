@@ -92,7 +92,8 @@ def test_no_module_reaches_into_anothers_private_attributes():
         if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in ours - defined[path]
     ]
     # In adding a step and reading the newest observation, a function call for each would cost a tenth of the time.
-    assert reaches == ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
+    hot = ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
+    assert reaches == [*hot, "interop/rllib.py: _agent_to_module_mapping"]  # That one is RLlib's.
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lookback.arguments import integer, shown
-from lookback.errors import EpisodeError, ForkError
-from lookback.forking.copies import fork
+from lookback.errors import ForkError
+from lookback.forking.copies import ForksItself, fork, paused
+from lookback.forking.layers import layers_of
 from lookback.forking.outcomes import digest, outcome
 from lookback.items.values import copy_value
 
@@ -21,14 +22,24 @@ from lookback.items.values import copy_value
 def check_fork(env: Any, steps: int = 100) -> None:
     """Step a fork beside `env` with random actions, and raise `ForkError` at the first difference.
 
-    This advances `env`, and resets it when an episode ends.
+    This advances `env`, and resets it when an episode ends. A recorder stores none of these steps, and is reset after
+    them, which ends the episode that was running as truncated.
     """
     steps = integer(steps, "steps", 1)
+    recorders = [layer for layer in layers_of(env) if isinstance(layer, ForksItself)]
+    paused(recorders, lambda can_step: _compare(env, steps, can_step))
+    if recorders:
+        env.reset()
+
+
+def _compare(env: Any, steps: int, can_step: bool) -> None:
     pair = _Pair(env)
     play = _play_turns if hasattr(env, "agent_iter") else _play_parallel
     if isinstance(env, (gymnasium.Env, VectorEnv)):
         play = _play_gymnasium
     try:
+        if not can_step:
+            pair.call("reset")
         for _ in islice(play(pair), steps):
             pair.step += 1
     finally:
@@ -69,7 +80,7 @@ def _play_gymnasium(pair: _Pair) -> Iterator[None]:
     env = pair.env
     try:
         result = pair.call("step", pair.action(env.action_space))
-    except (gymnasium.error.ResetNeeded, EpisodeError):
+    except gymnasium.error.ResetNeeded:
         pair.call("reset")
         result = pair.call("step", pair.action(env.action_space))
     while True:

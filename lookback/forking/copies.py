@@ -12,7 +12,8 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from inspect import signature
 from typing import Any, TypeVar, cast
 
 import gymnasium
@@ -23,7 +24,9 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from lookback.arguments import shown
 from lookback.errors import ForkError
+from lookback.forking import mujoco
 from lookback.forking.memory import Memory
+from lookback.items.values import IMMUTABLE
 
 T = TypeVar("T")
 
@@ -33,10 +36,26 @@ _LOSSY_PACKAGES = ("ale_py", "Box2D", "pymunk", "pybullet")  # If their objects 
 
 
 class ForksItself:
-    """An object within an env that knows how to copy itself: a recorder."""
+    """What forking needs of a recorder within an env."""
 
     def _forked(self: T) -> T:
         raise NotImplementedError
+
+    def _pause(self) -> bool:
+        """Pass calls on without recording them, until `_resume`. False if the env must be reset before a step."""
+        raise NotImplementedError
+
+    def _resume(self) -> None:
+        raise NotImplementedError
+
+
+def paused(recorders: list[ForksItself], function: Callable[[bool], None]) -> None:
+    """Call `function(can_step)` while these record nothing."""
+    try:
+        function(all([recorder._pause() for recorder in recorders]))  # noqa: C419
+    finally:
+        for recorder in recorders:
+            recorder._resume()
 
 
 def register_fork(cls: type[T], function: Callable[[T], T]) -> None:
@@ -64,16 +83,24 @@ def rebuilt(env: T) -> T:
     return _copied(env, fresh=True)
 
 
-def grafted(env: T, given: dict[int, Any]) -> T:
-    """Like `fork`, but with these objects in place of those that have their ids."""
-    return _copied(env, False, given)
+def grafted(env: T, pairs: list[tuple[Any, Any]]) -> T:
+    """Like `fork`, but with the second env of each pair in place of the first. A wrapper may hold parts of that too."""
+    parts = [
+        (value, vars(new)[name])
+        for old, new in pairs
+        for name, value in vars(old).items()
+        if name in vars(new) and type(value) not in IMMUTABLE and not isinstance(value, tuple)
+    ]
+    return _copied(env, False, [*parts, *pairs])
 
 
-def _copied(env: T, fresh: bool, given: dict[int, Any] | None = None) -> T:
+def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
     stream = io.BytesIO()
-    copier = _Copier(stream, fresh, given or {})
+    copier = _Copier(stream, fresh, given)
     try:
         copier.dump(env)
+        for index in copier.views:
+            copier.made[index] = copier.memory.followed(copier.made[index])
         copier.memory.check(lambda: [value for _, value in copier.memo.copy().values()])
         stream.seek(0)
         return _Builder(stream, copier.made).load()  # type: ignore[no-any-return]
@@ -89,19 +116,27 @@ def _copied(env: T, fresh: bool, given: dict[int, Any] | None = None) -> T:
 class _Copier(pickle.Pickler):
     """Objects that are shared, or copied on the spot, go around the stream in `made`."""
 
-    def __init__(self, stream: io.BytesIO, fresh: bool, given: dict[int, Any]) -> None:
+    def __init__(self, stream: io.BytesIO, fresh: bool, given: Sequence[tuple[Any, Any]]) -> None:
         super().__init__(stream, 4)
         self.made: list[Any] = []
         self.memory = Memory()
         self._fresh = fresh
-        self._given = given
+        self.views: list[int] = []  # Places in `made` of what may be a view of a model or data that is yet to be met.
+        self._given = {id(old): new for old, new in given}
+        for old, new in given:
+            self.memory.pair(old, new)
+
+    def persistent_id(self, value: Any) -> Any:
+        """Lists and dicts never reach `reducer_override`, so what is given is put in place here."""
+        if id(value) not in self._given:
+            return None
+        self.made.append(self._given[id(value)])
+        return len(self.made) - 1
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if value is _made:
             return NotImplemented
-        if id(value) in self._given:
-            return self._as(self._given[id(value)])
         for cls in kind.__mro__ if _FUNCTIONS else ():
             if cls in _FUNCTIONS:
                 return self._as(_registered_copy(_FUNCTIONS[cls], value))
@@ -109,17 +144,20 @@ class _Copier(pickle.Pickler):
             return self._as(value)
         if isinstance(value, gymnasium.Space) and vars(value).get("_np_random", ...) is None:
             value._np_random = np.random.default_rng()  # Else each side would make its own on first use.
+        if mujoco.may_be_view(value):
+            self.views.append(len(self.made))
+            return self._as(value)
         if kind is np.ndarray and value.dtype.kind != "O":
             return self._as(self.memory.array(value))
         if kind in (types.FunctionType, types.CellType, weakref.ref):
             return self._reference(value)
-        if kind.__module__.startswith("mujoco") and kind.__name__ in ("MjModel", "MjData"):
-            return self._as(self.memory.mujoco(value))
+        if mujoco.is_whole(value):
+            return self._as(self.memory.simulations.copied(value))
         if isinstance(value, ForksItself):
             return self._as(value._forked())
         if hasattr(kind, "__deepcopy__") and kind.__module__.partition(".")[0] not in ("numpy", *_LOSSY_PACKAGES):
             return self._as(self.memory.deep(value))
-        if isinstance(value, EzPickle) or _is_env(value) or kind.__name__ == "MujocoRenderer":
+        if isinstance(value, EzPickle) or is_env(value) or kind.__name__ == "MujocoRenderer":
             return self._env(value)
         if kind.__module__.partition(".")[0] in _LOSSY_PACKAGES and not hasattr(kind, "__members__"):
             raise TypeError(f"{kind.__module__}.{kind.__name__} has state that a copy cannot reach")
@@ -148,11 +186,12 @@ class _Copier(pickle.Pickler):
         if isinstance(env, AsyncVectorEnv):
             if not self._fresh:
                 raise TypeError("its envs live in other processes")
-            options = {name: getattr(env, name) for name in ("shared_memory", "copy", "autoreset_mode")}
-            return self._as(type(env)(env.env_fns, context=getattr(env, "context", None), **options))
+            options = {name: getattr(env, name) for name in signature(AsyncVectorEnv).parameters if hasattr(env, name)}
+            return self._as(type(env)(**options))
         if getattr(type(env), "np_random", None) in (gymnasium.Env.np_random, VectorEnv.np_random):
             _ = env.np_random  # It is made on first use, so else each side would make its own.
         if self._fresh and isinstance(env, EzPickle):
+            self.memory.simulations.has_others |= any(map(mujoco.is_whole, vars(env).values()))
             extra = {"_np_random": env.np_random, "spec": env.spec} if isinstance(env, gymnasium.Env) else {}
             return _blank, (type(env),), (cast(Any, env).__getstate__(), extra), None, None, _construct
         state = dict(vars(env))
@@ -170,6 +209,9 @@ class _Builder(pickle.Unpickler):
     def __init__(self, stream: io.BytesIO, made: list[Any]) -> None:
         super().__init__(stream)
         self._made = made
+
+    def persistent_load(self, index: int) -> Any:
+        return self._made[index]
 
     def find_class(self, module: str, name: str) -> Any:
         return self._made.__getitem__ if (module, name) == (__name__, "_made") else super().find_class(module, name)
@@ -198,9 +240,15 @@ def _registered_copy(function: Callable[[Any], Any], value: Any) -> Any:
     return result
 
 
-def _is_env(value: Any) -> bool:
+def is_env(value: Any) -> bool:
     zoo = sys.modules.get("pettingzoo")
     return isinstance(value, (gymnasium.Env, VectorEnv, *((zoo.AECEnv, zoo.ParallelEnv) if zoo else ())))
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether this belongs to a simulator or to the drawing of pictures."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+    return not packages.isdisjoint((*_LOSSY_PACKAGES, "mujoco", "pygame")) or type(value).__name__ == "MujocoRenderer"
 
 
 def _is_picture(value: Any) -> bool:

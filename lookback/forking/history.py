@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import copy
+import reprlib
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv
 
 from lookback.errors import ForkError
+from lookback.forking.comparing import copy_generators, differing_attributes
 from lookback.forking.copies import grafted, rebuilt
+from lookback.forking.layers import inner_envs, layers_of
 from lookback.forking.outcomes import digest, outcome
-from lookback.items.values import IMMUTABLE, copy_value, equal
+from lookback.items.values import copy_value
+
+_SET_GENERATOR = "np_random"
+_TO_WORKERS = {"set_attr": "set_attr", "call_async": "call"}  # Of an async vector env, with the method that repeats it.
 
 
 class Call(NamedTuple):
+    """A call of the env; or, with no digest to check, a new generator or a message to an async env's workers."""
+
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -26,7 +35,7 @@ class History:
 
     def __init__(self, env: Any) -> None:
         self._name = type(env.unwrapped).__name__
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []
         self._problem = ""
         self._spec = env.spec if isinstance(env, gymnasium.Env) else None
         self._unused = None
@@ -36,47 +45,97 @@ class History:
             self._problem = str(error.__cause__ or error)
         if self._unused is not None and isinstance(self._unused.unwrapped, AsyncVectorEnv):
             self._unused.close()  # Only its recipe is needed, not its processes.
+        self.watch(env)
+
+    def watch(self, env: Any) -> None:
+        """From now on, note what is done to this env beside the calls: it is the history's own, or a fork of that."""
+        self._innermost = _innermost(env)
+        self._generators = self._current_generators()
+        self._is_calling = False
+        if isinstance(env.unwrapped, AsyncVectorEnv):  # Its envs cannot be looked at, so what reaches them is noted.
+            for method in _TO_WORKERS:
+                setattr(env.unwrapped, method, partial(self._tell_workers, env.unwrapped, method))
 
     def call(self, env: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls.append(Call(method, copy_value(args, True), copy_value(kwargs, True), None))
-        result = getattr(env, method)(*args, **kwargs)
-        self._calls[-1] = self._calls[-1]._replace(digest=digest(outcome(env, method, result)))
+        """Make a call, and keep it."""
+        self._note_new_generators()
+        self.calls.append(Call(method, copy_value(args, True), copy_value(kwargs, True), None))
+        self._is_calling = True
+        try:
+            result = getattr(env, method)(*args, **kwargs)
+        finally:
+            self._is_calling = False
+            self._generators = self._current_generators()
+        self.calls[-1] = self.calls[-1]._replace(digest=digest(outcome(env, method, result)))
         return result
 
     def fork(self, original: Any) -> Any:
         """Only the innermost envs come from the replay. Wrappers are copied, for they may have been set by hand."""
+        self._note_new_generators()
         replayed = self._replayed()
-        pairs = list(zip(_innermost(original), _innermost(replayed), strict=True))
-        for old, new in pairs:
-            for name, value in vars(old).items():
-                if name[0] != "_" and type(value) in IMMUTABLE and not equal(value, vars(new).get(name)):
-                    replayed.close()
-                    raise ForkError(
-                        f"{self._name}.{name} is {value!r}, and replaying its history gives {vars(new).get(name)!r}. "
-                        "Change an env only through the recorder, or call register_fork"
-                    )
         try:
-            return grafted(original, {id(old): new for old, new in pairs})
-        except ForkError:
-            return replayed  # A wrapper cannot be copied either.
+            pairs = list(zip(_innermost(original), _innermost(replayed), strict=True))
+            self._match(original, replayed, [old for old, _ in pairs])
+            try:
+                return grafted(original, pairs)
+            except ForkError:  # A wrapper cannot be copied either.
+                self._match(original, replayed, list(layers_of(original)))
+                return replayed
+        except BaseException:
+            replayed.close()
+            raise
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> History:
+        result = copy.copy(self)
+        result.calls = self.calls[:]
+        return result
+
+    def _current_generators(self) -> list[Any]:
+        return [vars(env).get("_np_random") for env in self._innermost]
+
+    def _note_new_generators(self) -> None:
+        current = self._current_generators()
+        for index, generator in enumerate(current):
+            if generator is not self._generators[index]:
+                self.calls.append(Call(_SET_GENERATOR, (index, copy.deepcopy(generator)), {}, None))
+        self._generators = current
+
+    def _tell_workers(self, env: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(type(env), method)(env, *args, **kwargs)
+        if not self._is_calling:
+            self.calls.append(Call(_TO_WORKERS[method], copy_value(args, True), copy_value(kwargs, True), None))
+        return result
+
+    def _match(self, original: Any, replayed: Any, chosen: list[Any]) -> None:
+        """Refuse what was set by hand on the chosen layers, and bring over what a replay cannot give."""
+        if isinstance(original.unwrapped, AsyncVectorEnv):
+            chosen = [layer for layer in chosen if layer is not original.unwrapped]
+            copy_generators(original.unwrapped, replayed.unwrapped)
+        again = None
+        for place, (old, new) in enumerate(zip(layers_of(original), layers_of(replayed), strict=True)):
+            if not any(old is layer for layer in chosen):
+                continue
+            copy_generators(old, new)
+            for name in differing_attributes(old, new):
+                if name == "_np_random_seed":
+                    vars(new)[name] = vars(old)[name]
+                    continue
+                if again is None:
+                    again = self._replayed()
+                    again.close()
+                # What differs in every run, such as the time of day, was not set by hand.
+                if name not in differing_attributes(new, list(layers_of(again))[place]):
+                    raise _set_by_hand(old, new, name)
+                vars(new)[name] = copy.deepcopy(vars(old)[name])
 
     def _replayed(self) -> Any:
         """A new env that has been through every call, with the recorded result each time."""
         env = self._new_env()
-        for index, (method, args, kwargs, expected) in enumerate(self._calls):
-            failure = None
-            try:
-                found = digest(
-                    outcome(env, method, getattr(env, method)(*copy_value(args, True), **copy_value(kwargs, True)))
-                )
-            except Exception as error:
-                found, failure = None, error
-            if found != expected:
-                env.close()
-                raise ForkError(
-                    f"{self._name} did not repeat its history: call {index}, a {method}, gave another result. Seed the "
-                    "first reset and make every call through the recorder, or call register_fork"
-                ) from failure
+        try:
+            repeat_calls(env, self.calls)
+        except BaseException:
+            env.close()
+            raise
         return env
 
     def _new_env(self) -> Any:
@@ -89,12 +148,35 @@ class History:
                 self._problem = str(error)
         raise ForkError(f"{self._name} can be neither copied nor built again ({self._problem}); call register_fork")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> History:
-        result = copy.copy(self)
-        result._calls = self._calls[:]
-        return result
+
+def repeat_calls(env: Any, calls: list[Call]) -> None:
+    """Make these calls of a new env, and raise `ForkError` at the first that gives another result."""
+    for index, (method, args, kwargs, expected) in enumerate(calls):
+        args, kwargs = copy_value(args, True), copy_value(kwargs, True)
+        found, failure = None, None
+        try:
+            if method == _SET_GENERATOR:
+                _innermost(env)[args[0]].np_random = copy.deepcopy(args[1])
+            elif method in _TO_WORKERS.values():
+                getattr(env.unwrapped, method)(*args, **kwargs)
+            else:
+                found = digest(outcome(env, method, getattr(env, method)(*args, **kwargs)))
+        except Exception as error:
+            failure = error
+        if found != expected:
+            raise ForkError(
+                f"{type(env.unwrapped).__name__} did not repeat its history: call {index}, a {method}, gave another "
+                "result. Seed the first reset and make every call through the recorder, or call register_fork"
+            ) from failure
 
 
 def _innermost(env: Any) -> list[Any]:
-    env = env.unwrapped
-    return [inner.unwrapped for inner in env.envs] if isinstance(env, SyncVectorEnv) else [env]
+    return [layer for layer in layers_of(env.unwrapped) if not inner_envs(layer)]
+
+
+def _set_by_hand(old: Any, new: Any, name: str) -> ForkError:
+    now, replayed = (reprlib.repr(vars(env).get(name)) for env in (old, new))
+    return ForkError(
+        f"{type(old).__name__}.{name} is {now}, and replaying its history gives {replayed}. "
+        "Change an env only through the recorder, or call register_fork"
+    )

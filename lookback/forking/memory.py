@@ -1,4 +1,4 @@
-"""Copying arrays, tensors and MuJoCo's structures so that what shared memory before shares it after."""
+"""Copying arrays and tensors so that what shared memory before shares it after."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lookback.forking.mujoco import Simulations, is_whole, may_be_view
 from lookback.items.values import Array
 
 
@@ -19,8 +20,16 @@ class Memory:
     def __init__(self) -> None:
         self._memo: dict[int, Any] = {}  # As `copy.deepcopy` keeps it.
         self._known: dict[int, Any] = {}  # The originals that were asked for here.
+        self.simulations = Simulations()
         self._blocks: list[Array] = []
         self._tensors: list[Any] = []
+
+    def pair(self, original: Any, twin: Any) -> None:
+        """Take an object for the copy of another, so that views of that follow."""
+        if is_whole(original):
+            self.simulations.pair(original, twin)
+        elif isinstance(original, np.ndarray) and isinstance(twin, np.ndarray) and original.flags.owndata:
+            self._once(original, lambda _: twin)
 
     def deep(self, value: Any) -> Any:
         """For an object that has a `__deepcopy__` of its own."""
@@ -35,8 +44,6 @@ class Memory:
         base = array.base
         while _is_array(base) and _is_array(getattr(base, "base", None)):
             base = getattr(base, "base", None)
-        if type(base).__module__.startswith("mujoco"):
-            raise TypeError("it keeps a view of MuJoCo's memory")
         if isinstance(base, np.ndarray) and base.flags.forc and base.dtype.kind != "O" and array.size:
             offset = array.ctypes.data - base.ctypes.data
             return np.ndarray(array.shape, array.dtype, self.array(base).ravel("K").data, offset, array.strides)
@@ -44,16 +51,21 @@ class Memory:
             self._blocks.append(array)
         return self._once(array, lambda original: original.copy("K"))  # type: ignore[no-any-return]
 
-    def mujoco(self, value: Any) -> Any:
-        if type(value).__name__ == "MjModel":
-            return self._once(value, copy.copy)
-        mujoco, model = sys.modules["mujoco"], self.mujoco(value.model)
-        data = mujoco.MjData(model)
-        mujoco.mj_copyData(data, model, value)
-        return data
+    def followed(self, view: Any) -> Any:
+        """The copy of what may be a view of MuJoCo's memory. All models and data must have been met by now."""
+        twin = self.simulations.followed(view)
+        if twin is not None:
+            return twin
+        return self.array(view) if isinstance(view, np.ndarray) else self.deep(view)
 
     def check(self, pickled: Callable[[], Collection[Any]]) -> None:
         """Refuse a fork in which something shared was copied twice. `pickled` gives the objects in the stream."""
+        if self.simulations:
+            within_members = [value for value in self._memo.get(id(self._memo), ()) if id(value) not in self._known]
+            if any(map(may_be_view, within_members)) or any(
+                self.simulations.holds(t.data_ptr()) for t in self._tensors
+            ):
+                raise TypeError("a tensor, or a member with its own __deepcopy__, keeps a view of MuJoCo's memory")
         if id(self._memo) in self._memo:
             for value in pickled():
                 is_harmless = id(value) in self._known or isinstance(value, (tuple, frozenset, np.dtype, np.generic))

@@ -2,49 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
+import shutil
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from lookback.arguments import optional_module, shown, warn
+from lookback.arguments import is_integer, optional_module, shown, warn
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.interop._minari_infos import Lost, columns_of, infos_of, is_name, nested, stored_form
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space, space_at
-from lookback.items.values import Array, as_numbers
-from lookback.recording.vector.infos import VectorInfo
+from lookback.items.values import as_numbers
 
 __all__ = ["from_minari", "to_minari"]
 
 _EXTRAS = "lookback_extras"
+_IS_FLAT = "lookback_flat_infos"  # In a dataset's metadata: a slash in the key of an info stands for a level.
 
 
 def to_minari(episodes: Any, dataset_id: str, **metadata: Any) -> Any:
     """Write single-agent episodes as a local Minari dataset, and return it. `metadata` goes to Minari as it is.
 
     Observations, actions, rewards and flags stay exact. Chunks of one episode are joined, and an unfinished episode
-    has neither flag. Extras and ragged infos are kept in Minari's infos; what cannot be is named in a warning.
+    has neither flag. Extras and ragged infos are kept in Minari's infos, and so are the "seed" and "options" of
+    `custom_data` in its metadata; what cannot be is named in a warning.
     """
     minari, joined = _minari(), _joined(episodes)
+    is_flat = metadata.get("data_format") not in (None, "hdf5")
     for name in ("observation_space", "action_space"):
         given = metadata.get(name) or getattr(joined[0], name) or getattr(metadata.get("env"), name, None)
-        metadata[name] = _checked_space(given, name)
-    lost: dict[str, None] = {}
-    buffers = [_episode_buffer(minari, number, episode, metadata, lost) for number, episode in enumerate(joined)]
+        metadata[name] = _checked_space(given, name, is_flat)
+    lost: Lost = {}
+    # The Arrow formats need the same columns in every episode.
+    infos = _infos(joined, is_flat, lost) if is_flat else [_infos([episode], is_flat, lost)[0] for episode in joined]
+    buffers = [
+        minari.data_collector.EpisodeBuffer(id=number, infos=infos[number], **_steps(episode, metadata, is_flat, lost))
+        for number, episode in enumerate(joined)
+    ]
     if lost:
         warn(f"Minari cannot hold these, so they are left out: {', '.join(lost)}")
-    return minari.create_dataset_from_buffers(dataset_id, buffers, **{"jpeg_encoding": False, **metadata})
+    return _created(minari, dataset_id, buffers, {"jpeg_encoding": False, **metadata}, is_flat)
 
 
 def from_minari(dataset: Any) -> list[SingleAgentEpisode]:
-    """The episodes of a Minari dataset, or of the local one with this id, finalized. Nothing is downloaded."""
+    """The episodes of a Minari dataset, or of the local one with this id, finalized. Nothing is downloaded.
+
+    The seed and options of an episode's reset, where the dataset has them, are in its `custom_data`.
+    """
+    return list(_episodes_in(_opened(dataset)))
+
+
+def _opened(dataset: Any) -> Any:
     minari = _minari()
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset, download=False)
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"expected a Minari dataset or its id, found {shown(dataset)}")
-    return [_episode(dataset, data) for data in dataset.iterate_episodes()]
+    return dataset
+
+
+def _episodes_in(dataset: Any) -> Iterator[SingleAgentEpisode]:
+    is_flat = dataset.storage.metadata.get(_IS_FLAT, False)
+    all_metadata = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+    for data, metadata in zip(dataset.iterate_episodes(), all_metadata, strict=True):
+        episode = _episode(dataset, data, nested(data.infos or {}) if is_flat else dict(data.infos or {}))
+        episode.custom_data.update({key: metadata[key] for key in ("seed", "options") if metadata.get(key) is not None})
+        yield episode
 
 
 def _minari() -> Any:
@@ -69,7 +97,7 @@ def _joined(episodes: Any) -> list[SingleAgentEpisode]:
     return [episode for episode in whole if len(episode)]
 
 
-def _checked_space(space: Space | None, name: str) -> Space:
+def _checked_space(space: Space | None, name: str, is_flat: bool) -> Space:
     if space is None:
         raise ValueError(f"Minari needs the {name}, and the episodes have none; pass {name}=")
     layout = layout_of_space(space)
@@ -77,78 +105,104 @@ def _checked_space(space: Space | None, name: str) -> Space:
         part = space_at(space, path)
         if leaf.dtype.kind == "O" and not isinstance(part, spaces.Text):
             raise ValueError(f"{name}: Minari has no {type(part).__name__} spaces, found {part}")
+        for depth, key in enumerate(path):
+            is_key = isinstance(space_at(space, path[:depth]), spaces.Dict)
+            if is_key and not (isinstance(key, str) if is_flat else is_name(key)):
+                raise ValueError(f"{name}: Minari cannot read back the key {key!r} in this format; rename it")
     return space
 
 
-def _episode_buffer(minari: Any, number: int, episode: SingleAgentEpisode, given: Any, lost: dict[str, None]) -> Any:
+def _infos(episodes: list[SingleAgentEpisode], is_flat: bool, lost: Lost) -> list[dict[str, Any]]:
+    """For each episode, its infos and extras in columns that all of them share."""
+    columns = columns_of([info for episode in episodes for info in episode.get_infos()], "infos", lost)
+    if extras := columns_of([row for episode in episodes for row in _extra_rows(episode)], "extras", lost):
+        columns[_EXTRAS] = extras
+    bounds = pairwise(accumulate((len(episode) + 1 for episode in episodes), initial=0))
+    return [stored_form(columns, slice(start, stop), is_flat) for start, stop in bounds]
+
+
+def _extra_rows(episode: SingleAgentEpisode) -> list[dict[Any, Any]]:
+    """A row for each observation. The reset has no extras."""
+    extras = episode.extra_model_outputs
+    return [{}, *({key: values[step] for key, values in extras.items()} for step in range(len(episode)))]
+
+
+def _steps(episode: SingleAgentEpisode, given: Any, is_flat: bool, lost: Lost) -> dict[str, Any]:
+    """The arguments of Minari's `EpisodeBuffer`, but for the id and the infos."""
+
     def field(name: str, batch: Any) -> Any:
         """With the structure and shapes of its space."""
         layout = layout_of_space(given[f"{name}_space"])
         leaves = layout.split_batch(batch, f"{name}s")
         return layout.build([leaf.tolist() if leaf.dtype.kind == "O" else leaf for leaf in leaves])
 
-    steps = len(episode)
-    infos = _packed(episode.get_infos(), "infos", lost)
-    if extras := _packed([{}, *_extra_rows(episode)], "extras", lost):
-        infos[_EXTRAS] = extras
+    rewards = episode.get_rewards()
+    if is_flat and np.ndim(rewards) != 1:
+        raise ValueError(f"rewards: Minari's Arrow formats hold one number per step, found shape {np.shape(rewards)}")
     if episode.t_started:
         lost["the step at which a chunk starts, and its lookback"] = None
-    is_last = np.arange(steps) == steps - 1
-    return minari.data_collector.EpisodeBuffer(
-        id=number,
-        observations=field("observation", episode.get_observations()),
-        actions=field("action", episode.get_actions()),
-        rewards=episode.get_rewards(),
-        terminations=is_last & episode.is_terminated,
-        truncations=is_last & episode.is_truncated,
-        infos=infos,
-    )
+    is_last = np.arange(len(episode)) == len(episode) - 1
+    seed = episode.custom_data.get("seed")
+    return {
+        "seed": int(seed) if is_integer(seed) else None,  # type: ignore[arg-type]
+        "options": _options(episode.custom_data.get("options"), "options", lost) or None,
+        "observations": field("observation", episode.get_observations()),
+        "actions": field("action", episode.get_actions()),
+        "rewards": rewards,
+        "terminations": is_last & episode.is_terminated,
+        "truncations": is_last & episode.is_truncated,
+    }
 
 
-def _extra_rows(episode: SingleAgentEpisode) -> list[dict[Any, Any]]:
-    extras = episode.extra_model_outputs
-    return [dict(zip(extras, row, strict=True)) for row in zip(*extras.values(), strict=True)]
-
-
-def _packed(infos: list[Any], where: str, lost: dict[str, None]) -> dict[str, Any]:
-    """An array per key, as vector envs pack infos: a key that some steps lack has zeros there, and a mask `_key`."""
-    if not all(isinstance(info, dict) for info in infos):
+def _options(value: Any, where: str, lost: Lost) -> Any:
+    """What both HDF5's attributes and JSON can hold of the options of a reset; None for nothing."""
+    if isinstance(value, dict) and all(map(is_name, value)):
+        kept = {key: _options(entry, f"{where}[{key!r}]", lost) for key, entry in value.items()}
+        return {key: entry for key, entry in kept.items() if entry is not None}
+    numbers = as_numbers(list(value) if isinstance(value, tuple) else value)
+    if where != "options" and (isinstance(value, str) or (numbers is not None and numbers.dtype.kind in "biuf")):
+        return value if numbers is None else numbers.tolist()
+    if value is not None or where != "options":
         lost[where] = None
-        return {}
-    result: dict[str, Any] = {}
-    for key in {key: None for info in infos for key in info}:
-        present, place = [info[key] for info in infos if key in info], f"{where}[{key!r}]"
-        mask = np.array([key in info for info in infos])
-        column: Any = None
-        if isinstance(key, str) and "/" not in key and key not in ("", "."):
-            if all(isinstance(value, dict) for value in present):
-                column = _packed([info.get(key, {}) for info in infos], place, lost) or None
-            else:
-                column = _column(present, mask)
-        if column is None:
-            lost[place] = None
-        else:
-            result |= {key: column} if mask.all() else {key: column, f"_{key}": mask}
-    return result
+    return None
 
 
-def _column(present: list[Any], mask: Array) -> Array | None:
-    numbers = None if any(isinstance(value, (tuple, list)) for value in present) else as_numbers(present)
-    if numbers is None or numbers.dtype.kind == "O":
-        return None
-    column = np.zeros((len(mask), *numbers.shape[1:]), numbers.dtype)
-    column[mask] = numbers
-    return column
+def _created(minari: Any, dataset_id: str, buffers: list[Any], metadata: dict[str, Any], is_flat: bool) -> Any:
+    """The dataset, which has been read back. Minari writes some that it cannot read, and then none is left behind."""
+    folder = minari.storage.get_dataset_path(dataset_id)
+    was_there = folder.exists()
+    try:
+        dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **metadata)
+        if is_flat:
+            dataset.storage.update_metadata({_IS_FLAT: True})
+        with _reading_back(dataset_id):
+            lengths = [len(data.rewards) for data in dataset.iterate_episodes()]
+            if lengths != [len(buffer.rewards) for buffer in buffers]:
+                raise ValueError("its episodes have other lengths")
+    except BaseException:
+        if not was_there:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return dataset
 
 
-def _episode(dataset: Any, data: Any) -> SingleAgentEpisode:
-    steps, infos = len(data.rewards), dict(data.infos or {})
+@contextlib.contextmanager
+def _reading_back(dataset_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Minari cannot read {dataset_id} back in this format, so it was not kept ({error})"
+        ) from error
+
+
+def _episode(dataset: Any, data: Any, infos: dict[str, Any]) -> SingleAgentEpisode:
+    steps = len(data.rewards)
     if (ends := np.flatnonzero(np.logical_or(data.terminations, data.truncations)[:-1])).size:
         raise ValueError(
             f"episode {data.id} of {dataset.id}: expected a flag on its last step only, found one on {ends[0]}"
         )
-    extras = VectorInfo(infos.pop(_EXTRAS, {}), steps + 1)
-    rows = [extras.of(step) for step in range(1, steps + 1)]
+    rows = infos_of(infos.pop(_EXTRAS, {}), steps + 1)[1:]
     return SingleAgentEpisode(
         f"{dataset.id}/{data.id}",
         observations=_as_batch(data.observations),
@@ -173,6 +227,5 @@ def _info_list(infos: dict[str, Any], steps: int) -> list[Any]:
     first: Any = infos
     while isinstance(first, dict) and first:
         first = next(iter(first.values()))
-    count = steps if hasattr(first, "__len__") and len(first) == steps else steps + 1
-    unpacked = VectorInfo(infos, count)
-    return [{}] * (steps + 1 - count) + [unpacked.of(index) for index in range(count)]
+    has_none_for_reset = hasattr(first, "__len__") and len(first) == steps
+    return [{}, *infos_of(infos, steps)] if has_none_for_reset else infos_of(infos, steps + 1)

@@ -15,6 +15,7 @@ from lookback.items.layout import Layout, layout_of_space, split_item
 from lookback.items.spaces import Space, check_space, space_at
 from lookback.items.steps import StepCheck
 from lookback.items.structure import flatten
+from lookback.items.values import as_numbers
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 
@@ -89,20 +90,21 @@ class VectorOffPolicyBuffer:
         self._add(name, split_item(blank, None, name)[0], dtype if isinstance(dtype, torch.dtype) else None)
 
     def store(self, **data: Any) -> None:
-        """Store one step of every env. Each key is given, with a leading env axis."""
+        """Store one step of every env, as OmniSafe does: one value may stand for all envs, and keys may be left out."""
         stores = self._fields.stores
-        if data.keys() != stores.keys():
-            odd = next(key for key in (*stores, *data) if (key in data) != (key in stores))
-            raise ValueError(f"the key {odd!r} is {'unknown' if odd in data else 'missing'}: expected {list(stores)}")
+        for key in data:
+            if key not in stores:
+                raise ValueError(f"the key {key!r} is unknown: expected some of {list(stores)}")
+        data = {key: self._for_each_env(key, value) for key, value in data.items()}
         steps = self._check.checked(data, self._fields.layout_of)
-        if self._penalty:
+        if self._penalty and "reward" in data and "cost" in data:
             reward, cost = (steps.leaves[name][0].astype(float) for name in ("reward", "cost"))
             steps = self._check.checked(data | {"reward": reward - self._penalty * cost}, self._fields.layout_of)
         leaves = self._fields.fitted(steps, lambda name, layout: stores[name])[1]
         writes = [
             partial(tensor.__setitem__, self._count % self._max_size, self._torch.from_numpy(leaf.astype(dtype)))
-            for name, store in stores.items()
-            for tensor, leaf, dtype in zip(self._tensors(name), leaves[name], store.layout.dtypes, strict=True)
+            for name in leaves
+            for tensor, leaf, dtype in zip(self._tensors(name), leaves[name], stores[name].layout.dtypes, strict=True)
         ]
         commit(*writes, assigning(self, _count=self._count + 1))
 
@@ -129,6 +131,16 @@ class VectorOffPolicyBuffer:
         tensors = [blank.new_zeros(shape + blank.shape[1:], dtype=dtype, device=self._device) for blank in blanks]
         fields = self._fields.replaced({name: ArrayStore.zeros(layout.as_arrays, 0)}, declared=True)
         commit(partial(self.data.__setitem__, name, layout.build(tensors)), assigning(self, _fields=fields))
+
+    def _for_each_env(self, key: str, value: Any) -> Any:
+        """A value whose leaves that are one number, one item or one row are repeated for all envs."""
+        layout = self._fields.stores[key].layout
+        leaves = flatten(layout.structure, value, key)
+        for index, (_, shape, _) in enumerate(layout.leaves):
+            numbers = as_numbers(leaves[index])
+            if numbers is not None and numbers.shape in ((), shape, (1, *shape)):
+                leaves[index] = np.broadcast_to(numbers, (self._num_envs, *shape))
+        return layout.build(leaves)
 
     def _tensors(self, name: str) -> list[Any]:
         return flatten(self._fields.stores[name].layout.structure, self.data[name], name)

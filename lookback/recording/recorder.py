@@ -14,7 +14,7 @@ from lookback.forking.history import History
 from lookback.forking.layers import layers_of
 from lookback.items.values import Array
 from lookback.recording.recording import Recording
-from lookback.recording.settings import INTERRUPTED, NOT_RESET, REMADE, Settings
+from lookback.recording.settings import INTERRUPTED, NOT_RESET, PAUSED, REMADE, Settings
 
 R = TypeVar("R", bound="Recorder")
 
@@ -38,6 +38,8 @@ class Recorder(ForksItself):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._history is not None:
+            self._history.watch(self.env)
 
     def _reset_env(self, seed: Any, options: Any) -> Any:
         """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
@@ -85,8 +87,18 @@ class Recorder(ForksItself):
         result = object.__new__(type(self))
         replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
         vars(result).update(copy.deepcopy(vars(self), replaced | dict.fromkeys(map(id, self._left_out()))))
+        if result._history is not None:
+            result._history.watch(env)
         result._branch_off(was_fed=self._settings.into is not None)
         return result
+
+    def _pause(self) -> bool:
+        can_step = not self._blocked
+        self._blocked = PAUSED
+        return can_step
+
+    def _resume(self) -> None:
+        self._blocked = INTERRUPTED
 
     def _left_out(self) -> list[Any]:
         """What a fork has None in place of."""
@@ -109,6 +121,9 @@ class TapeRecorder(Recorder):
     def stats(self) -> dict[str, Array]:
         """The `return`, `length` and `env_index` of each episode that ended since the last call."""
         return self._recording.stats()
+
+    def _pause(self) -> bool:
+        return super()._pause() and not len(self._recording.progress().waiting)
 
     def _left_out(self) -> list[Any]:
         self._recording.settle()  # What the replay buffer is owed goes to it from the original.

@@ -75,6 +75,13 @@ class Recording:
             self.tape.prepare_restart(fields, obs, mask, info), assigning(self, _progress=Progress(t, returns, waiting))
         )
 
+    def go_on(self, envs: Array) -> None:
+        """Start the next episodes of these waiting envs where their last ones ended, with no reset."""
+        if len(envs):
+            t, returns, waiting = (column.copy() for column in self.progress())
+            t[envs] = returns[envs] = 0
+            self._progress = Progress(t, returns, np.setdiff1d(waiting, envs))
+
     def stage_decision(self, action: Any, extras: dict[str, Any]) -> FieldStores:
         """Check and copy what is given to the envs."""
         tape, feed = self.tape, self.feed

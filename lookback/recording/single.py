@@ -12,7 +12,7 @@ from lookback.episodes.fields import NO_INFO, own_info
 from lookback.recording.progress import NO_ENVS
 from lookback.recording.recorder import TapeRecorder
 from lookback.recording.recording import Recording
-from lookback.recording.settings import ENDED, Settings, check_result, needs_reset
+from lookback.recording.settings import ENDED, PAUSED, Settings, check_result, needs_reset
 from lookback.recording.vector.infos import VectorInfo
 
 _THE_ENV = np.ones(1, bool)  # As a mask.
@@ -39,6 +39,8 @@ class EnvRecorder(TapeRecorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset the env. An episode that was running ends as truncated."""
+        if self._blocked == PAUSED:
+            return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
         result = self._reset_env(seed, options)
         self._begin(*check_result(result, "reset"))
         return result  # type: ignore[no-any-return]
@@ -68,6 +70,8 @@ class EnvRecorder(TapeRecorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium
         return not self.action_space.contains(action)
 
     def _step_without_episode(self, action: Any, why: str) -> Any:
+        if why == PAUSED:
+            return self._call("step", action)
         if why != ENDED or not self._autoresets:
             raise needs_reset(why)
         result = self._step_env(action)

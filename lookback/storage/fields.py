@@ -69,7 +69,7 @@ class FieldStores:
                 result = result.replaced({key: new_store(key, layout.as_arrays)})
             leaves[name] = result.stores[key].layout.aligned(layout, steps.leaves[name], str(name))
             result = result._holding(name, leaves[name])
-        if result is not self and "next_obs" in leaves:
+        if result is not self and "next_obs" in leaves and "obs" in leaves:
             result = result._holding("obs", leaves["obs"])  # If `next_obs` has widened their store, it must hold both.
         if result is self and all(leaves[name] is steps.leaves[name] for name in leaves):
             self._casts[steps.form] = self._find_casts(steps.form)

@@ -1,7 +1,9 @@
 """Time and memory per unit of work at the usual size and far above it. Neither should grow."""
 
 import gc
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -56,6 +58,62 @@ def filling(capacity):
     return job
 
 
+def coming_and_going(steps):
+    """Two agents at a time, each of which lives for five steps, with a cut after every 20."""
+    episode = lookback.MultiAgentEpisode()
+    episode.add_env_reset(observations={0: 0.0, 1: 0.0})
+    for t in range(1, steps + 1):
+        living = [(t - 1) // 5 * 2 + index for index in (0, 1)]
+        new = [] if t % 5 else [agent + 2 for agent in living]
+        each = dict.fromkeys(living, 1.0)
+        episode.add_env_step(dict.fromkeys(living + new, 0.0), each, each, terminateds=dict.fromkeys(living, bool(new)))
+        episode = episode if t % 20 else episode.cut()
+
+
+def adding_with_gaps(count):
+    chunks = [episode[t : t + 1] for episode in [episode_of(2 * count).finalize()] for t in range(0, 2 * count, 2)]
+
+    def job():
+        replay = lookback.ReplayBuffer(count)
+        for chunk in chunks:
+            replay.add(chunk)
+
+    return job
+
+
+def recording_into(reward, steps=2000):
+    class Paying(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(9)
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            return 1, reward, False, False, {}
+
+    env = lookback.record(Paying(), into=lookback.ReplayBuffer(steps))
+    env.reset()
+    return lambda: [env.step(0) and None for _ in range(steps)]
+
+
+def replay_memory(steps=100_000):
+    replay, frame = None, np.zeros((84, 84), np.uint8)
+
+    def fill():
+        nonlocal replay
+        replay = lookback.ReplayBuffer(steps)
+        for step in range(1, steps - 10):
+            replay.add_step(frame, 0, 0.0, frame, step % 200 == 0, False)
+
+    limits_header("Replay as it grows")
+    limit_row("peak over `nbytes`, filling with 100,000 frames in episodes of 200", peak(fill) / replay.nbytes, 1.2)
+    with tempfile.TemporaryDirectory() as folder:
+        lookback.save(path := Path(folder, "replay"), replay)
+        limit_row("peak over `nbytes`, loading that", peak(lambda: lookback.load(path)) / replay.nbytes, 1.2)
+    times = race({kind: recording_into(kind(1)) for kind in (int, float)})
+    limit_row("a step recorded `into=` with integer rewards, over floats", times[int] / times[float], 1.2)
+
+
 def soak(steps=5_000_000):
     env, rng, sizes = lookback.record(gymnasium.make_vec("CartPole-v1", 1024), lookback=4), np.random.default_rng(0), []
     env.reset(seed=0)
@@ -103,4 +161,7 @@ def main():
         int,
     )
     compare("a step into replay, by capacity", (100_000, 1_000_000), filling, int)
+    compare("a step of two agents who live for five, by steps", (500, 5000), lambda n: lambda: coming_and_going(n), int)
+    compare("a chunk into replay, after a gap, by chunks", (300, 3000), adding_with_gaps, int)
+    replay_memory()
     soak()

@@ -93,3 +93,31 @@ def test_spaces_that_minari_lacks_are_refused_before_anything_is_written(space, 
 def test_multi_agent_episodes_are_refused():
     with pytest.raises(TypeError, match="agent_episodes"):
         to_minari(multi_played(multi_trace(0)), "tests/multi-v0")
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("info", [None, {"text": "é", "level": {"name": "a/b", "n": 3}}], ids=["ragged", "text"])
+def test_infos_and_extras_come_back_from_every_format(data_format, info):
+    chunks = recorded(Counting([3, 4], info), steps=9)
+    to_minari(chunks, "tests/infos-v0", data_format=data_format)
+    assert list(map(steps_of, from_minari("tests/infos-v0"))) == list(map(steps_of, joined(chunks)))
+
+
+def test_a_slash_in_a_key_is_refused_or_named(tmp_path):
+    with pytest.raises(ValueError, match="cannot read back the key 'a/b'"):
+        to_minari(recorded(Sampling(spaces.Dict({"a/b": spaces.Discrete(2)}))), "tests/slash-v0")
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(UserWarning, match=r"left out: infos\['a/b'\]"):
+        to_minari(recorded(Counting([3], {"a/b": 1, "c": 2})), "tests/slash-v0")
+    assert from_minari("tests/slash-v0")[0].get_infos(-1) == {"c": 2}
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_the_seed_and_options_of_a_reset_are_kept(data_format):
+    collector = minari.DataCollector(gymnasium.make("CartPole-v1", max_episode_steps=3), data_format=data_format)
+    collector.reset(seed=7, options={"low": -0.25, "high": 0.25})
+    for _ in range(3):
+        collector.step(0)
+    episodes = from_minari(collector.create_dataset("tests/seeded-v0"))
+    again = from_minari(to_minari(episodes, "tests/again-v0", data_format=data_format))
+    assert episodes[0].custom_data == again[0].custom_data == {"seed": 7, "options": {"low": -0.25, "high": 0.25}}

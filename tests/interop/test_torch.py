@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import lookback
 from lookback.interop.omnisafe import VectorOffPolicyBuffer
 from lookback.interop.torch import to_torch
 
@@ -93,3 +94,28 @@ def test_a_bad_step_changes_nothing(change):
     assert buffer.data["reward"].tolist() == [[0, 1], [1, 2], [2, 3]]
     with pytest.raises(ValueError, match="empty"):
         buffer_of(0).sample_batch()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([1, 2], ">f4"),
+        np.array([(0, 1), (0, 2)], [("a", "u1"), ("b", "f8")])["b"],
+        np.array([1, 2], np.longlong),
+        np.array([1, 2], np.longdouble),
+        lookback.InfiniteLookbackBuffer([1, 2**63]).get(),
+    ],
+    ids=["big-endian", "field", "longlong", "longdouble", "huge"],
+)
+def test_to_torch_copies_what_torch_cannot_share(array):
+    assert to_torch(np.asarray(array)).tolist() == list(array)
+
+
+def test_omnisafes_warm_up_gives_one_value_for_all_envs_and_may_leave_keys_out():
+    buffer = buffer_of(0)
+    buffer.store(**step(0, act=torch.tensor([[1.0, 2, 3]]), reward=torch.tensor(7.0)))
+    buffer.store(cost=torch.tensor([4.0, 5]))
+    assert buffer.data["act"][0].tolist() == [[1, 2, 3]] * 2
+    assert (buffer.data["reward"][:2].tolist(), buffer.data["cost"][1].tolist()) == ([[7, 7], [0, 0]], [4, 5])
+    assert buffer.size == 2

@@ -211,6 +211,7 @@ class AgentAccess(Episode):
 
 tracks_of: Callable[[AgentAccess], dict[Any, Track]] = attrgetter("_tracks")
 present_of: Callable[[AgentAccess], dict[Any, Track]] = attrgetter("_present")
+common_of: Callable[[AgentAccess], CommonInfos] = attrgetter("_common")
 env_lookback_of: Callable[[AgentAccess], int] = attrgetter("_lookback")
 
 

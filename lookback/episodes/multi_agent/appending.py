@@ -10,7 +10,7 @@ from lookback.commits import Write, assigning, commit
 from lookback.episodes.fields import new_field
 from lookback.episodes.lifecycle import refused_step
 from lookback.episodes.multi_agent import agent_spaces
-from lookback.episodes.multi_agent.access import AgentAccess, admit, present_of, tracks_of
+from lookback.episodes.multi_agent.access import AgentAccess, admit, common_of, present_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
 from lookback.episodes.multi_agent.common import COMMON
 from lookback.episodes.multi_agent.departed import Departed
@@ -136,7 +136,7 @@ def prepare_env_step(episode: AgentAppending, step: EnvStep, now: int) -> Write:
         except NAMED_ERRORS as error:
             raise naming(agent, error) from None
     if COMMON in step.infos and COMMON not in step.observations:
-        writes.append(episode._common.prepare_add(now, step.infos[COMMON]))
+        writes.append(common_of(episode).prepare_add(now, step.infos[COMMON]))
     has_ends = step.ends or step.ends_all
 
     def write() -> None:

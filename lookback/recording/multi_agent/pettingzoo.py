@@ -10,7 +10,7 @@ from lookback.episodes.multi_agent.appending import is_done
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
 from lookback.recording.multi_agent.recorder import AgentsRecorder
-from lookback.recording.settings import Settings
+from lookback.recording.settings import PAUSED, Settings
 
 optional_module("pettingzoo")
 
@@ -26,12 +26,16 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the env. An episode that was running ends as truncated."""
+        if self._blocked == PAUSED:
+            return self._call("reset", seed=seed, options=options)
         observations, infos = result = self._reset_env(seed, options)
         self._begin({agent: observations[agent] for agent in self.env.agents if agent in observations}, infos)
         return result
 
     def step(self, actions: Mapping[Any, Any], **extras: Mapping[Any, Any]) -> Any:
         """Step the env. Each extra is a dict by agent, and becomes a per-step field."""
+        if self._blocked == PAUSED:
+            return self._call("step", actions)
         acting = mapping(actions, "actions")
         by_agent: dict[Any, dict[str, Any]] = {agent: {} for agent in acting}
         for name, values in extras.items():
@@ -64,8 +68,10 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Reset the env. An episode that was running ends as truncated."""
-        self._reset_env(seed, options)
         self._views = {}
+        if self._blocked == PAUSED:
+            return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
+        self._reset_env(seed, options)
         self._begin(self._look([self.env.agent_selection]), self.env.infos)
 
     def observe(self, agent: Any) -> Any:
@@ -74,6 +80,9 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
 
     def step(self, action: Any, **extras: Any) -> None:
         """Step the selected agent. Each extra becomes a per-step field; those of a finished agent are ignored."""
+        if self._blocked == PAUSED:
+            self._views = {}
+            return self._call("step", action)  # type: ignore[no-any-return]
         env = self.env
         agent = None if self._undrained.newest is None else env.agent_selection
         if agent is not None and agent in env.agents and (env.terminations[agent] or env.truncations[agent]):

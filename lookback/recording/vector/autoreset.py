@@ -9,10 +9,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lookback.arguments import warn
 from lookback.buffers.writing import Traits, extended
+from lookback.forking.layers import layers_of
 from lookback.items.layout import Layout
 from lookback.items.spaces import Space
 from lookback.items.steps import Steps
@@ -24,14 +25,43 @@ from lookback.storage.arrays import ArrayStore
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | None) -> AutoresetMode:
     """How the env resets itself. It is never guessed."""
-    own = getattr(env.unwrapped, "autoreset_mode", None)
-    if own is not None and given is not None and mode_of(own) is not given:
-        raise ValueError(f"autoreset_mode: the env says {mode_of(own).value}, found {given.value}")
-    # Instances share `metadata` in Gymnasium 1.1 to 1.3, so it may hold the mode of another env.
-    mode = own or given or env.metadata.get("autoreset_mode")
-    if mode is None:
+    declared = _declared_mode(env)
+    if given is None and declared is None:
         raise ValueError(f"{type(env.unwrapped).__name__} does not say how it resets; pass autoreset_mode= to record")
-    return mode_of(mode)
+    is_certain = isinstance(env, (SyncVectorEnv, AsyncVectorEnv))
+    if given is not None and is_certain and mode_of(declared) is not given:
+        warn(f"autoreset_mode: recording as {given.value}, though the env says {mode_of(declared).value}")
+    return given or mode_of(declared)
+
+
+def _declared_mode(env: Any) -> Any:
+    """Instances share `metadata` in Gymnasium 1.1 to 1.3, so it counts only where nothing better is known."""
+    if isinstance(env, VectorWrapper):
+        own = env.metadata.get("autoreset_mode")
+        return own if own not in (None, env.env.metadata.get("autoreset_mode")) else _declared_mode(env.env)
+    is_inherited = env.metadata is VectorEnv.metadata  # ale-py writes its mode there.
+    return getattr(env, "autoreset_mode", None) or (None if is_inherited else env.metadata.get("autoreset_mode"))
+
+
+def has_taken_mask(env: Any, options: dict[str, Any]) -> bool:
+    """Whether it is certain that a reset with these options left the other envs alone."""
+    return isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) and "reset_mask" not in options
+
+
+def keys_of_statistics(env: Any) -> tuple[str, ...]:
+    """The entries that wrappers put beside `final_info`, though they describe the episode that has ended."""
+    statistics = gymnasium.wrappers.vector.RecordEpisodeStatistics
+    wrappers = [layer for layer in layers_of(env) if isinstance(layer, statistics)]
+    return tuple(key for wrapper in wrappers for key in (wrapper._stats_key, f"_{wrapper._stats_key}"))
+
+
+def is_ale(env: Any) -> bool:
+    return any(cls.__name__ == "AtariVectorEnv" for cls in type(env.unwrapped).__mro__)
+
+
+def frames_at_start(info: Mapping[str, Any]) -> Array:
+    """For each of ale-py's envs, the frames before its game began. With `life_loss_info`, that outlasts an episode."""
+    return np.subtract(info["frame_number"], info["episode_frame_number"])  # type: ignore[no-any-return]
 
 
 def resets_again(env: Any, mode: AutoresetMode) -> bool:

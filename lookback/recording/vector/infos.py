@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,11 @@ def packed(info: Any) -> Mapping[str, Any]:
     return result
 
 
-def without_finals(info: Any) -> Any:
+def without(info: Any, keys: Container[Any]) -> Any:
+    """Infos, packed or as a list, less these entries."""
     if isinstance(info, list):
-        return [without_finals(one) for one in info]
-    return {key: value for key, value in info.items() if key not in FINAL_KEYS}
+        return [without(one, keys) for one in info]
+    return {key: value for key, value in info.items() if key not in keys}
 
 
 def _unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:

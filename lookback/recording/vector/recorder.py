@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from lookback.items.values import Array, copy_value
+from lookback.arguments import warn
+from lookback.items.values import Array, copy_value, equal
 from lookback.recording.recorder import TapeRecorder
 from lookback.recording.recording import Recording
-from lookback.recording.settings import Settings, needs_reset
+from lookback.recording.settings import PAUSED, Settings, needs_reset
 from lookback.recording.tape import Finals
 from lookback.recording.vector import autoreset, infos
 from lookback.recording.vector.info_fields import InfoFields
@@ -31,9 +32,12 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         spaces = {"obs": env.single_observation_space, "action": env.single_action_space}
         resets_in_step = self._mode is AutoresetMode.SAME_STEP
         self._recording = Recording(env.num_envs, spaces, checked, resets_in_step)
-        self._needs_infos = resets_in_step or bool(checked.info_fields)
+        self._is_ale = autoreset.is_ale(env)
+        self._game_starts = np.zeros(env.num_envs)  # Of ale-py's envs, as of the last call.
+        self._needs_infos = resets_in_step or self._is_ale or bool(checked.info_fields)
+        self._statistics = autoreset.keys_of_statistics(env) if resets_in_step else ()
         self._info_fields = InfoFields(checked.info_fields)
-        self._has_warned = False  # Of an overwritten final observation.
+        self._may_warn = not self._is_ale  # Of an overwritten final observation.
 
     @property
     def t(self) -> Array:
@@ -42,12 +46,16 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`. Episodes that were running end as truncated."""
+        if self._blocked == PAUSED:
+            return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
         mask = np.ones(self.num_envs, bool)
         if options is not None and "reset_mask" in options:  # Gymnasium pops it, so it is read first.
             mask = self._flags(options["reset_mask"], "reset_mask").copy()
             if self._blocked and not mask.all():
                 raise needs_reset(f"{self._blocked}; it must reset all envs")
         observations, info = result = self._reset_env(seed, options)
+        if not mask.all() and not autoreset.has_taken_mask(self.env, options or {}):
+            mask = self._really_reset(mask, observations)
         waiting = self._recording.progress().waiting
         if mask[waiting].any() and not autoreset.resets_again(self.env, self._mode):
             waiting = waiting[~mask[waiting]]
@@ -58,6 +66,8 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
     def step(self, actions: Any, **extras: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step all envs. Each extra, such as `value=`, has a row per env, and becomes a per-step field."""
         recording = self._recording
+        if self._blocked == PAUSED:
+            return self._call("step", actions)  # type: ignore[no-any-return]
         if self._blocked:
             raise needs_reset(self._blocked)
         if self._mode is _DISABLED and len(waiting := recording.progress().waiting):
@@ -68,7 +78,7 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
             self._record_with_infos(staged, *result)
         else:
             staged = recording.staging.outcome(staged, obs, rewards, terminated, truncated, {})
-            recording.add_step(staged, self._own(info) if info else None)
+            recording.add_step(staged, self._own(self._without_finals(info)) if info else None)
         self._blocked = None
         return result  # type: ignore[no-any-return]
 
@@ -89,22 +99,54 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
             is_done = self._flags(terminated, "terminated") | self._flags(truncated, "truncated")
             is_final = is_done if is_done.any() else None
         packed, fields = infos.packed(info), {}
+        if self._is_ale and self._mode is AutoresetMode.NEXT_STEP:
+            self._follow_games(packed)
         if self._settings.info_fields:
             fields = self._info_fields.values(packed, recording.progress().is_running(), is_final, staged)
         staged = recording.staging.outcome(staged, obs, rewards, terminated, truncated, fields)
         if is_final is None:
-            recording.add_step(staged, self._own(info))
+            recording.add_step(staged, self._own(self._without_finals(info)))
         else:
             finals = self._finals(staged, packed, is_final.nonzero()[0])
-            recording.add_step(staged, self._own(infos.without_finals(info)), finals)
+            recording.add_step(staged, self._own(infos.without(info, (*infos.FINAL_KEYS, *self._statistics))), finals)
+
+    def _really_reset(self, mask: Array, observations: Any) -> Array:
+        """The mask or, if the other envs' observations show that it was ignored, all envs."""
+        tape = self._recording.tape
+        store = tape.fields.stores["obs"]
+        given = self._recording.staging.first_observations(observations)
+        leaves = store.layout.aligned(given.form[0][1], given.leaves["obs"], "observations")
+        for new, old in zip(leaves, store.view(tape.places(tape.row)), strict=True):
+            if not equal(new[~mask].astype(old.dtype), old[~mask]):
+                warn(f"{type(self.unwrapped).__name__} ignored reset_mask and reset all envs, so all episodes end here")
+                return np.ones(self.num_envs, bool)
+        return mask
+
+    def _follow_games(self, info: Any) -> None:
+        """With `life_loss_info`, ale-py plays on after `terminated`, so the call after it is a step and no reset."""
+        if "episode_frame_number" not in info:
+            return
+        starts, waiting = autoreset.frames_at_start(info), self._recording.progress().waiting
+        self._recording.go_on(waiting[starts[waiting] == self._game_starts[waiting]])
+        self._game_starts = starts
 
     def _finals(self, staged: FieldStores, info: Any, ended: Array) -> Finals:
         tape, store = self._recording.tape, staged.stores["obs"]
         obs = autoreset.final_observations(info, ended, store.layout, self.single_observation_space)
-        if not self._has_warned:
+        if self._may_warn:
             before, first = (store.take(tape.places(row).start + ended) for row in (tape.row, tape.row + 1))
-            self._has_warned = autoreset.warn_if_overwritten(self.env, info, ended, obs, before, first)
-        return Finals(ended, obs, self._own(info.get("final_info")))
+            self._may_warn = not autoreset.warn_if_overwritten(self.env, info, ended, obs, before, first)
+        statistics = {key: info[key] for key in self._statistics if key in info}
+        return Finals(ended, obs, self._own({**info.get("final_info", {}), **statistics}))
+
+    def _without_finals(self, info: Any) -> Any:
+        """An info in which no last observations are expected."""
+        if "final_obs" in info and self._mode is AutoresetMode.NEXT_STEP and self._settings.autoreset_mode is None:
+            raise ValueError(
+                "the env says that it resets on the next step, but its info has 'final_obs', as if it had just done "
+                "so; pass autoreset_mode= to record"
+            )
+        return info
 
     def _flags(self, value: Any, name: str) -> Array:
         return np.asarray(self._recording.staging.flags(value, name))

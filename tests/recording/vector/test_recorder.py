@@ -367,7 +367,7 @@ def test_the_mode_is_never_guessed():
     with pytest.raises(ValueError, match="pass autoreset_mode="):
         lookback.record(env)
     assert lookback.record(env, autoreset_mode="NextStep").num_envs == 2
-    with pytest.raises(ValueError, match="the env says SameStep"):
+    with pytest.warns(UserWarning, match="the env says SameStep"):
         lookback.record(vector([Counting], SAME), autoreset_mode=NEXT)
 
 

@@ -1,0 +1,116 @@
+"""What is done to an env beside its steps is in a fork from history, or the fork is refused."""
+
+import threading
+from contextlib import closing
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv
+
+import lookback
+from lookback.errors import ForkError
+from tests.envs import Counting, vector
+from tests.forking.test_fork import make, run
+from tests.plain import plain
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def started(env):
+    env = lookback.record(env, keep_history=True)
+    env.reset(seed=0), run(env, 5)
+    return env
+
+
+@pytest.mark.parametrize("steps_after", [0, 70])
+def test_a_new_generator_is_in_the_fork(steps_after):
+    env = started(make("LunarLander-v3"))
+    env.np_random = np.random.default_rng(5)
+    run(env, steps_after)
+    twin = env.fork()
+    assert run(twin.fork(), 70) == run(twin, 70) == run(env, 70)
+
+
+def test_a_draw_from_the_envs_generator_is_in_the_fork():
+    env = started(make("LunarLander-v3"))
+    env.np_random.random()
+    assert run(env.fork(), 70) == run(env, 70)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_fork_samples_the_actions_that_the_original_would(seed):
+    env = started(make("LunarLander-v3", continuous=True))
+    if seed is not None:
+        env.action_space.seed(seed)
+    env.action_space.sample()
+    assert plain(env.fork().action_space.sample()) == plain(env.action_space.sample())
+
+
+@pytest.mark.parametrize("mode", ["same", "different"])
+def test_what_was_sent_to_an_async_envs_workers_is_sent_to_the_forks(mode):
+    with closing(started(AsyncVectorEnv([partial(make, "CartPole-v1")] * 2, observation_mode=mode))) as env:
+        env.unwrapped.set_attr("force_mag", [1.0, 30.0])
+        run(env, 3)
+        env.unwrapped.call("set_wrapper_attr", "gravity", 2.0)
+        with closing(env.fork()) as twin:
+            assert twin.unwrapped.get_attr("force_mag") == (1, 30)
+            assert run(twin, 30) == run(env, 30)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("gravity", -5.0), ("offset", np.ones(2)), ("_goal", [1, 2]), ("limits", {"x": (0, 1)})]
+)
+def test_an_attribute_set_by_hand_is_refused(name, value):
+    env = started(make("LunarLander-v3"))
+    setattr(env.unwrapped, name, value)
+    with pytest.raises(ForkError, match=rf"LunarLander\.{name} is .* replaying its history gives"):
+        env.fork()
+
+
+class Locking(gymnasium.RewardWrapper, gymnasium.utils.RecordConstructorArgs):
+    def __init__(self, env):
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        gymnasium.RewardWrapper.__init__(self, env)
+        self.lock, self.scale = threading.Lock(), np.ones(1)
+
+    def reward(self, reward):
+        return float(reward * self.scale[0])
+
+
+def test_an_attribute_set_on_a_wrapper_that_cannot_be_copied_is_refused():
+    env = started(Locking(make("CartPole-v1")))
+    assert run(env.fork(), 30) == run(env, 30)
+    env.env.scale[0] = 2
+    with pytest.raises(ForkError, match=r"Locking\.scale is array\(\[2\.\]\)"):
+        env.fork()
+
+
+class Peeking(gymnasium.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.inner, self.world = env.unwrapped, None
+
+    def reward(self, reward):
+        self.world = self.inner.world
+        return self.inner.lander.angle
+
+
+def test_a_wrapper_that_holds_parts_of_the_env_holds_the_forks():
+    env = started(Peeking(make("LunarLander-v3")))
+    twin = env.fork()
+    assert twin.env.world is twin.unwrapped.world is not env.unwrapped.world
+    assert run(twin, 70) == run(env, 70)
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+@pytest.mark.parametrize("into", [False, True])
+def test_check_fork_stores_none_of_its_steps(is_vector, into):
+    replay, one = lookback.ReplayBuffer(999) if into else None, [0] if is_vector else 0
+    env = lookback.record(vector([partial(Counting, [9])]) if is_vector else Counting([9]), into=replay)
+    env.reset(seed=0), env.step(one, value=one)
+    lookback.check_fork(env, 30)
+    env.step(one, value=one)
+    episodes = replay.episodes() if into else env.drain()
+    assert [(len(episode), episode.is_truncated) for episode in episodes] == [(1, True), (1, False)]

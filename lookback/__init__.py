@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from lookback import errors as errors
 from lookback import moved as _moved  # noqa: F401
 from lookback.batches.advantages import gae
+from lookback.batches.minibatches import minibatches
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.display.plotting import plot
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
@@ -17,6 +18,7 @@ from lookback.files.checkpoints import load, save, verify
 from lookback.forking.checking import check_fork
 from lookback.forking.copies import fork, register_fork
 from lookback.packed.advantages import add_advantages
+from lookback.packed.episodes import Episodes
 from lookback.packed.reads import sequences, transitions
 from lookback.recording.record import record
 from lookback.recording.single import EnvRecorder
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 # AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
 __all__ = [
     "EnvRecorder",
+    "Episodes",
     "InfiniteLookbackBuffer",
     "MultiAgentEpisode",
     "ReplayBuffer",
@@ -43,6 +46,7 @@ __all__ = [
     "fork",
     "gae",
     "load",
+    "minibatches",
     "plot",
     "record",
     "register_fork",

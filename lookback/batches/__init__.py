@@ -1,1 +1,1 @@
-"""The one reader: stacks, transitions and sequences, written once for every `Source` of steps. Start at `source`."""
+"""The one reader: every kind of batch, written once for any `Source` of steps. Start at `source`."""

@@ -1,23 +1,23 @@
-"""What every kind of read has in common: stacked frames, and which steps it can start from."""
+"""What every kind of read has in common: its keys, stacked frames, and which steps it can start from."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
+from numpy.random import Generator
 
-from lookback.arguments import integer, repeats, shown
+from lookback.arguments import integer, repeats
+from lookback.batches.keys import check_keys, key_list
 from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import check_reach, repeating_first
-from lookback.items.values import Array, as_numbers
-
-_FLOAT32 = np.dtype(np.float32)
+from lookback.items.values import Array
 
 
 class Read:
     """The checked arguments of one read. It turns steps of any source into a batch."""
 
-    def __init__(self, stack: int, pad: str) -> None:
+    def __init__(self, stack: int, pad: str, keys: Any) -> None:
+        self.keys = None if keys is None else key_list(keys, "keys")
         self.stack = integer(stack, "stack", 1)
         self.repeat = repeats(pad)
 
@@ -28,7 +28,9 @@ class Read:
 
     def check(self, source: Source, count: int) -> None:
         """Refuse to read that many steps from this source, before any is drawn."""
-        if self.stack > 1:
+        if self.keys is not None:
+            check_keys(source, self.keys, self._further_keys(), "keys")
+        if self.stack > 1 and "obs" in source.stores:
             check_reach(source.stores["obs"].layout, count, self.stack, source.longest + 1)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
@@ -45,17 +47,21 @@ class Read:
         """The batch from these steps, which are all allowed."""
         raise NotImplementedError
 
+    def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:
+        """The batch from steps that were drawn with this generator."""
+        return self.batch(source, rows)
+
+    def _further_keys(self) -> tuple[str, ...]:
+        """What `keys` may list beside the fields and facts of the source."""
+        raise NotImplementedError
+
     def _filled(self, source: Source, steps: Array, frames: Array, reach: int) -> Array:
         """The rows of frames that lie up to `reach` before these steps, with those before the start as `pad` says."""
         return repeating_first(source, steps, frames, reach) if self.repeat else frames
 
 
-def as_rewards(values: Any) -> Array:
-    """Stored rewards as a batch has them."""
-    is_array = type(values) is np.ndarray
-    if is_array and values.dtype is _FLOAT32:
-        return values  # type: ignore[no-any-return]
-    numbers = values if is_array and not values.size else as_numbers(values)
-    if numbers is None:
-        raise TypeError(f"rewards: expected numbers, found {shown(values)}")
-    return np.asarray(numbers, _FLOAT32)
+def both(first: Array | None, second: Array | None) -> Array | None:
+    """The steps that two results of `allowed` allow."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second

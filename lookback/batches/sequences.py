@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lookback.arguments import flag, integer
-from lookback.batches.read import Read, as_rewards
+from lookback.batches.keys import data_keys, values_at
+from lookback.batches.read import Read, both
 from lookback.batches.source import END, LOST, Batch, Source
-from lookback.batches.windows import check_reach, padded, window
+from lookback.batches.windows import check_reach, window
 from lookback.items.steps import CORE, extras_of
 from lookback.items.values import Array
 
@@ -18,8 +20,8 @@ from lookback.items.values import Array
 class Sequences(Read):
     """A sequence has `burn_in` steps before a step, and `length` from it on. With `full`, none of those is padding."""
 
-    def __init__(self, length: int, burn_in: int, full: bool, stack: int, pad: str) -> None:
-        super().__init__(stack, pad)
+    def __init__(self, length: int, burn_in: int, full: bool, stack: int, pad: str, keys: Any = None) -> None:
+        super().__init__(stack, pad, keys)
         self.length = integer(length, "length", 1)
         self.burn_in = integer(burn_in, "burn_in")
         self.full = flag(full, "full")
@@ -30,15 +32,14 @@ class Sequences(Read):
 
     def check(self, source: Source, count: int) -> None:
         steps = self.burn_in + self.length
-        check_reach(source.stores["obs"].layout, count * self.stack, steps, source.longest)
+        check_reach(
+            source.stores.get("obs", source.stores["terminated"]).layout, count * self.stack, steps, source.longest
+        )
         super().check(source, count * steps)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
-        has_frames = super().allowed(source, rows)
-        if not self.full:
-            return has_frames
-        is_full: Array = source.around(rows, [self.length])[:, 0] >= 0
-        return is_full if has_frames is None else has_frames & is_full
+        is_full = source.around(rows, [self.length])[:, 0] >= 0 if self.full else None
+        return both(super().allowed(source, rows), is_full)
 
     def why_not(self) -> str:
         needs = []
@@ -56,16 +57,23 @@ class Sequences(Read):
             observed = np.where(frames[:, :-depth] == LOST, LOST, observed)
         is_real = observed >= 0
         valid = is_real[:, :-1] & is_real[:, 1:]
+        mask = valid.copy()
+        mask[:, : self.burn_in] = False
+        batch = self._fields(source, observed, valid, lambda: self._observations(source, rows, frames, observed))
+        return batch | {"valid": valid, "mask": mask}
+
+    def _further_keys(self) -> tuple[str, ...]:
+        return "id", "weight", "valid", "mask", "agent_index"
+
+    def _fields(self, source: Source, observed: Array, valid: Array, observations: Callable[[], Any]) -> Batch:
+        """The data at these rows, of which only `obs` has the last column."""
         steps = np.ascontiguousarray(observed[:, :-1])
         blanks = (~valid).ravel().nonzero()[0]
-        batch = {"obs": self._observations(source, rows, frames, observed)}
-        for name in (*CORE[1:], *extras_of(source.stores)):
-            batch[name] = padded(source.stores[name], steps, blanks if len(blanks) else None)
-        batch["reward"] = as_rewards(batch["reward"])
-        batch["valid"] = valid
-        batch["mask"] = valid.copy()
-        batch["mask"][:, : self.burn_in] = False
-        return batch
+        names = (*CORE, *extras_of(source.stores)) if self.keys is None else data_keys(source, self.keys)
+        return {
+            name: observations() if name == "obs" else values_at(source, name, steps, blanks if len(blanks) else None)
+            for name in names
+        }
 
     def _observations(self, source: Source, rows: Array, frames: Array, observed: Array) -> Any:
         if self.stack == 1:

@@ -9,12 +9,19 @@ Where there is no row, a source gives one of three negative numbers.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
+
+from numpy.random import BitGenerator, Generator, SeedSequence
 
 from lookback.items.values import Array
 from lookback.storage.store import Store
 
 Batch: TypeAlias = dict[Any, Any]
+Pad: TypeAlias = Literal["zeros", "repeat"]
+Offsets: TypeAlias = "Sequence[int] | Array"
+Seed: TypeAlias = "int | Sequence[int] | Array | SeedSequence | BitGenerator | Generator | None"
+
+FACTS = ("t", "episode", "step_id")  # Keys that a source works out. A stored field of such a name wins.
 
 START = -1  # It would lie before the start of the episode.
 LOST = -2  # It lies in the episode, before the steps that are stored.
@@ -39,8 +46,28 @@ class Source(Timeline, Protocol):
         """`obs`, `action`, `reward`, `terminated`, `truncated` and the extras."""
 
     @property
+    def stored(self) -> range:
+        """The ids of its steps, oldest first. Lookback has none."""
+
+    @property
+    def border(self) -> int:
+        """The rows from here on are last observations."""
+
+    @property
     def longest(self) -> int:
         """No episode has more stored steps than this."""
 
     def after(self, rows: Array) -> Array:
         """What `around` gives for the offset 1, which most reads need and nothing else. It takes any row."""
+
+    def rows_of(self, ids: Array) -> Array:
+        """The rows of the stored steps with these ids."""
+
+    def fact(self, name: str, rows: Array) -> Array:
+        """One of `FACTS` for each step, in a new array. What is no step gives any number."""
+
+    def draw(self, generator: Generator, count: int) -> Array:
+        """The rows of some steps, with replacement."""
+
+    def masses_of(self, rows: Array) -> Array | None:
+        """What the odds of drawing these steps are in proportion to; None if all have the same."""

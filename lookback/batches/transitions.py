@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import integer, number, shown
-from lookback.batches.read import Read, as_rewards
+from lookback.arguments import integer, number
+from lookback.batches.keys import as_rewards, data_keys, key_list, values_at
+from lookback.batches.offsets import OffsetRead
+from lookback.batches.read import Read, both
 from lookback.batches.source import Batch, Source
-from lookback.batches.windows import blanks_in, window
+from lookback.batches.windows import window
 from lookback.items.steps import FLAGS, STEP_KEYS, extras_of
 from lookback.items.values import Array
 from lookback.storage.store import Store
 
 _ORDERED: Batch = dict.fromkeys(STEP_KEYS)
+_OBSERVATIONS = ("obs", "next_obs")
 
 
 class Span(NamedTuple):
@@ -33,37 +36,98 @@ class Transitions(Read):
     discount = gamma ** m, or 0 if step t + m - 1 terminated
     """
 
-    def __init__(self, n_step: int, gamma: float, summed: Iterable[Any], stack: int, pad: str) -> None:
-        super().__init__(stack, pad)
-        if type(summed) is not tuple and (isinstance(summed, str) or not isinstance(summed, Iterable)):
-            raise TypeError(f"summed: expected a list of field names, such as ['cost'], found {shown(summed)}")
+    def __init__(
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        summed: Any = (),
+        stack: int = 1,
+        pad: str = "zeros",
+        keys: Any = None,
+        offsets: Any = None,
+    ) -> None:
+        super().__init__(stack, pad, keys)
         self.n_step = integer(n_step, "n_step", 1)
         self.gamma = number(gamma, "gamma")
-        self.summed = tuple(summed)
+        self.summed = summed if type(summed) is tuple else key_list(summed, "summed")
+        self.offsets = None if offsets is None else OffsetRead(offsets, self.repeat)
+        if self.offsets is not None:
+            self._check_offsets_are_plain(self.offsets)
+
+    @property
+    def takes_any_step(self) -> bool:
+        return self.stack == 1 and self.offsets is None
 
     def check(self, source: Source, count: int) -> None:
-        if self.stack > 1:
-            super().check(source, count)
+        super().check(source, count)
         for name in self.summed:
             known = [key for key in extras_of(source.stores) if not source.stores[key].layout.has_objects]
             if name not in known:
                 raise ValueError(f"summed: expected numeric extra fields, of which there are {known}; found {name!r}")
+        if self.offsets is not None:
+            self.offsets.check(source, count)
+
+    def allowed(self, source: Source, rows: Array) -> Array | None:
+        return both(super().allowed(source, rows), None if self.offsets is None else self.offsets.allowed(source, rows))
+
+    def why_not(self) -> str:
+        needs = [super().why_not()] if self.stack > 1 else []
+        if self.offsets is not None and self.offsets.reach:
+            needs.append(f"the {self.offsets.reach} steps before it that offsets= needs")
+        return " and ".join(needs)
 
     def batch(self, source: Source, rows: Array) -> Batch:
-        span = self._span(source, rows)
-        last = span.path[-1]
-        batch = _ORDERED.copy()
-        for name, store in source.stores.items():
+        return self._batch(source, rows, self._span(source, rows))
+
+    def data(self, source: Source, rows: Array) -> Batch:
+        """The batch less `discount`."""
+        looks_ahead = self.keys is None or "next_obs" in self.keys
+        return self._data(source, rows, self._span(source, rows) if looks_ahead else Span([rows], [], rows))
+
+    def _further_keys(self) -> tuple[str, ...]:
+        return "next_obs", "id", "weight", "discount", "agent_index", *(() if self.offsets is None else ["valid"])
+
+    def _check_offsets_are_plain(self, offsets: OffsetRead) -> None:
+        """Offsets give stored values, so they cannot name what this read makes out of several."""
+        for name in offsets.by_key:
+            if name == "next_obs":
+                raise ValueError("offsets: expected stored fields, found 'next_obs'; it is 'obs' at the offset 1")
+            if name == "obs" and self.stack > 1:
+                raise ValueError(f"offsets: 'obs' cannot have offsets and stack={self.stack}; use one of the two")
+            if self.n_step > 1 and name in ("reward", *FLAGS, *self.summed):
+                raise ValueError(f"offsets: {name!r} cannot have offsets and n_step={self.n_step}; use one of the two")
+
+    def _batch(self, source: Source, rows: Array, span: Span) -> Batch:
+        terminated = source.stores["terminated"].gather(span.path[-1])
+        discount = self._discount(span, terminated)
+        batch = self._data(source, rows, span, terminated)
+        batch["discount"] = discount
+        return batch
+
+    def _data(self, source: Source, rows: Array, span: Span, terminated: Array | None = None) -> Batch:
+        stores = source.stores
+        batch = {**_ORDERED, **stores} if self.keys is None else dict.fromkeys(data_keys(source, self.keys))
+        names = batch if self.offsets is None else [name for name in batch if name not in self.offsets.by_key]
+        for name in names:
+            if name in _OBSERVATIONS:
+                continue
             if name in FLAGS:
-                batch[name] = store.gather(last)
+                is_known = name == "terminated" and terminated is not None
+                batch[name] = terminated if is_known else stores[name].gather(span.path[-1])
             elif name in self.summed or (span.reached and name == "reward"):
-                batch[name] = self._discounted(store, span)
-            elif name != "obs":
-                batch[name] = store.gather(rows)
-        batch["reward"] = as_rewards(batch["reward"])
-        batch["discount"] = self._discount(span, batch["terminated"])
+                batch[name] = self._discounted(name, stores[name], span)
+            else:
+                batch[name] = values_at(source, name, rows)
+        if self.offsets is not None:
+            batch |= self.offsets.batch(source, rows)
         # Observations come last: copying frames empties the processor's caches, and slows whatever follows.
-        batch["obs"], batch["next_obs"] = self._observations(source, rows, span)
+        if "obs" in names or "next_obs" in names:
+            gather = stores["obs"].gather if self.stack == 1 else partial(window, stores["obs"])
+            obs, next_obs = self._observed(source, rows, span)
+            if "obs" in names:
+                batch["obs"] = gather(obs)
+            if "next_obs" in names:
+                batch["next_obs"] = gather(next_obs)
         return batch
 
     def _span(self, source: Source, rows: Array) -> Span:
@@ -82,20 +146,24 @@ class Transitions(Read):
             after = further
         return Span(path, reached, source.after(path[-1]))
 
-    def _discounted(self, store: Store, span: Span) -> Any:
+    def _discounted(self, name: Any, store: Store, span: Span) -> Any:
+        leaves = store.take(np.array(span.path))
+        if name == "reward":  # Replay stores them so, and all sources give the same sums.
+            return self._sums(as_rewards(store.layout.build(leaves)), span)
+        return store.layout.build([self._sums(leaf, span) for leaf in leaves])
+
+    def _sums(self, by_hop: Array, span: Span) -> Array:
+        """The discounted sum of values that have a row for each hop."""
+        values = by_hop.astype(np.promote_types(by_hop.dtype, np.float64))
+        if span.reached:
+            values[1:][~np.array(span.reached)] = 0
         if not self.gamma:  # A factor of 0 leaves its term out, even if that is infinite.
-            span = Span(span.path[:1], [], span.after)
-        factors = [self.gamma**hop for hop in range(len(span.path))]
-        sums = []
-        for leaf in store.take(np.array(span.path)):
-            values = leaf.astype(np.promote_types(leaf.dtype, np.float64))
-            if span.reached:
-                values[1:][~np.array(span.reached)] = 0
-            total = np.dot(factors, values.reshape(len(factors), -1)).reshape(values.shape[1:])
-            sums.append(
-                np.asarray(total, np.promote_types(leaf.dtype, np.float32) if leaf.dtype.kind in "fc" else np.float32)
-            )
-        return store.layout.build(sums)
+            values = values[:1]
+        factors = [self.gamma**hop for hop in range(len(values))]
+        total = np.dot(factors, values.reshape(len(values), -1)).reshape(values.shape[1:])
+        return np.asarray(
+            total, np.promote_types(by_hop.dtype, np.float32) if by_hop.dtype.kind in "fc" else np.float32
+        )
 
     def _discount(self, span: Span, terminated: Array) -> Array:
         discount = np.empty(len(terminated), np.float32)
@@ -105,16 +173,14 @@ class Transitions(Read):
         discount[terminated] = 0
         return discount
 
-    def _observations(self, source: Source, rows: Array, span: Span) -> tuple[Any, Any]:
-        store = source.stores["obs"]
+    def _observed(self, source: Source, rows: Array, span: Span) -> tuple[Array, Array]:
+        """The rows of `obs` and of `next_obs`."""
         if self.stack == 1:
-            return store.gather(rows), store.gather(span.after)
+            return rows, span.after
         frames = later = self.frames(source, rows)
         if span.reached:
             later = self.frames(source, span.path[-1])
-        if blanks_in(frames) is None:  # Then `later` has none either.
-            return store.gather(frames[:, :-1]), store.gather(later[:, 1:])
-        return window(store, frames[:, :-1]), window(store, later[:, 1:])
+        return frames[:, :-1], later[:, 1:]
 
     def frames(self, source: Source, rows: Array) -> Array:
         """The rows of each step's stack of frames, and then of the frame that it leads to."""

@@ -95,6 +95,10 @@ def set_clock(episode: Episode, start_time: float, last_step_time: float | None)
     episode._last_step_time = last_step_time
 
 
+def clock_of(episode: Episode) -> tuple[float, float | None]:
+    return episode._start_time, episode._last_step_time
+
+
 def status_of(episode: Episode) -> str:
     """How the episode ended, or "running"."""
     flags = {"terminated": episode.is_terminated, "truncated": episode.is_truncated}

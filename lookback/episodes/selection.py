@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from lookback.arguments import shown, warn
-from lookback.episodes.multi_agent.access import env_lookback_of
+from lookback.episodes.fields import summand
+from lookback.episodes.multi_agent.access import env_lookback_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
@@ -38,22 +39,62 @@ def _is_all_lookback(episode: SingleAgentEpisode | MultiAgentEpisode) -> bool:
     return env_lookback_of(episode) > episode.env_t_started
 
 
-def agent_episodes(episodes: Any, agent_ids: Any) -> tuple[list[SingleAgentEpisode], list[int] | None]:
-    """The agents' own episodes and, if they come from multi-agent ones, each one's agent index."""
-    found = episode_list(episodes)
-    multi = [episode for episode in found if isinstance(episode, MultiAgentEpisode)]
-    if not multi:
-        if agent_ids is not None and found:
+class LateReward(NamedTuple):
+    """What an agent was paid after the chunk that has its last step."""
+
+    agent: Any
+    episode_id: Any
+    t: int  # The number of its steps.
+    total: Any
+
+
+class OwnEpisodes(NamedTuple):
+    """Single-agent episodes, and whether each is an agent's own from a multi-agent one."""
+
+    episodes: list[SingleAgentEpisode]
+    in_team: list[bool]
+    late: list[LateReward]
+
+
+def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpisodes:
+    episodes, in_team = [], []
+    for episode in given:
+        own = list(episode.agent_episodes.values()) if isinstance(episode, MultiAgentEpisode) else [episode]
+        episodes += own
+        in_team += [isinstance(episode, MultiAgentEpisode)] * len(own)
+    late = {}  # A chunk carries on the late rewards of those before it, so the newest counts.
+    for team in sorted((e for e in given if isinstance(e, MultiAgentEpisode)), key=lambda team: team.env_t):
+        for agent, track in tracks_of(team).items():
+            if track.ended is not None and track.hanging():
+                late[track.episode.id_] = LateReward(agent, track.episode.id_, track.episode.t, track.hanging_total())
+    return OwnEpisodes(episodes, in_team, list(late.values()))
+
+
+def with_late_rewards(episodes: list[SingleAgentEpisode], late: list[LateReward]) -> list[SingleAgentEpisode]:
+    """The episodes, with a copy in place of each whose last step is owed one of these."""
+    if not late:
+        return episodes
+    result = list(episodes)
+    places = {(episode.id_, episode.t): index for index, episode in enumerate(episodes) if len(episode)}
+    for agent, episode_id, t, total in late:
+        if (index := places.get((episode_id, t))) is None:
+            warn(f"agent {agent!r} was paid after its last step, which is not among these; that reward is left out")
+            continue
+        result[index] = episodes[index].fork()
+        result[index].set_rewards(new_data=summand(episodes[index].get_rewards(-1)) + total, at_indices=-1)
+    return result
+
+
+def agent_places(agents: list[Any], is_multi: Collection[bool], agent_ids: Any) -> dict[Any, int] | None:
+    """The `agent_index` of each chosen agent; None unless the episodes, which are of these agents, are multi-agent."""
+    if not any(is_multi):
+        if agent_ids is not None and is_multi:
             raise ValueError("agent_ids: expected multi-agent episodes to choose from, found single-agent ones")
-        return [episode for episode in found if isinstance(episode, SingleAgentEpisode)], None
-    if len(multi) != len(found):
+        return None
+    if not all(is_multi):
         raise TypeError("expected episodes of one kind, found both single-agent and multi-agent ones")
-    known = {agent: None for episode in multi for agent in episode.agent_episodes}
+    known = dict.fromkeys(agents)
     chosen = list(known) if agent_ids is None else agent_list(agent_ids, known)
     if known and chosen and known.keys().isdisjoint(chosen):
         warn(f"agent_ids: none of {chosen} is among the episodes' agents, {list(known)}")
-    index = {agent: place for place, agent in enumerate(chosen)}
-    pairs = [
-        (own, index[agent]) for episode in multi for agent, own in episode.agent_episodes.items() if agent in index
-    ]
-    return [own for own, _ in pairs], [place for _, place in pairs]
+    return {agent: place for place, agent in enumerate(chosen)}

@@ -20,6 +20,7 @@ from lookback.files.kinds import CLASSES, COLLECTIONS
 from lookback.files.members import blank_arrays, shaped, unread_arrays
 from lookback.items import spaces
 from lookback.items.values import Array, object_array
+from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import inspect_state, restored
 
@@ -125,7 +126,8 @@ class Decoder:
         opened, shapes, place = self._reader.open(member), self._shapes(count, ndim), self._place
         if place[:2] == (ReplayBuffer, "ring"):
             return unread_arrays(opened, shapes)
-        if self._only_check and place[:1] not in ((Space,), (ReplayBuffer,)):
+        is_checked = place[:1] in ((Space,), (ReplayBuffer,)) or place[:2] == (Episodes, "chunks")
+        if self._only_check and not is_checked:
             return blank_arrays(opened, shapes)
         return shaped(opened.read(), shapes)
 

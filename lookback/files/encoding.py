@@ -19,7 +19,7 @@ from lookback.states import state_to_save
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
-_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos"})  # Of states.
+_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos", "chunks"})  # Of states.
 
 
 class Encoder:

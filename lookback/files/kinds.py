@@ -18,6 +18,7 @@ from lookback.items import spaces
 from lookback.items.stand_ins import Stacked
 from lookback.items.structure import place as place_of
 from lookback.items.values import check_depth, from_tensor, object_array
+from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import Stateful, state_to_save
 
@@ -26,6 +27,7 @@ CLASSES: dict[str, type[Stateful]] = {
     "single_agent_episode": SingleAgentEpisode,
     "multi_agent_episode": MultiAgentEpisode,
     "replay_buffer": ReplayBuffer,
+    "episodes": Episodes,
 }
 COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 # A type is of the first kind that it is a subclass of.
@@ -142,6 +144,7 @@ def _plain_dict(value: dict[Any, Any], place: str, skipped: list[str], is_users:
     for key, entry in value.items():
         is_items = not is_users and key == "data"
         holds_users = is_users or key == "custom_data" or (is_items and value.get("infos") is True)
+        holds_users |= key == "infos" and isinstance(entry, np.ndarray)  # Those of packed episodes.
         cleaned = _plain(entry, place if is_items else f"{place}[{key!r}]", skipped, holds_users)
         bad_keys: list[str] = []
         _plain(key, f"a key of {place}", bad_keys, True)

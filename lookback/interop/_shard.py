@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from lookback.batches import drawing
+from lookback.batches.ids import check_known
 from lookback.batches.read import Read
 from lookback.batches.source import Batch
 from lookback.commits import commit
 from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
-from lookback.replay import drawing
 from lookback.replay.buffer import ReplayBuffer, generator_of, plan_add, prepare_masses, ring_of
-from lookback.replay.ids import check_known
 from lookback.storage.fields import FieldStores
 
 
@@ -50,7 +50,7 @@ class Shard:
         if exact and len(candidates := drawing.candidates(ring, read)):
             slots = drawing.draw_among(ring, generator, count, candidates)
         else:
-            slots = drawing.allowed_among(ring, drawing.draw(ring, generator, count), read)
+            slots = drawing.allowed_among(ring, ring.draw(generator, count), read)
         batch = read.batch(ring, slots) | {"id": ring.ids[slots]} if len(slots) else {}
         return batch, drawing.masses_of(ring, slots)
 

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import integer, number, optional_module
+from lookback.batches.drawing import nothing_to_draw, weights
+from lookback.batches.ids import checked_ids
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch
@@ -22,9 +24,7 @@ from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
 from lookback.items.spaces import Space, check_space
 from lookback.items.trees import map_together
-from lookback.replay.drawing import nothing_to_draw
-from lookback.replay.ids import checked_ids
-from lookback.replay.priorities import checked_masses, weights
+from lookback.replay.priorities import checked_masses
 
 __all__ = ["ShardedReplay"]
 

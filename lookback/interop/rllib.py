@@ -15,6 +15,7 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.multi_agent.track import OpenStep, Track
 from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import copy_value
+from lookback.packed.collection import EpisodeCollection
 
 __all__ = ["from_rllib", "to_rllib"]
 
@@ -22,7 +23,7 @@ __all__ = ["from_rllib", "to_rllib"]
 def to_rllib(x: Any) -> Any:
     """RLlib's own buffer or episode with a copy of this one's data, or a list of them for a list."""
     buffer, single, multi = _rllib_classes()
-    if isinstance(x, (list, tuple)):
+    if isinstance(x, (list, tuple, EpisodeCollection)):
         return [to_rllib(entry) for entry in x]
     if isinstance(x, InfiniteLookbackBuffer):
         result = buffer(x.get(slice(-x.len_incl_lookback(), None)), 0, x.space)

@@ -9,27 +9,35 @@ import numpy as np
 
 from lookback.arguments import number, shown
 from lookback.batches.advantages import estimates, floats
+from lookback.batches.source import Pad
 from lookback.batches.transitions import Transitions
 from lookback.batches.windows import window
 from lookback.commits import commit
-from lookback.episodes.access import no_extra, prepare_set_extra
-from lookback.episodes.selection import agent_episodes
+from lookback.episodes.access import prepare_set_extra
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
+from lookback.items.layout import layout_of_arrays
+from lookback.items.steps import extras_of
+from lookback.items.structure import LEAF
 from lookback.items.values import Array
-from lookback.packed.reads import packed_for
-from lookback.packed.steps import PackedSteps
+from lookback.packed.choosing import AnyEpisodes, Chosen, chosen_of
+from lookback.packed.collection import EpisodeCollection
+from lookback.packed.episodes import Episodes, set_columns
+from lookback.packed.reads import check_can_read
+from lookback.packed.setting import with_values
+from lookback.storage.arrays import ArrayStore
+from lookback.text import printable
 
 
 def add_advantages(
-    episodes: Any,
-    values: Callable[[Any], Any] | str,
+    episodes: AnyEpisodes,
+    values: Callable[[Any], Any] | str | None,
     *,
     last_values: Any = None,
     gamma: float = 0.99,
     lam: float = 0.95,
     stack: int = 1,
-    pad: str = "zeros",
+    pad: Pad = "zeros",
     agent_ids: Any = None,
 ) -> None:
     """Give each episode the extra fields `advantage` and `value_target`. Only terminated ones do not bootstrap.
@@ -37,81 +45,97 @@ def add_advantages(
     If a reward is an array, so is a value, and so are the two fields.
 
     Args:
-        values: A function from a batch of observations to their values, called once for all episodes; or the name of
-            an extra field that holds them.
+        values: A function from a batch of observations to their values, called once for all episodes; the name of an
+            extra field that holds them; or None for no critic, so that with `lam=1` the target is the return to go.
         last_values: With a name, the value of each episode's last observation; for multi-agent episodes, of each
             agent's, in the order of `agent_episodes`. It may be left out if all have terminated.
         stack, pad, agent_ids: As in `transitions`.
     """
+    _check_arguments(episodes, values, last_values)
     number(gamma, "gamma")
     number(lam, "lam")
-    found, _ = agent_episodes(episodes, agent_ids)
-    read = Transitions(1, 1.0, (), stack if callable(values) else 1, pad)
+    read = Transitions(stack=stack if callable(values) else 1, pad=pad)
+    needed = [] if values is None else ["obs" if callable(values) else values]
+    chosen = chosen_of(episodes, agent_ids, ["reward", *needed], read.stack - 1)
+    rows, chunks = chosen.rows(), chosen.steps.chunks
+    ends = chunks.lengths[chosen.chunks].cumsum() - 1
+    rewards = _column(chosen, rows, "reward", None)
+    shape = rewards.shape[1:]
     if callable(values):
-        if last_values is not None:
-            raise ValueError("last_values: expected None, because the function gives the last values too")
-        steps = packed_for(read, found, ["obs", "reward"], read.stack - 1)
-        rewards = _column(steps, "reward", None)
-        before, last = _from_critic(values, steps, read, rewards.shape[1:])
+        check_can_read(read, chosen, rows)
+        before, last = _from_critic(values, chosen, rows, ends + 1, read, shape)
+    elif values is None:
+        before, last = np.zeros_like(rewards), np.zeros((len(ends), *shape))
     else:
-        _check_recorded(values, found)
-        steps = packed_for(read, found, ["reward", values] if any(found) else [], 0)
-        rewards = _column(steps, "reward", None)
-        before = _column(steps, values, rewards.shape[1:])
-        last = _last_values(last_values, found, rewards.shape[1:] if len(rewards) else None)[
-            [len(episode) > 0 for episode in found]
-        ]
-    ends = np.cumsum(steps.chunks.lengths) - 1
-    is_last = np.zeros(len(before), bool)
+        before = _column(chosen, rows, values, shape)
+        last = _last_values(last_values, chosen, shape if len(rows) else None)
+    is_last = np.zeros(len(rows), bool)
     is_last[ends] = True
-    after = np.roll(before, -1, 0)
+    after = np.empty_like(before)
+    after[:-1] = before[1:]
     after[ends] = last.reshape(len(ends), *after.shape[1:])
-    after[ends[steps.chunks.terminated]] = 0
-    advantages, targets = estimates(rewards, before, after, is_last, gamma, lam)
-    _set_columns(found, {"advantage": advantages, "value_target": targets})
+    after[ends[chunks.terminated[chosen.chunks]]] = 0
+    columns = dict(
+        zip(("advantage", "value_target"), estimates(rewards, before, after, is_last, gamma, lam), strict=True)
+    )
+    if isinstance(episodes, Episodes):
+        set_columns(episodes, {key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
+    else:
+        _set_in_each(chosen.episodes, columns)
+
+
+def _check_arguments(episodes: Any, values: Any, last_values: Any) -> None:
+    if isinstance(episodes, EpisodeCollection) and not isinstance(episodes, Episodes):
+        raise TypeError("the steps of a dataset never change; bring them into memory with Episodes(dataset)")
+    if not (values is None or callable(values) or isinstance(values, str)):
+        raise TypeError(f"values: expected a function, the name of an extra field or None, found {shown(values)}")
+    if last_values is not None and not isinstance(values, str):
+        why = "there is no critic" if values is None else "the function gives the last values too"
+        raise ValueError(f"last_values: expected None, because {why}")
 
 
 def _from_critic(
-    critic: Callable[[Any], Any], steps: PackedSteps, read: Transitions, shape: tuple[int, ...]
+    critic: Callable[[Any], Any], chosen: Chosen, rows: Array, stops: Array, read: Transitions, shape: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """The values of the observations that steps start from, and of the last ones. The critic sees them in order."""
-    rows = steps.own_rows()
+    steps = chosen.steps
     if not len(rows):
         return np.zeros(0), np.zeros(0)
-    ends = np.cumsum(steps.chunks.lengths)
     if read.stack == 1:
-        frames = np.insert(rows, ends, steps.size + np.arange(len(ends)))
+        frames = np.insert(rows, stops, steps.size + chosen.chunks)
     else:
         frames = read.frames(steps, rows)
-        frames = np.insert(frames[:, :-1], ends, frames[ends - 1, 1:], 0)
+        frames = np.insert(frames[:, :-1], stops, frames[stops - 1, 1:], 0)
     every = floats(critic(window(steps.stores["obs"], frames)), "the result of values", len(frames), shape)
-    lasts = ends + np.arange(len(ends))
+    lasts = stops + np.arange(len(stops))
     return np.delete(every, lasts, 0), every[lasts]
 
 
-def _check_recorded(name: Any, episodes: list[SingleAgentEpisode]) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"values: expected a function or the name of an extra field, found {shown(name)}")
-    for episode in episodes:
-        if len(episode) and name != "reward" and name not in episode.extra_model_outputs:
-            raise KeyError(no_extra(episode, name))
+def _column(chosen: Chosen, rows: Array, name: str, shape: tuple[int, ...] | None) -> Array:
+    columns = chosen.steps.columns
+    if not len(rows):
+        return np.zeros(0)
+    if name not in columns:
+        episode = chosen.id_of(int(chosen.chunks[0]))
+        raise KeyError(printable(f"episode {episode} has no extra output {name!r}, only {extras_of(columns)}"))
+    return floats(columns[name].gather(rows), name, len(rows), shape)
 
 
-def _column(steps: PackedSteps, name: str, shape: tuple[int, ...] | None) -> Array:
-    rows = steps.own_rows()
-    return floats(steps.stores[name].gather(rows), name, len(rows), shape) if len(rows) else np.zeros(0)
-
-
-def _last_values(given: Any, episodes: list[SingleAgentEpisode], shape: tuple[int, ...] | None) -> Array:
+def _last_values(given: Any, chosen: Chosen, shape: tuple[int, ...] | None) -> Array:
+    """Those of the episodes that have steps."""
     if given is not None:
-        return floats(given, "last_values, one for each episode", len(episodes), shape)
-    for episode in episodes:
-        if len(episode) and not episode.is_terminated:
-            raise EpisodeError(f"episode {episode.id_} has not terminated, so it needs a last value; pass last_values=")
-    return np.zeros((len(episodes), *(shape or ())))
+        return floats(given, "last_values, one for each episode", len(chosen.has_steps), shape)[chosen.has_steps]
+    if len(going_on := chosen.chunks[~chosen.steps.chunks.terminated[chosen.chunks]]):
+        episode = chosen.id_of(int(going_on[0]))
+        raise EpisodeError(f"episode {episode} has not terminated, so it needs a last value; pass last_values=")
+    return np.zeros((len(chosen.chunks), *(shape or ())))
 
 
-def _set_columns(episodes: list[SingleAgentEpisode], columns: dict[str, Array]) -> None:
+def _stored(column: Array) -> ArrayStore:
+    return ArrayStore(layout_of_arrays(LEAF, [column]), [column], len(column))
+
+
+def _set_in_each(episodes: list[SingleAgentEpisode], columns: dict[str, Array]) -> None:
     writes = []
     start = 0
     for episode in episodes:

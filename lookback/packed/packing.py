@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from lookback.episodes.access import buffer_at
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.layout import layout_before_items
 from lookback.items.steps import check_extra_names, check_same_extras
-from lookback.packed.steps import Chunks, PackedSteps
+from lookback.packed.steps import Chunks, Numbering, PackedSteps
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Store
 from lookback.text import printable
@@ -24,36 +25,55 @@ _LONGEST_LOOKBACK = 1 << 62
 
 def packed(
     episodes: Sequence[SingleAgentEpisode],
-    keys: Iterable[Any] | None,
-    lookback: int,
+    keys: Iterable[Any] | None = None,
+    lookback: int = _LONGEST_LOOKBACK,
     like: SingleAgentEpisode | None = None,
+    numbering: Numbering | None = None,
 ) -> PackedSteps:
-    """A copy of some fields of episodes that all have steps.
+    """A copy of some fields of episodes.
 
     Args:
-        keys: Which fields; None for all, which the episodes must then share.
+        keys: Which fields; None for all, which the episodes must share. Those with no items may lack some.
         lookback: The most steps of lookback to keep.
         like: An episode that gives the fields and their shapes if there are no others.
     """
     facts = [(len(e), e.actions.lookback, e.t_started, e.is_terminated, e.is_truncated) for e in episodes]
-    lengths, lookbacks, t_started, terminated, truncated = np.array(facts, np.int64).reshape(-1, 5).T
+    lengths, lookbacks, t_started, terminated, truncated = np.array(facts, np.int64).reshape(-1, 5).T.copy()
     kept = np.minimum(lookbacks, min(lookback, _LONGEST_LOOKBACK))
     chunks = Chunks(lengths, kept, t_started, terminated.astype(bool), truncated.astype(bool))
-    examples = episodes or [SingleAgentEpisode() if like is None else like]
-    if keys is None:
-        keys = ["obs", "action", "reward", *shared_extras(examples)]
-    if not episodes:
-        return PackedSteps({key: _no_items(buffer_at(examples[0], key)) for key in keys}, chunks)
-    steps = list(map(slice, (lookbacks - kept).tolist(), (lookbacks + lengths).tolist()))
-    stores: dict[Any, Store] = {}
-    for key in keys:
-        parts = [arrays_of(buffer_at(episode, key)) for episode in episodes]
+    has_rows = kept + lengths > 0
+    filled = list(compress(episodes, has_rows.tolist()))
+    examples = filled or [*episodes, SingleAgentEpisode() if like is None else like][:1]
+    parts = list(map(slice, (lookbacks - kept)[has_rows].tolist(), (lookbacks + lengths)[has_rows].tolist()))
+    columns: dict[Any, Store] = {}
+    last_obs = None
+    for key in ["obs", "action", "reward", *shared_extras(examples)] if keys is None else keys:
         if key == "obs":
-            lasts = [slice(rows.stop, rows.stop + 1) for rows in steps]
-            stores[key] = _end_to_end(key, [*episodes, *episodes], parts + parts, steps + lasts)
+            columns[key], last_obs = _observations(episodes, filled, parts, examples[0])
+        elif filled:
+            columns[key] = _column(key, filled, parts)
         else:
-            stores[key] = _end_to_end(key, episodes, parts, steps)
-    return PackedSteps(stores, chunks)
+            columns[key] = _no_items(buffer_at(examples[0], key))
+    return PackedSteps(columns, last_obs, chunks, numbering)
+
+
+def _observations(
+    episodes: Sequence[SingleAgentEpisode],
+    filled: list[SingleAgentEpisode],
+    parts: list[slice],
+    example: SingleAgentEpisode,
+) -> tuple[Store, Store]:
+    """Those of the steps, and the last ones, in one layout. An episode that was never reset gets zeros."""
+    sizes = np.array([store_of(episode.observations).size for episode in episodes], np.int64)
+    reset = list(compress(episodes, sizes.tolist()))
+    if not reset:
+        none = _no_items(example.observations)
+        return none, ArrayStore.zeros(none.layout, len(episodes))
+    both = _column("obs", filled + reset, parts + [slice(size - 1, size) for size in sizes[sizes > 0].tolist()])
+    border = both.size - len(reset)
+    last_obs = ArrayStore.zeros(both.layout, len(episodes))
+    last_obs.put(sizes.nonzero()[0], both.view(slice(border, both.size)))
+    return ArrayStore(both.layout, both.view(slice(border)), border), last_obs
 
 
 def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
@@ -72,26 +92,33 @@ def arrays_of(buffer: InfiniteLookbackBuffer) -> Any:
     return store if type(store) is ArrayStore else writing.finalized(store, traits_of(buffer))
 
 
-def _no_items(example: InfiniteLookbackBuffer) -> ArrayStore:
-    store = store_of(example)
-    layout = store.layout if isinstance(store, ArrayStore) else layout_before_items(example.space)
-    return ArrayStore.zeros(layout, 0)
-
-
-def _end_to_end(
-    key: Any, episodes: Sequence[SingleAgentEpisode], stores: list[ArrayStore], parts: list[slice]
-) -> ArrayStore:
-    """These parts of these stores in one, whose dtypes hold them all."""
+def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Callable[[int], str]) -> ArrayStore:
+    """These parts of these stores in one, whose dtypes hold them all. `where` says whose a store is, for an error."""
     layout = stores[0].layout
     if all(store.layout is layout for store in stores):
-        by_leaf = zip(*map(ArrayStore.view, stores, parts), strict=True)
+        by_leaf = zip(*[store.view(part) for store, part in zip(stores, parts, strict=True)], strict=True)
         return ArrayStore(layout, list(map(np.concatenate, by_leaf)), sum(part.stop - part.start for part in parts))
-    result, name = stores[0].part(0, 0), fields.ATTRIBUTES.get(key, str(key))
-    for episode, store, part in zip(episodes, stores, parts, strict=True):
+    result, name = ArrayStore.zeros(layout, 0), fields.ATTRIBUTES.get(key, str(key))
+    for index, (store, part) in enumerate(zip(stores, parts, strict=True)):
         try:
             leaves = result.layout.aligned(store.layout, store.view(part), name)
         except ValueError as error:
-            hint = "" if episode.multi_agent_episode_id is None else "; choose agents of one kind with agent_ids="
-            raise ValueError(f"{error}, in episode {printable(str(episode.id_))}{hint}") from None
+            raise ValueError(printable(f"{error}, in {where(index)}")) from None
         result = result.extended(leaves, part.stop - part.start, exact=True)
     return result
+
+
+def _no_items(example: InfiniteLookbackBuffer) -> ArrayStore:
+    store = store_of(example)
+    layout = store.layout if isinstance(store, ArrayStore) else layout_before_items(example.space)
+    return ArrayStore.zeros(layout.as_arrays, 0)
+
+
+def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]) -> ArrayStore:
+    def where(index: int) -> str:
+        episode = episodes[index]
+        hint = "" if episode.multi_agent_episode_id is None else "; choose agents of one kind with agent_ids="
+        return f"episode {episode.id_}{hint}"
+
+    store = end_to_end(key, [arrays_of(buffer_at(episode, key)) for episode in episodes], parts, where)
+    return store.resized(store.size, store.layout.as_arrays)

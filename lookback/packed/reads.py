@@ -2,45 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
-from lookback.batches.source import Batch
+from lookback.batches.source import FACTS, Batch, Offsets, Pad
 from lookback.batches.transitions import Transitions
-from lookback.episodes.selection import agent_episodes
-from lookback.episodes.single import SingleAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode  # noqa: F401 (for the examples)
 from lookback.errors import EpisodeError
+from lookback.items.layout import layout_of_item
+from lookback.items.steps import RESERVED
 from lookback.items.values import Array
-from lookback.packed.packing import packed
-from lookback.packed.steps import PackedSteps, ranges
+from lookback.packed.choosing import AnyEpisodes, Chosen, chosen_of
+from lookback.packed.steps import ranges
+from lookback.storage.arrays import ArrayStore
 
 
-def transitions(episodes: Any, *, stack: int = 1, pad: str = "zeros", agent_ids: Any = None) -> Batch:
+def transitions(
+    episodes: AnyEpisodes,
+    *,
+    stack: int = 1,
+    pad: Pad = "zeros",
+    agent_ids: Any = None,
+    keys: Iterable[str] | None = None,
+    offsets: Mapping[str, Offsets] | None = None,
+) -> Batch:
     """One row per step: `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and each extra field.
 
     Args:
         stack: If above 1, each observation is the `window(stack)` that the actor saw.
         pad: What comes before an episode's first observation: "zeros", or "repeat" for that one.
         agent_ids: Which agents of multi-agent episodes to take. Their batches also have `agent_index`.
+        keys: The data to read, which may include `t`, `episode` and `step_id`. By default, all fields.
+        offsets: As in `{"action": range(16)}`, keys to give at t + k for each k. `batch["valid"]` says which are real.
 
     >>> episode = SingleAgentEpisode(observations=[1, 2, 3], actions=[0, 1], rewards=[0, 1], len_lookback_buffer=0)
     >>> transitions(episode, stack=2)["next_obs"].tolist()
     [[1, 2], [2, 3]]
     """
-    read = Transitions(1, 1.0, (), stack, pad)
-    found, agents = agent_episodes(episodes, agent_ids)
-    steps = packed_for(read, found, None, read.stack - 1)
-    batch = _batch(read, steps, steps.own_rows(), found, agents)
-    del batch["discount"]
-    return batch
+    read = Transitions(stack=stack, pad=pad, keys=keys, offsets=offsets)
+    named = () if read.offsets is None else read.offsets.by_key
+    chosen = _chosen_for(
+        read, episodes, agent_ids, named, max(read.stack - 1, read.offsets.reach if read.offsets else 0)
+    )
+    rows = chosen.rows()
+    check_can_read(read, chosen, rows)
+    return read.data(chosen.steps, rows) | _agent_index(chosen, rows)
 
 
 def sequences(
-    episodes: Any, length: int, *, burn_in: int = 0, stack: int = 1, pad: str = "zeros", agent_ids: Any = None
+    episodes: AnyEpisodes,
+    length: int,
+    *,
+    burn_in: int = 0,
+    stack: int = 1,
+    pad: Pad = "zeros",
+    agent_ids: Any = None,
+    keys: Iterable[str] | None = None,
 ) -> Batch:
     """Rows of `burn_in + length` consecutive steps of one episode, for recurrent models.
 
@@ -54,36 +73,42 @@ def sequences(
     >>> batch["action"].tolist(), batch["mask"].astype(int).tolist()
     ([[0, 5, 6], [6, 7, 0]], [[0, 1, 1], [0, 1, 0]])
     """
-    read = Sequences(length, burn_in, False, stack, pad)
-    found, agents = agent_episodes(episodes, agent_ids)
-    steps = packed_for(read, found, None, read.burn_in + read.stack - 1)
+    read = Sequences(length, burn_in, False, stack, pad, keys)
+    chosen = _chosen_for(read, episodes, agent_ids, (), read.burn_in + read.stack - 1)
+    steps = chosen.steps
     read.check(steps, 1)  # Before a length that no array can hold is worked with.
-    counts = -(-steps.chunks.lengths // read.length)
-    return _batch(read, steps, ranges(steps.starts, counts, read.length), found, agents)
+    counts = -(-steps.chunks.lengths[chosen.chunks] // read.length)
+    rows = ranges(steps.starts[chosen.chunks], counts, read.length)
+    check_can_read(read, chosen, rows)
+    return read.batch(steps, rows) | _agent_index(chosen, rows)
 
 
-def packed_for(read: Read, found: list[SingleAgentEpisode], keys: Iterable[Any] | None, lookback: int) -> PackedSteps:
-    """Those of these episodes that have steps, if each has the lookback that a stack needs."""
-    episodes = [episode for episode in found if len(episode)]
-    steps = packed(episodes, keys, lookback, like=found[0] if found else None)
-    if read.stack > 1:
-        Read.check(read, steps, int(steps.chunks.lengths.sum()))
-        allowed = Read.allowed(read, steps, steps.starts)
-        if allowed is not None and not allowed.all():
-            short = episodes[int(allowed.argmin())]
-            raise EpisodeError(
-                f"stack={read.stack} needs a lookback of {read.stack - 1}, found {short.actions.lookback} in the chunk "
-                f"of episode {short.id_} from step {short.t_started}; record or cut with lookback={read.stack - 1}"
-            )
-    return steps
-
-
-def _batch(
-    read: Read, steps: PackedSteps, rows: Array, found: list[SingleAgentEpisode], agents: list[int] | None
-) -> Batch:
+def check_can_read(read: Read, chosen: Chosen, rows: Array) -> None:
+    """Refuse a read of these steps, as when a chunk lacks the lookback that it needs."""
+    steps = chosen.steps
     read.check(steps, len(rows))
-    batch = read.batch(steps, rows)
-    if agents is not None:
-        by_chunk = [agent for agent, episode in zip(agents, found, strict=True) if len(episode)]
-        batch["agent_index"] = np.array(by_chunk, np.int64)[steps.chunk_of(rows)]
-    return batch
+    allowed = read.allowed(steps, rows)
+    if allowed is not None and not allowed.all():
+        chunk = int(steps.chunk_of(rows[allowed.argmin()]))
+        name, needed = f"stack={read.stack}", read.stack - 1
+        if isinstance(read, Transitions) and read.offsets is not None and read.offsets.reach > needed:
+            name, needed = "offsets=", read.offsets.reach
+        raise EpisodeError(
+            f"{name} needs a lookback of {needed}, found {steps.chunks.lookbacks[chunk]} in the chunk of episode "
+            f"{chosen.id_of(chunk)} from step {steps.chunks.t_started[chunk]}; record or cut with lookback={needed}"
+        )
+
+
+def _chosen_for(read: Read, episodes: Any, agent_ids: Any, named: Iterable[Any], lookback: int) -> Chosen:
+    keys = [*(read.keys or ()), *named]
+    chosen = chosen_of(episodes, agent_ids, None if read.keys is None else keys, lookback)
+    if chosen.steps.size:
+        return chosen
+    # A drain may give nothing, and then nobody knows which extras there would be.
+    unknown = [key for key in keys if key not in chosen.steps.columns and key not in RESERVED and key not in FACTS]
+    blank = ArrayStore.zeros(layout_of_item(0.0).as_arrays, 0)
+    return chosen._replace(steps=chosen.steps.with_columns(dict.fromkeys(unknown, blank)))
+
+
+def _agent_index(chosen: Chosen, rows: Array) -> Batch:
+    return {} if chosen.agents is None else {"agent_index": chosen.agents[chosen.steps.chunk_of(rows)]}

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
+from lookback.batches.drawing import uniform
 from lookback.batches.source import END, LOST, START
-from lookback.items.layout import layout_of_item
+from lookback.items.steps import FLAGS
 from lookback.items.values import Array
-from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import Marks
+from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
-
-FLAG = layout_of_item(np.False_)
 
 
 class Chunks(NamedTuple):
@@ -25,35 +28,104 @@ class Chunks(NamedTuple):
     terminated: Array
     truncated: Array
 
+    def chosen(self, indices: Array) -> Chunks:
+        return Chunks(*[column[indices] for column in self])
+
+
+class Numbering(NamedTuple):
+    """What `episode` and `step_id` are for each chunk, and for its first step."""
+
+    episodes: Array
+    first_ids: Array
+
 
 class PackedSteps:
-    """Each chunk takes a row for each step of its lookback, and then for each of its own.
+    """Each chunk takes a row of the `columns` for each step of its lookback, and then for each of its own.
 
-    `stores["obs"]` goes on after those `size` rows with the last observation of each chunk.
+    Nothing changes it or its stores, so they may be shared.
+
+    Args:
+        last_obs: A row for each chunk, if there is a column `obs`. `stores["obs"]` has them after the `size` steps.
+        numbering: For chunks that were picked out of more.
 
     Attributes:
         starts: The row of each chunk's index 0.
         stops: The row after each chunk's last step.
     """
 
-    def __init__(self, stores: dict[Any, Store], chunks: Chunks) -> None:
+    def __init__(
+        self, columns: dict[Any, Store], last_obs: Store | None, chunks: Chunks, numbering: Numbering | None = None
+    ) -> None:
+        self.columns = columns
+        self.last_obs = last_obs
         self.chunks = chunks
-        self.stops = np.cumsum(chunks.lookbacks + chunks.lengths)
+        self.stops = (chunks.lookbacks + chunks.lengths).cumsum()
         self.starts = self.stops - chunks.lengths
-        self.size = int(self.stops[-1]) if len(self.stops) else 0
-        self.stores = stores
-        if "terminated" not in stores:
-            self.stores = stores | {name: self._flags(getattr(chunks, name)) for name in ("terminated", "truncated")}
+        self.size = self.border = int(self.stops[-1]) if len(self.stops) else 0
+        self.stored = range(int(chunks.lengths.sum()))
+        self.has_lookback = len(self.stored) < self.size
+        self._numbering = numbering
 
-    @property
+    def with_columns(self, columns: Mapping[Any, Store]) -> PackedSteps:
+        """The same steps with these columns too."""
+        result = copy.copy(self)
+        result.columns = {**self.columns, **columns}
+        if "stores" in vars(self):
+            result.stores = {**self.stores, **columns}
+        return result
+
+    @cached_property
+    def stores(self) -> dict[Any, Store]:
+        stores = dict(self.columns)
+        if self.last_obs is not None:
+            stores["obs"] = JoinedStore(stores["obs"], self.last_obs)
+        has_steps = self.chunks.lengths > 0
+        for name in FLAGS:
+            stores[name] = Marks(self.stops[getattr(self.chunks, name) & has_steps] - 1, self.size)
+        return stores
+
+    @cached_property
     def longest(self) -> int:
         return int((self.chunks.lookbacks + self.chunks.lengths).max(initial=0))
 
+    @cached_property
+    def id_stops(self) -> Array:
+        """For each chunk, the number of steps up to its end. Lookback does not count."""
+        return self.chunks.lengths.cumsum() if self.has_lookback else self.stops
+
     def own_rows(self) -> Array:
         """The rows of all steps but those of lookback."""
-        if not self.chunks.lookbacks.any():
-            return np.arange(self.size)
-        return ranges(self.starts, self.chunks.lengths)
+        return ranges(self.starts, self.chunks.lengths) if self.has_lookback else np.arange(self.size)
+
+    def own_leaves(self, key: Any) -> list[Array]:
+        """A column less its lookback, to read and not to change."""
+        store = self.columns[key]
+        return store.take(self.own_rows()) if self.has_lookback else store.view(slice(self.size))
+
+    def rows_of(self, ids: Array) -> Array:
+        if not self.has_lookback:
+            return ids
+        chunk = self.id_stops.searchsorted(ids, "right")
+        return ids + (self.stops[chunk] - self.id_stops[chunk])  # type: ignore[no-any-return]
+
+    def fact(self, name: str, rows: Array) -> Array:
+        numbering = self._numbering
+        if name == "step_id" and numbering is None and not self.has_lookback:
+            return rows.copy()
+        chunk = np.minimum(self.chunk_of(rows), len(self.stops) - 1)
+        if name == "episode":
+            return chunk if numbering is None else numbering.episodes[chunk]
+        index = rows - self.starts[chunk]
+        if name == "t":
+            return self.chunks.t_started[chunk] + index  # type: ignore[no-any-return]
+        first = self.id_stops[chunk] - self.chunks.lengths[chunk] if numbering is None else numbering.first_ids[chunk]
+        return np.where(index < 0, -1, first + index)
+
+    def draw(self, generator: Generator, count: int) -> Array:
+        return self.rows_of(uniform(generator, count, len(self.stored)))
+
+    def masses_of(self, rows: Array) -> None:
+        return None
 
     def chunk_of(self, rows: Array) -> Array:
         """The number of the chunk that each step lies in."""
@@ -81,11 +153,6 @@ class PackedSteps:
     def nearest(self, rows: Array, offset: int) -> Array:
         chunk = self.chunk_of(rows)
         return np.clip(rows + offset, self.starts[chunk] - self.chunks.lookbacks[chunk], self.stops[chunk] - 1)  # type: ignore[no-any-return]
-
-    def _flags(self, by_chunk: Array) -> ArrayStore:
-        flags = np.zeros(self.size, bool)
-        flags[self.stops[by_chunk & (self.chunks.lengths > 0)] - 1] = True
-        return ArrayStore(FLAG, [flags], self.size)
 
 
 def ranges(starts: Array, counts: Array, step: int = 1) -> Array:

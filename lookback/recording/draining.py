@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.episodes.lifecycle import ID_BYTES, set_clock
+from lookback.episodes.lifecycle import set_clock
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.values import Array
-from lookback.packed.steps import Chunks
+from lookback.items.steps import FLAGS
+from lookback.items.values import Array, object_array
+from lookback.packed.contents import Contents
+from lookback.packed.labels import NEW_ID, Labels, new_ids, shared
+from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.packed.unpacking import unpacked
 from lookback.recording.tape import Tape
 from lookback.storage.arrays import ArrayStore
-
-_ID = np.dtype(f"S{2 * ID_BYTES}")
+from lookback.storage.store import Store
 
 
 class Endings(NamedTuple):
@@ -52,7 +53,7 @@ class Backlog(NamedTuple):
 
     @staticmethod
     def empty(envs: int) -> Backlog:
-        return Backlog([], 0, np.zeros(envs, np.int64), np.zeros(envs, _ID), {})
+        return Backlog([], 0, np.zeros(envs, np.int64), np.zeros(envs, NEW_ID), {})
 
     def renamed(self) -> Backlog:
         """With new ids for the episodes that are running. It is for a new copy, whose held chunks it changes."""
@@ -91,9 +92,8 @@ class Cut:
         self.last_obs = [leaf.take(order, 0) for leaf in last_obs]
 
         t_started = backlog.taken[self.envs]
-        t_started[1:][self.envs[1:] == self.envs[:-1]] = (
-            0  # Only an env's oldest episode can have been drained in part.
-        )
+        # Only an env's oldest episode can have been drained in part.
+        t_started[1:][self.envs[1:] == self.envs[:-1]] = 0
         self.chunks = Chunks(lengths - t_started, np.minimum(t_started, lookback), t_started, terminated, truncated)
         self.first_rows = self.last_rows - self.chunks.lengths - self.chunks.lookbacks
         self.ids = np.where(t_started > 0, backlog.ids[self.envs], new_ids(len(order)))
@@ -142,16 +142,36 @@ class Cut:
             spaces=spaces,
             infos=self.infos(),
         )
-        began = tape.times[self.last_rows - chunks.lengths - tape.origin]
+        began = self._began()
         for episode, env, start, stop in zip(episodes, self.envs.data, began.data, self._times.data, strict=True):
             episode.custom_data["env_index"] = env
             set_clock(episode, start, stop)
         return episodes
 
+    def packed(self, spaces: Mapping[Any, Space | None]) -> Contents:
+        """The same as `episodes`, with one `take` for each leaf."""
+        chunks, count = self.chunks, len(self.envs)
+        rows = ranges(self.first_places(), chunks.lookbacks + chunks.lengths, self._tape.envs)
+        columns: dict[Any, Store] = {
+            name: ArrayStore(store.layout, store.take(rows), len(rows))
+            for name, store in self.step_stores().items()
+            if name not in FLAGS
+        }
+        labels = {
+            "id": self.ids,
+            "env_index": self.envs,
+            "observation_space": shared(spaces["obs"], count),
+            "action_space": shared(spaces["action"], count),
+            "start_time": self._began(),
+            "last_step_time": self._times,
+        }
+        if (infos := self.infos()) is not None:
+            labels["infos"] = object_array(infos)
+        last_obs = ArrayStore(columns["obs"].layout, self.last_obs, count)
+        return Contents(PackedSteps(columns, last_obs, chunks), Labels(count, labels))
 
-def new_ids(count: int) -> Array:
-    """Ids like those of `new_id`, at one system call for all."""
-    return np.frombuffer(os.urandom(ID_BYTES * count).hex().encode(), _ID)
+    def _began(self) -> Array:
+        return self._tape.times[self.last_rows - self.chunks.lengths - self._tape.origin]  # type: ignore[no-any-return]
 
 
 def with_held(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from gymnasium.utils import EzPickle
 
@@ -13,6 +13,7 @@ from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
 from lookback.forking.layers import layers_of
 from lookback.items.values import Array
+from lookback.packed.episodes import Episodes
 from lookback.recording.recording import Recording
 from lookback.recording.settings import INTERRUPTED, NOT_RESET, PAUSED, REMADE, Settings
 
@@ -114,9 +115,18 @@ class TapeRecorder(Recorder):
 
     _recording: Recording
 
-    def drain(self, *, running: bool = True) -> list[SingleAgentEpisode]:
-        """The episodes that ended since the last drain and, if `running`, chunks of the others; by env, then time."""
-        return self._recording.drain(running)
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[False] = False) -> list[SingleAgentEpisode]: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[True]) -> Episodes: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: bool) -> list[SingleAgentEpisode] | Episodes: ...
+    def drain(self, *, running: bool = True, packed: bool = False) -> Any:
+        """The episodes that ended since the last drain and, if `running`, chunks of the others; by env, then time.
+
+        They come as a list or, with `packed`, as one `Episodes`, which is many times faster.
+        """
+        return self._recording.drain(running, packed)
 
     def stats(self) -> dict[str, Array]:
         """The `return`, `length` and `env_index` of each episode that ended since the last call."""

@@ -10,10 +10,10 @@ import numpy as np
 from lookback.buffers.writing import Traits
 from lookback.commits import Write, assigning, commit, ending_with, hand_over, locked
 from lookback.episodes.fields import field_name
-from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, extras_of
 from lookback.items.values import Array
+from lookback.packed.episodes import Episodes, holding
 from lookback.recording.draining import Backlog, Cut, Endings, released, with_held
 from lookback.recording.feed import Feed
 from lookback.recording.progress import NO_ENVS, Advance, Progress, advanced
@@ -118,20 +118,23 @@ class Recording:
         newest = np.arange(places.start, places.stop)
         return last_values(stores.get(field), newest, recent, shape, traits, tape.has_env_axis)
 
-    def drain(self, running: bool) -> list[SingleAgentEpisode]:
+    def drain(self, running: bool, packed: bool) -> Any:
         self._settings.check_drain()
         self.settle()
         backlog = self._backlog
         is_long = self.tape.row - backlog.first_row > self._settings.lookback + _MOST_WAITING_ROWS
         if not self.tape.row or not (running or is_long or backlog.endings or backlog.held):
-            return []
+            return Episodes() if packed else []
         cut = self._cut(running or is_long)
-        episodes, rest = cut.episodes(self._spaces), cut.rest
+        rest = cut.rest
+        result: Any
         if backlog.held or (is_long and not running):
-            episodes, held = released(with_held(backlog.held, episodes), running)
-            rest = rest._replace(held=held)
+            episodes, held = released(with_held(backlog.held, cut.episodes(self._spaces)), running)
+            result, rest = Episodes(episodes) if packed else episodes, rest._replace(held=held)
+        else:
+            result = holding(cut.packed(self._spaces)) if packed else cut.episodes(self._spaces)
         self.tape.tidy_at = 0
-        return hand_over(episodes, self, "_backlog", rest)
+        return hand_over(result, self, "_backlog", rest)
 
     def stats(self) -> dict[str, Array]:
         reward_shape = self.progress().returns.shape[1:]

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from operator import attrgetter
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import integer, number
+from lookback.arguments import integer, number, warn
+from lookback.batches.columns import Column, read_only
+from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
-from lookback.batches.source import Batch
+from lookback.batches.source import Batch, Offsets, Pad, Seed
+from lookback.batches.statistics import statistics_of
+from lookback.batches.tables import Outline, table_of
 from lookback.batches.transitions import Transitions
 from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
@@ -25,14 +31,13 @@ from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, copy_value, equal
-from lookback.replay import drawing
-from lookback.replay.chunks import AddChunks, chunks_of
-from lookback.replay.ids import check_known, checked_ids
-from lookback.replay.priorities import checked_masses, weights
+from lookback.replay.arrivals import arrivals_of
+from lookback.replay.chunks import AddChunks
+from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import Ring
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, state_of_ring
 from lookback.replay.runs import Run, Runs
-from lookback.replay.unpacking import episodes_of
+from lookback.replay.unpacking import episodes_of, outline_of
 from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
 from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
@@ -81,7 +86,7 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = ("_alpha", "_deferred", "_generator", "_lock", "_name", "_ring", "_runs", "_spaces", "_writer")
+    __slots__ = ("_alpha", "_deferred", "_generator", "_lock", "_name", "_pid", "_ring", "_runs", "_spaces", "_writer")
 
     _deferred: Deferred | None
 
@@ -101,6 +106,7 @@ class ReplayBuffer(Stateful):
             "action": spaces.check_space(action_space, "action_space"),
         }
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._deferred = None
         self._ring = Ring(integer(capacity, "capacity", 1), self._alpha)
@@ -200,8 +206,11 @@ class ReplayBuffer(Stateful):
         gamma: float = 0.99,
         summed: Iterable[str] = (),
         stack: int = 1,
-        pad: str = "zeros",
+        pad: Pad = "zeros",
         beta: float = 0.4,
+        keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
+        rng: Seed = None,
     ) -> Batch:
         """Draw transitions, with replacement. The target is always `reward + discount * V(next_obs)`.
 
@@ -210,8 +219,11 @@ class ReplayBuffer(Stateful):
             summed: Extra fields to sum as the reward is. The others are the first step's.
             stack, pad: If `stack` is above 1, observations are the `window(stack, pad=pad)` that the actor saw.
             beta: The exponent of the importance weights, which come as `weight`.
+            keys: The data to read, which may include `t`, `episode` and `step_id`. By default, all fields.
+            offsets: As in `{"action": range(16)}`, keys to give at t + k for each k. `valid` says which are real.
+            rng: A NumPy generator or a seed, to draw with in place of the buffer's own.
         """
-        return self._sample(Transitions(n_step, gamma, summed, stack, pad), batch_size, beta)
+        return self._sample(Transitions(n_step, gamma, summed, stack, pad, keys, offsets), batch_size, beta, rng)
 
     @_atomic
     def sample_sequences(
@@ -222,11 +234,13 @@ class ReplayBuffer(Stateful):
         burn_in: int = 0,
         full: bool = False,
         stack: int = 1,
-        pad: str = "zeros",
+        pad: Pad = "zeros",
         beta: float = 0.4,
+        keys: Iterable[str] | None = None,
+        rng: Seed = None,
     ) -> Batch:
         """Draw steps, each with those around it, in the form of `sequences`. With `full`, all have `length` steps."""
-        return self._sample(Sequences(length, burn_in, full, stack, pad), batch_size, beta)
+        return self._sample(Sequences(length, burn_in, full, stack, pad, keys), batch_size, beta, rng)
 
     @_atomic
     def get(
@@ -237,19 +251,15 @@ class ReplayBuffer(Stateful):
         gamma: float = 0.99,
         summed: Iterable[str] = (),
         stack: int = 1,
-        pad: str = "zeros",
+        pad: Pad = "zeros",
+        keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
     ) -> Batch:
         """The transitions from these steps, as `sample` gives them less `weight`. An evicted id is a `KeyError`."""
-        read = Transitions(n_step, gamma, summed, stack, pad)
-        ring = self._ring
+        read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
         ids = checked_ids(ids)
-        check_known(ids, range(ring.oldest, ring.count))
-        self._check_readable(read, len(ids))
-        slots = ids % ring.capacity
-        allowed = read.allowed(ring, slots)
-        if allowed is not None and not allowed.all():
-            raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not()}")
-        return read.batch(ring, slots) | {"id": ids.copy()}
+        check_known(ids, self._ring.stored)
+        return fetched(self._filled_ring(), read, ids)
 
     @_atomic
     def update_priorities(self, ids: Any, priorities: Any) -> None:
@@ -265,7 +275,17 @@ class ReplayBuffer(Stateful):
     @_atomic
     def episodes(self) -> list[SingleAgentEpisode]:
         """The stored steps as finalized episodes, or as chunks where the start is gone. They have no infos."""
-        return episodes_of(self._ring, self._runs, self._name, self._spaces)
+        return episodes_of(self._ring, self._outline(), self._spaces)
+
+    @_atomic
+    def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
+        """The `mean`, `std`, `min`, `max` and `quantiles` of one key over all steps, each nested as the key is."""
+        return statistics_of(self._ring, key, quantiles)
+
+    @_atomic
+    def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
+        """A dict of flat columns with a row per step or per episode, for pandas, polars or pyarrow."""
+        return table_of(self._ring, per, self._outline)
 
     @_atomic
     def fork(self) -> ReplayBuffer:
@@ -275,6 +295,11 @@ class ReplayBuffer(Stateful):
     @_atomic
     def __len__(self) -> int:
         return self._ring.size
+
+    @_atomic
+    def __getitem__(self, key: str) -> Any:
+        column = Column(self._ring, key)
+        return read_only(column.layout, column.leaves())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplayBuffer):
@@ -308,36 +333,21 @@ class ReplayBuffer(Stateful):
         ring = self._ring
         ring.fields = ring.fields.replaced({name: ring.new_store(name, layout)}, declared=True)
 
-    def _check_readable(self, read: Read, count: int) -> None:
+    def _filled_ring(self) -> Ring:
         if not self._ring.count:
             raise ValueError("the replay buffer is empty; add steps first")
-        read.check(self._ring, count)
+        return self._ring
 
-    def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
+    def _outline(self) -> Outline:
+        return outline_of(self._ring, self._runs, self._name)
+
+    def _sample(self, read: Read, batch_size: int, beta: float, rng: Seed) -> Batch:
         count = integer(batch_size, "batch_size", 1)
         beta = number(beta, "beta", most=math.inf)
-        self._check_readable(read, count)
-        if read.takes_any_step:
-            return self._batch(read, drawing.draw(self._ring, self._generator, count), beta)
-        before = self._generator.bit_generator.state  # A call that fails changes nothing, later draws included.
-        try:
-            return self._batch(read, drawing.draw_allowed(self._ring, self._generator, count, read), beta)
-        except BaseException:
-            self._generator.bit_generator.state = before
-            raise
-
-    def _batch(self, read: Read, slots: Array, beta: float) -> Batch:
-        ring = self._ring
-        if ring.priorities is None:
-            weight = np.empty(len(slots), np.float32)
-            weight.fill(1)
-        else:
-            weight = weights(ring.priorities.masses[slots], beta)
-        ids = ring.ids[slots]
-        batch = read.batch(ring, slots)
-        batch["id"] = ids
-        batch["weight"] = weight
-        return batch
+        if rng is None and self._pid != os.getpid():
+            self._pid = os.getpid()
+            warn("this forked process draws with its parent's generator, as its siblings do; pass each its own rng=")
+        return sampled(self._filled_ring(), read, count, self._generator if rng is None else generator_from(rng), beta)
 
     def _equals(self, other: ReplayBuffer) -> bool:
         return self._spaces == other._spaces and equal(self._contents(), other._contents())
@@ -391,6 +401,7 @@ class ReplayBuffer(Stateful):
         }
         self._generator = np.random.default_rng(0)
         self._generator.bit_generator.state = state["generator"]
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._deferred = None
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
@@ -426,12 +437,12 @@ def defer(replay: ReplayBuffer, writer: Deferred) -> None:
 
 def plan_add(replay: ReplayBuffer, episodes: Any) -> AddChunks:
     """What `add` would do."""
-    return AddChunks(replay._ring, replay._runs, chunks_of(episodes))
+    return AddChunks(replay._ring, replay._runs, arrivals_of(episodes))
 
 
 def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:
     """Set the masses of those of these steps that are still stored."""
-    if check_known(ids, range(ring.oldest, ring.count), evicted_too=True) < ring.oldest:
+    if check_known(ids, ring.stored, evicted_too=True) < ring.oldest:
         masses = masses[ids >= ring.oldest]
         ids = ids[ids >= ring.oldest]
     if ring.priorities is None or not len(ids):

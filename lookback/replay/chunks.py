@@ -3,46 +3,21 @@
 from __future__ import annotations
 
 from heapq import merge
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, islice
 
 import numpy as np
 
 from lookback.batches.source import LOST, START
 from lookback.commits import Write, assigning, in_turn
-from lookback.episodes.multi_agent.access import tracks_of
-from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.selection import episode_list
-from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.values import Array, equal
-from lookback.packed.packing import arrays_of, packed, shared_extras
 from lookback.packed.steps import ranges
 from lookback.replay.appending import Append
+from lookback.replay.arrivals import Arrivals, Chunk
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Run, Runs
-
-
-class Chunk(NamedTuple):
-    """An episode to add. `late` is the reward of an agent that is done, if its last step lies in an earlier chunk."""
-
-    episode: SingleAgentEpisode
-    late: Any = None
-
-
-def chunks_of(episodes: Any) -> list[Chunk]:
-    """What `add` was given, with each agent's episode on its own."""
-    chunks = []
-    for episode in episode_list(episodes):
-        if not isinstance(episode, MultiAgentEpisode):
-            chunks.append(Chunk(episode))
-            continue
-        for track in tracks_of(episode).values():
-            is_late = track.ended is not None and track.hanging()
-            chunks.append(Chunk(track.episode, track.hanging_total() if is_late else None))
-    return chunks
 
 
 class AddChunks:
@@ -52,28 +27,28 @@ class AddChunks:
         fields: The ring's fields as they will be.
     """
 
-    def __init__(self, ring: Ring, runs: Runs, chunks: list[Chunk]) -> None:
+    def __init__(self, ring: Ring, runs: Runs, arrivals: Arrivals) -> None:
         runs.prune(ring.oldest)
         self._ring = ring
         self._runs = runs
-        episodes = [chunk.episode for chunk in chunks if len(chunk.episode)]
-        self._steps = packed(episodes, ["action", "reward", *shared_extras(episodes)], 0)
+        self._steps = arrivals.steps
+        self._first_obs = arrivals.first_obs
         self.fields = ring.fields
         self._leaves: Leaves = {}
-        self._observations: list[list[Array]] = []  # Views for each chunk: a copy of all might be as large as the ring.
-        if episodes:
-            self._fit(episodes)
+        self._observations: list[list[Array]] = []
+        if self._steps.size:
+            self._fit(arrivals)
         self._new = Runs()  # The runs that this call makes or changes,
         self._replaced: dict[int, Run] = {}  # and the stored ones that they take the place of.
         self._before: list[int] = []  # For each chunk with steps, the id of the step before its first.
         self._episodes: list[int] = []  # Likewise, the number of its episode.
         self._numbers: dict[int, int] = {}  # From the id of such a chunk's last step to the chunk's number.
         self._amended: dict[int, Leaves] = {}  # By id, the new values of a step that a chunk of no steps changes.
-        for chunk in chunks:
-            if len(chunk.episode):
-                self._place(chunk.episode)
+        for index, chunk in enumerate(arrivals.chunks):
+            if chunk.length:
+                self._place(chunk, index)
             else:
-                self._amend(chunk)
+                self._amend(chunk, index)
         self._append = self._prepare_append()
 
     def write(self) -> None:
@@ -84,79 +59,79 @@ class AddChunks:
         for run in self._new.by_last.values():
             self._runs.put(run)
 
-    def _fit(self, episodes: list[SingleAgentEpisode]) -> None:
+    def _fit(self, arrivals: Arrivals) -> None:
         stores, ring = self._steps.stores, self._ring
-        parts = [_observations_of(episode) for episode in episodes]
+        parts = arrivals.observations + arrivals.last_obs
         form = tuple((name, store.layout) for name, store in stores.items())
         leaves = {name: store.view(slice(self._steps.size)) for name, store in stores.items()}
         fields, leaves = ring.fitted(Steps((*parts[0].form, *form), parts[0].leaves | leaves))
         for _ in range(2):  # A later chunk may widen the store, which must then hold the earlier ones too.
-            before, self._observations = fields, []
+            before, fitted = fields, []
             for part in parts:
                 fields, own = (fields, part.leaves) if fields.fits(part) else fields.fitted(part, ring.new_store)
-                self._observations.append(own["obs"])
+                fitted.append(own["obs"])
             if fields is before:
                 break
         del leaves["obs"]
-        lasts = [[leaf[-1:] for leaf in own] for own in self._observations]
+        count = len(arrivals.observations)
         self.fields = fields
-        self._leaves = leaves | {"next_obs": fields.stores["obs"].layout.concatenated(lasts)}
+        self._observations = fitted[:count]
+        self._leaves = leaves | {"next_obs": fields.stores["obs"].layout.concatenated(fitted[count:])}
 
-    def _nearby(self, episode: SingleAgentEpisode) -> tuple[Run | None, Run | None]:
+    def _nearby(self, chunk: Chunk) -> tuple[Run | None, Run | None]:
         """The run that stops where this chunk starts, and the next one after that."""
-        stored = self._runs.reaching(episode.id_, episode.t_started)
+        stored = self._runs.reaching(chunk.id_, chunk.t_started)
         current = (run for run in stored if run.last not in self._replaced)
-        both = merge(current, self._new.reaching(episode.id_, episode.t_started), key=lambda run: run.stop)
+        both = merge(current, self._new.reaching(chunk.id_, chunk.t_started), key=lambda run: run.stop)
         first, second = [*islice(both, 2), None, None][:2]
-        return (first, second) if first is not None and first.stop == episode.t_started else (None, first)
+        return (first, second) if first is not None and first.stop == chunk.t_started else (None, first)
 
-    def _place(self, episode: SingleAgentEpisode) -> None:
-        earlier, later = self._nearby(episode)
-        if later is not None and episode.t > later.start and episode.t > (oldest := self._oldest_step(later)):
+    def _place(self, chunk: Chunk, index: int) -> None:
+        earlier, later = self._nearby(chunk)
+        if later is not None and chunk.t > later.start and chunk.t > (oldest := self._oldest_step(later)):
             raise EpisodeError(
-                f"episode {episode.id_}: steps {episode.t_started} to {episode.t - 1} overlap steps {oldest} to "
+                f"episode {chunk.id_}: steps {chunk.t_started} to {chunk.t - 1} overlap steps {oldest} to "
                 f"{later.stop - 1}, which are still stored; add each chunk once"
             )
         number = len(self._before)
         row = int(self._steps.starts[number])
         if earlier is None:
-            has_past = episode.t_started or episode.actions.lookback
+            has_past = chunk.t_started or chunk.lookback
             self._before.append(LOST if has_past else START)
         else:
             if earlier.is_done:
-                raise EpisodeError(f"episode {episode.id_} ended at step {earlier.stop}, found a chunk that goes on")
-            self._check_meets(earlier, episode, [leaf[:1] for leaf in self._observations[number]])
+                raise EpisodeError(f"episode {chunk.id_} ended at step {earlier.stop}, found a chunk that goes on")
+            self._check_meets(earlier, chunk, self._first_observation(index))
             self._before.append(earlier.last)
             self._supersede(earlier)
             self._new.remove(earlier)
-        last = self._ring.count + row + len(episode) - 1
+        last = self._ring.count + row + chunk.length - 1
         self._numbers[last] = number
-        known = earlier or self._any_run(episode)
+        known = earlier or self._any_run(chunk)
         self._episodes.append(self._ring.count + row if known is None else self._episode_number(known))
-        start = episode.t_started if earlier is None else earlier.start
-        self._new.put(Run(episode.id_, start, episode.t, last, episode.is_done))
+        start = chunk.t_started if earlier is None else earlier.start
+        self._new.put(Run(chunk.id_, start, chunk.t, last, chunk.is_done))
 
-    def _amend(self, chunk: Chunk) -> None:
+    def _amend(self, chunk: Chunk, index: int) -> None:
         """A chunk of no steps brings its flags, late rewards and observation to the step before it."""
-        episode = chunk.episode
-        earlier = self._nearby(episode)[0]
+        earlier = self._nearby(chunk)[0]
         if earlier is None:
             return
         late = earlier.late if chunk.late is None else chunk.late
         values = {
-            "terminated": [self._value("terminated", earlier.last)[0] | episode.is_terminated],
-            "truncated": [self._value("truncated", earlier.last)[0] | episode.is_truncated],
+            "terminated": [self._value("terminated", earlier.last)[0] | chunk.terminated],
+            "truncated": [self._value("truncated", earlier.last)[0] | chunk.truncated],
             "reward": [self._value("reward", earlier.last)[0] + (late - earlier.late)],
         }
-        if episode.is_reset:
-            values["next_obs"] = self._first_observation(episode)
-            self._check_meets(earlier, episode, values["next_obs"])
+        if chunk.is_reset:
+            values["next_obs"] = self._first_observation(index)
+            self._check_meets(earlier, chunk, values["next_obs"])
         self._amended[earlier.last] = self._amended.get(earlier.last, {}) | values
         self._supersede(earlier)
-        self._new.put(earlier._replace(is_done=earlier.is_done or episode.is_done, late=late))
+        self._new.put(earlier._replace(is_done=earlier.is_done or chunk.is_done, late=late))
 
-    def _any_run(self, episode: SingleAgentEpisode) -> Run | None:
-        return next(chain(self._new.reaching(episode.id_, 0), self._runs.reaching(episode.id_, 0)), None)
+    def _any_run(self, chunk: Chunk) -> Run | None:
+        return next(chain(self._new.reaching(chunk.id_, 0), self._runs.reaching(chunk.id_, 0)), None)
 
     def _episode_number(self, run: Run) -> int:
         ring = self._ring
@@ -168,9 +143,9 @@ class AddChunks:
         if run.last < self._ring.count:
             self._replaced[run.last] = run
 
-    def _first_observation(self, episode: SingleAgentEpisode) -> list[Array]:
+    def _first_observation(self, index: int) -> list[Array]:
         stored = self.fields.stores["obs"].layout
-        leaves = stored.split_item(episode.observations[0], "obs")
+        leaves = stored.split_item(self._first_obs(index), "obs")
         steps = Steps((("obs", layout_of_arrays(stored.structure, leaves)),), {"obs": leaves})
         self.fields = self.fields.fitted(steps, self._ring.new_store)[0]
         return leaves
@@ -186,14 +161,14 @@ class AddChunks:
         slot = np.array([id_ % ring.capacity])
         return ring.stores["obs"].take(ring.after(slot)) if name == "next_obs" else ring.stores[name].take(slot)
 
-    def _check_meets(self, earlier: Run, episode: SingleAgentEpisode, first: list[Array]) -> None:
+    def _check_meets(self, earlier: Run, chunk: Chunk, first: list[Array]) -> None:
         """`first` holds the chunk's first observation, as one row."""
-        if episode.multi_agent_episode_id is not None:
+        if chunk.is_agent:
             return  # An agent's second observation replaces its first.
         dtypes = self.fields.stores["obs"].layout.dtypes
         for given, stored, dtype in zip(first, self._value("next_obs", earlier.last), dtypes, strict=True):
             if not equal(stored.astype(dtype), given.astype(dtype)):
-                raise EpisodeError(f"episode {episode.id_}: the chunk's first observation differs from the one stored")
+                raise EpisodeError(f"episode {chunk.id_}: the chunk's first observation differs from the one stored")
 
     def _oldest_step(self, run: Run) -> int:
         """The time of the first step of a run that is still stored."""
@@ -216,12 +191,12 @@ class AddChunks:
         t = ranges(steps.chunks.t_started, steps.chunks.lengths)
         episodes = np.repeat(self._episodes, steps.chunks.lengths)
         append = Append(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
-        places = list(zip(steps.starts.tolist(), steps.chunks.lengths.tolist(), self._observations, strict=True))
+        sizes = [len(leaves[0]) if leaves else 0 for leaves in self._observations]
 
         def write() -> None:
             append.write()
-            for start, length, own in places:
-                append.put_observations(start, [leaf[:length] for leaf in own], length)
+            for start, size, own in zip(accumulate(sizes, initial=0), sizes, self._observations, strict=False):
+                append.put_observations(start, own, size)
 
         return write
 
@@ -236,9 +211,3 @@ class AddChunks:
             is_still_last = ring.after(slot)[0] >= ring.capacity
             if "next_obs" in values and is_still_last:
                 ring.stores["obs"].put(ring.after(slot), values["next_obs"])
-
-
-def _observations_of(episode: SingleAgentEpisode) -> Steps:
-    """Views of all that are not lookback."""
-    store = arrays_of(episode.observations)
-    return Steps((("obs", store.layout),), {"obs": store.view(slice(episode.observations.lookback, store.size))})

@@ -87,8 +87,3 @@ def checked_masses(priorities: Any, count: int, alpha: float) -> Array:
             f"priorities: expected finite numbers from 0 to {limit:.0e}, found {most if least >= 0 else least}"
         )
     return np.maximum(array**alpha, _FLOOR)
-
-
-def weights(masses: Array, beta: float) -> Array:
-    """(N·P)^-beta over the batch's largest, in which N and the total mass cancel."""
-    return np.asarray((masses[masses.argmin()] / masses) ** beta, np.float32)

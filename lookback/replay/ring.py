@@ -12,14 +12,16 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
+from lookback.batches.drawing import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.layout import Layout
 from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extras_of
 from lookback.items.values import Array
-from lookback.packed.steps import FLAG
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import FLAG
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
 
@@ -135,11 +137,33 @@ class Ring:
         return self.fields.stores
 
     @property
+    def stored(self) -> range:
+        return range(self.oldest, self.count)
+
+    @property
+    def border(self) -> int:
+        return self.capacity
+
+    @property
     def longest(self) -> int:
         return self.size
 
     def after(self, rows: Array) -> Array:
         return self.next[rows]
+
+    def rows_of(self, ids: Array) -> Array:
+        return ids % self.capacity
+
+    def fact(self, name: str, rows: Array) -> Array:
+        return (self.ids if name == "step_id" else self.t if name == "t" else self.episodes).take(rows, mode="clip")
+
+    def draw(self, generator: Generator, count: int) -> Array:
+        if self.priorities is None:
+            return uniform(generator, count, self.size)
+        return np.minimum(self.priorities.draw(generator, count), self.size - 1)
+
+    def masses_of(self, rows: Array) -> Array | None:
+        return None if self.priorities is None else self.priorities.masses[rows]
 
     def around(self, rows: Array, offsets: Sequence[int]) -> Array:
         if len(offsets) == 1:
@@ -180,6 +204,8 @@ def _hopped(links: Array, rows: Array, hops: int) -> Array:
                 rows = links[rows]
             links = links[links]
             hops >>= 1
-    for _ in range(hops):
+    for hop in range(hops):
         rows = links[rows]
+        if hop % 64 == 63 and (rows < 0).all():
+            break
     return rows

@@ -6,30 +6,38 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from lookback.batches.tables import Outline
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
+from lookback.items.steps import FLAGS
+from lookback.items.values import object_array
 from lookback.packed.steps import Chunks
 from lookback.packed.unpacking import unpacked
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Runs
 
 
-def episodes_of(ring: Ring, runs: Runs, prefix: str, spaces: Mapping[str, Space | None]) -> list[SingleAgentEpisode]:
+def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
     """Each run as an episode, in the order of their oldest steps."""
+    heads = ring.heads()
+    first_ids, owners = np.unique(ring.ids[heads], return_inverse=True)
+    ends = np.flatnonzero(ring.next[: ring.size] >= ring.capacity)
+    lasts, numbers = ends[owners[ends].argsort()], ring.episodes[first_ids % ring.capacity]
+    ids = object_array(
+        runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{number}"
+        for number, last in zip(numbers.tolist(), ring.ids[lasts].tolist(), strict=True)
+    )
+    terminated, truncated = (ring.stores[name].gather(lasts) for name in FLAGS)
+    return Outline(numbers, ids, np.bincount(owners), terminated, truncated, ring.after(lasts), None, owners.take)
+
+
+def episodes_of(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]) -> list[SingleAgentEpisode]:
     if not ring.size:
         return []
-    slots = np.arange(ring.oldest, ring.count) % ring.capacity
-    first_ids = ring.ids[ring.heads()[slots]]
-    order = np.argsort(first_ids, kind="stable")
-    rows = np.split(slots[order], np.flatnonzero(np.diff(first_ids[order])) + 1)
-    firsts, lasts = np.array([(own[0], own[-1]) for own in rows]).T
-    lengths = np.array([len(own) for own in rows])
-    flags = [ring.stores[name].gather(lasts) for name in ("terminated", "truncated")]
-    chunks = Chunks(lengths, np.zeros_like(lengths), ring.t[firsts], *flags)
-    ids = [
-        runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{number}"
-        for number, last in zip(ring.episodes[firsts].tolist(), ring.ids[lasts].tolist(), strict=True)
-    ]
-    last_obs = ring.stores["obs"].take(ring.after(lasts))
+    slots = ring.rows_of(np.arange(ring.oldest, ring.count))
+    rows = np.split(slots[np.argsort(outline.owners(slots), kind="stable")], outline.lengths.cumsum()[:-1])
+    t_started = ring.t[[own[0] for own in rows]]
+    chunks = Chunks(outline.lengths, np.zeros_like(t_started), t_started, outline.terminated, outline.truncated)
+    last_obs = ring.stores["obs"].take(outline.last_rows)
     obs_rows = (np.append(own, 0) for own in rows)
-    return unpacked(ring.stores, last_obs, chunks, rows=rows, obs_rows=obs_rows, ids=ids, spaces=spaces)
+    return unpacked(ring.stores, last_obs, chunks, rows=rows, obs_rows=obs_rows, ids=outline.ids, spaces=spaces)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode, end_of
 from lookback.episodes.multi_agent.track import Track
 from lookback.items.steps import StepCheck
 from lookback.items.values import copy_value
+from lookback.packed.episodes import Episodes
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
 from lookback.recording.windows import Recent, WindowShape, last_values
@@ -66,8 +67,17 @@ class AgentsRecorder(Recorder):
         shape = self._settings.check_window(k, field, pad, one_hot_discrete, extras)
         return {agent: self._window_of(agent, track, field, shape) for agent, track in self._observed().items()}
 
-    def drain(self, *, running: bool = True) -> list[MultiAgentEpisode]:
-        """The episodes that ended since the last drain and, if `running`, a chunk with the running one's new steps."""
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[False] = False) -> list[MultiAgentEpisode]: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[True]) -> Episodes: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: bool) -> list[MultiAgentEpisode] | Episodes: ...
+    def drain(self, *, running: bool = True, packed: bool = False) -> Any:
+        """The episodes that ended since the last drain and, if `running`, a chunk with the running one's new steps.
+
+        They come as a list or, with `packed`, as one `Episodes` of the agents' own.
+        """
         self._settings.check_drain()
         newest, episodes = self._undrained.newest, list(self._undrained.finished)
         if newest is not None and running and len(newest) and not newest.is_done:
@@ -75,7 +85,7 @@ class AgentsRecorder(Recorder):
             newest = self._going_on(newest, newest.cut(self._settings.lookback))
         elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
             newest = self._going_on(episodes[-1], end_of(episodes[-1], self._settings.lookback))
-        return hand_over(episodes, self, "_undrained", Undrained(newest, []))
+        return hand_over(Episodes(episodes) if packed else episodes, self, "_undrained", Undrained(newest, []))
 
     def stats(self) -> dict[str, Any]:
         """The `return` by agent, the `length` in env steps and the `env_index` of the episodes that ended.

@@ -1,4 +1,4 @@
-"""The ids of steps, as users hand them back."""
+"""The ids of steps, as users hand them back, and the batch of the steps that they name."""
 
 from __future__ import annotations
 
@@ -7,7 +7,19 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import integer_array, is_integer, shown
+from lookback.batches.read import Read
+from lookback.batches.source import Batch, Source
 from lookback.items.values import Array, as_numbers
+
+
+def fetched(source: Source, read: Read, ids: Array) -> Batch:
+    """The batch of the stored steps with these ids."""
+    read.check(source, len(ids))
+    rows = source.rows_of(ids)
+    allowed = read.allowed(source, rows)
+    if allowed is not None and not allowed.all():
+        raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not()}")
+    return read.batch(source, rows) | {"id": ids.copy()}
 
 
 def checked_ids(ids: Any) -> Array:

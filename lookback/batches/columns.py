@@ -1,0 +1,59 @@
+"""One key over all the steps of a source, whole or a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lookback.batches.keys import check_keys
+from lookback.batches.source import Source
+from lookback.items.layout import Layout, layout_of_item
+from lookback.items.values import Array, own_objects
+
+_BLOCK_NUMBERS = 1 << 19
+_FACT = layout_of_item(np.int64(0))
+
+
+class Column:
+    """A field, a fact or `next_obs`, in its stored precision."""
+
+    def __init__(self, source: Source, key: Any) -> None:
+        check_keys(source, [key], ("next_obs",), "key", KeyError)
+        self._source = source
+        self._key = key
+        self._store = source.stores.get("obs" if key == "next_obs" else key)
+        self.layout: Layout = _FACT if self._store is None else self._store.layout
+
+    def at(self, rows: Array) -> list[Array]:
+        """Its leaves at these steps."""
+        if self._store is None:
+            return [self._source.fact(self._key, rows)]
+        return self._store.take(self._source.after(rows) if self._key == "next_obs" else rows)
+
+    def leaves(self) -> list[Array]:
+        """Its leaves at all steps, oldest first."""
+        stored = self._source.stored
+        return self.at(self._source.rows_of(np.arange(stored.start, stored.stop)))
+
+    def blocks(self) -> Iterator[tuple[Array, list[Array]]]:
+        """The rows and the leaves of all steps, a few megabytes at a time."""
+        stored = self._source.stored
+        for part in blocks_of(stored, self.layout):
+            rows = self._source.rows_of(np.arange(part.start, part.stop))
+            yield rows, self.at(rows)
+
+
+def blocks_of(numbers: range, layout: Layout) -> Iterator[range]:
+    """Parts of a range, each for as many items as make a few megabytes."""
+    size = max(_BLOCK_NUMBERS // max(sum(int(np.prod(leaf.shape)) for leaf in layout.leaves), 4), 1)
+    return (numbers[start : start + size] for start in range(0, len(numbers), size))
+
+
+def read_only(layout: Layout, leaves: list[Array]) -> Any:
+    """A column for a user. It refuses a write, which would else be lost in silence."""
+    views = [leaf.view() for leaf in own_objects(leaves)]
+    for view in views:
+        view.flags.writeable = False
+    return layout.build(views)

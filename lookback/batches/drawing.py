@@ -1,0 +1,98 @@
+"""Drawing steps of a source, evenly or by priority, among those that a read allows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from lookback.arguments import shown
+from lookback.batches.read import Read
+from lookback.batches.source import Batch, Source
+from lookback.items.values import Array
+
+
+def generator_from(rng: Any) -> Generator:
+    """The argument `rng`."""
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise TypeError(f"rng: expected a NumPy Generator or a seed of 0 or more, found {shown(rng)}") from None
+
+
+def sampled(source: Source, read: Read, count: int, generator: Generator, beta: float) -> Batch:
+    """The batch of so many draws, with `id` and `weight`."""
+    read.check(source, count)
+    if read.takes_any_step:
+        return _weighted(source, read, source.draw(generator, count), generator, beta)
+    before = generator.bit_generator.state  # A call that fails changes nothing, later draws included.
+    try:
+        return _weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
+    except BaseException:
+        generator.bit_generator.state = before
+        raise
+
+
+def _weighted(source: Source, read: Read, rows: Array, generator: Generator, beta: float) -> Batch:
+    masses = source.masses_of(rows)
+    if masses is None:
+        weight = np.empty(len(rows), np.float32)
+        weight.fill(1)
+    else:
+        weight = weights(masses, beta)
+    ids = source.fact("step_id", rows)
+    batch = read.drawn_batch(source, rows, generator)
+    batch["id"] = ids
+    batch["weight"] = weight
+    return batch
+
+
+def weights(masses: Array, beta: float) -> Array:
+    """(N·P)^-beta over the batch's largest, in which N and the total mass cancel."""
+    return np.asarray((masses[masses.argmin()] / masses) ** beta, np.float32)
+
+
+def uniform(generator: Generator, count: int, stop: int) -> Array:
+    """Even draws from 0 to before `stop`."""
+    fractions = generator.random(count)  # Scaling them is thrice as fast as `integers`.
+    fractions *= float(stop)
+    return fractions.astype(np.int64)
+
+
+def draw_allowed(source: Source, generator: Generator, count: int, read: Read) -> Array:
+    """Rows that can be read. Those that cannot are drawn again, which leaves the others' odds as they were."""
+    rows = allowed_among(source, source.draw(generator, count), read)
+    size, tries = len(source.stored), count
+    while len(rows) < count and (tries := 4 * tries) < size:  # Beyond that, a list of all is cheaper.
+        rows = np.concatenate([rows, allowed_among(source, source.draw(generator, tries), read)])
+    if len(rows) >= count:
+        return rows[:count]
+    every = candidates(source, read)
+    if not len(every):
+        raise nothing_to_draw(size, read)
+    return np.concatenate([rows, draw_among(source, generator, count - len(rows), every)])
+
+
+def allowed_among(source: Source, rows: Array, read: Read) -> Array:
+    allowed = read.allowed(source, rows)
+    return rows if allowed is None else rows[allowed]
+
+
+def candidates(source: Source, read: Read) -> Array:
+    """All rows that can be read. It takes time in proportion to the source's size."""
+    return allowed_among(source, np.sort(source.rows_of(np.arange(source.stored.start, source.stored.stop))), read)
+
+
+def draw_among(source: Source, generator: Generator, count: int, rows: Array) -> Array:
+    masses = masses_of(source, rows)
+    return generator.choice(rows, count, p=masses / masses.sum())
+
+
+def masses_of(source: Source, rows: Array) -> Array:
+    masses = source.masses_of(rows)
+    return np.ones(len(rows)) if masses is None else masses
+
+
+def nothing_to_draw(size: int, read: Read) -> ValueError:
+    return ValueError(f"none of the {size} stored steps can be drawn: a step needs {read.why_not()}")

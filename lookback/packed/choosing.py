@@ -1,0 +1,95 @@
+"""The steps that a batch function works on, whether it was given a list of episodes or packed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from lookback.batches.source import FACTS
+from lookback.episodes.fields import ATTRIBUTES
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.selection import agent_places, episode_list, own_episodes, with_late_rewards
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.steps import RESERVED
+from lookback.items.values import Array
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.contents import Contents
+from lookback.packed.packing import packed
+from lookback.packed.steps import Numbering, PackedSteps, ranges
+
+AnyEpisodes: TypeAlias = "Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode"
+
+
+class Chosen(NamedTuple):
+    """The episodes of the chosen agents, or all."""
+
+    steps: PackedSteps
+    chunks: Array  # Those of `steps` that are chosen and have steps.
+    has_steps: Array  # For each chosen episode, whether it is among those.
+    agents: Array | None  # For each chunk of `steps`, its `agent_index`.
+    id_of: Callable[[int], Any]  # Of a chunk of `steps`.
+    episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list.
+
+    @property
+    def is_all(self) -> bool:
+        return len(self.chunks) == len(self.steps.stops) or self.agents is None
+
+    def rows(self) -> Array:
+        """Those of their steps."""
+        steps = self.steps
+        return steps.own_rows() if self.is_all else ranges(steps.starts[self.chunks], steps.chunks.lengths[self.chunks])
+
+
+def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookback: int) -> Chosen:
+    """Of a list, it copies only the fields among `keys`, and only so much lookback."""
+    if isinstance(episodes, EpisodeCollection):
+        return _of_contents(current_of(episodes), agent_ids)
+    given = episode_list(episodes)
+    own = own_episodes(given)
+    agents = [agent for episode in given if isinstance(episode, MultiAgentEpisode) for agent in episode.agent_episodes]
+    places = agent_places(agents, [isinstance(episode, MultiAgentEpisode) for episode in given], agent_ids)
+    indices = _indices(agents, places)
+    lengths = np.array(list(map(len, own.episodes)), np.int64)
+    is_chosen = np.ones(len(lengths), bool) if indices is None else indices >= 0
+    numbers = np.flatnonzero(is_chosen & (lengths > 0))
+    found = list(compress(own.episodes, is_chosen.tolist()))
+    late = [reward for reward in own.late if places and reward.agent in places]
+    filled = with_late_rewards([own.episodes[number] for number in numbers.tolist()], late)
+    example = next(iter(filled or found), None)
+    numbering = Numbering(numbers, (lengths.cumsum() - lengths)[numbers])
+    steps = packed(filled, _fields_among(keys, filled, example), lookback, example, numbering)
+    by_chunk = None if indices is None else indices[numbers]
+    return Chosen(steps, np.arange(len(filled)), lengths[is_chosen] > 0, by_chunk, lambda c: filled[c].id_, found)
+
+
+def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
+    steps, labels = contents.steps, contents.labels
+    has_steps, indices = steps.chunks.lengths > 0, None
+    chunks = has_steps.nonzero()[0]
+    if labels.column("in_team") is not None or agent_ids is not None:
+        agents = labels.values("agent_id")
+        indices = _indices(agents, agent_places(agents, labels.values("in_team"), agent_ids))
+    if indices is not None:
+        chunks, has_steps = chunks[indices[chunks] >= 0], has_steps[indices >= 0]
+    return Chosen(steps, chunks, has_steps, indices, lambda c: labels.chosen(np.array([c])).values("id")[0], [])
+
+
+def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:
+    return None if places is None else np.array([places.get(agent, -1) for agent in agents], np.int64)
+
+
+def _fields_among(
+    keys: Collection[Any] | None, episodes: list[SingleAgentEpisode], example: SingleAgentEpisode | None
+) -> list[Any] | None:
+    """Those to pack. If a key is unknown, all are, so that the error can list them."""
+    if keys is None or example is None:
+        return None
+    wanted = dict.fromkeys("obs" if key == "next_obs" else key for key in keys)
+    extras = [key for key in wanted if key not in ATTRIBUTES and key not in RESERVED and key not in FACTS]
+    extras += [key for key in FACTS if key in wanted and key in example.extra_model_outputs]
+    if not all(key in episode.extra_model_outputs for key in extras for episode in [example, *episodes]):
+        return None
+    return [key for key in wanted if key in ATTRIBUTES or key in extras]

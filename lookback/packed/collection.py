@@ -1,0 +1,219 @@
+"""The reads that `Episodes` and `Dataset` share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+
+from lookback.arguments import integer, is_integer, shown
+from lookback.batches.columns import Column, read_only
+from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.ids import check_known, checked_ids, fetched
+from lookback.batches.read import Read
+from lookback.batches.sequences import Sequences
+from lookback.batches.source import Batch, Offsets, Pad, Seed
+from lookback.batches.statistics import statistics_of
+from lookback.batches.tables import Outline, returns_of, table_of
+from lookback.batches.transitions import Transitions
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.steps import extras_of
+from lookback.items.values import Array, as_numbers, object_array
+from lookback.packed.contents import Contents
+from lookback.packed.rows import StepRows
+from lookback.text import counted, printable
+
+C = TypeVar("C", bound="EpisodeCollection")
+
+_MOST_FIELDS_SHOWN = 8
+
+
+class EpisodeCollection:
+    """Episodes whose steps lie end to end. A step's id is its place among them all, from 0."""
+
+    __slots__ = ()
+
+    def _current(self) -> Contents:
+        raise NotImplementedError
+
+    def _selection(self: C, indices: Array) -> C:
+        raise NotImplementedError
+
+    @property
+    def num_steps(self) -> int:
+        """The steps of all episodes, without lookback."""
+        return len(self._current().steps.stored)
+
+    @property
+    def lengths(self) -> Array:
+        """The steps of each episode."""
+        return self._current().steps.chunks.lengths.copy()
+
+    @property
+    def returns(self) -> Array:
+        """The undiscounted sum of each episode's rewards."""
+        steps = self._current().steps
+        return returns_of(steps, steps.chunk_of, len(steps.stops))
+
+    @property
+    def terminated(self) -> Array:
+        """Whether each episode terminated."""
+        return self._current().steps.chunks.terminated.copy()
+
+    @property
+    def truncated(self) -> Array:
+        """Whether each episode was truncated."""
+        return self._current().steps.chunks.truncated.copy()
+
+    @property
+    def last_obs(self) -> Any:
+        """The last observation of each episode: what a critic bootstraps from."""
+        store = self._current().last_obs
+        return store.gather(np.arange(store.size))
+
+    def get(
+        self,
+        ids: Any,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        summed: Iterable[str] = (),
+        stack: int = 1,
+        pad: Pad = "zeros",
+        keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
+    ) -> Batch:
+        """The transitions from these steps, as `ReplayBuffer.get` gives them."""
+        read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
+        steps, ids = self._current().steps, checked_ids(ids)
+        check_known(ids, steps.stored)
+        return fetched(steps, read, ids)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        summed: Iterable[str] = (),
+        stack: int = 1,
+        pad: Pad = "zeros",
+        keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
+        rng: Seed = None,
+    ) -> Batch:
+        """Draw transitions evenly, as `ReplayBuffer.sample` does. Without `rng`, each call draws afresh."""
+        return self._sample(Transitions(n_step, gamma, summed, stack, pad, keys, offsets), batch_size, rng)
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        full: bool = False,
+        stack: int = 1,
+        pad: Pad = "zeros",
+        keys: Iterable[str] | None = None,
+        rng: Seed = None,
+    ) -> Batch:
+        """Draw steps evenly, each with those around it, as `ReplayBuffer.sample_sequences` does."""
+        return self._sample(Sequences(length, burn_in, full, stack, pad, keys), batch_size, rng)
+
+    def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
+        """The `mean`, `std`, `min`, `max` and `quantiles` of one key over all steps, each nested as the key is."""
+        return statistics_of(self._current().steps, key, quantiles)
+
+    def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
+        """A dict of flat columns with a row per step or per episode, for pandas, polars or pyarrow."""
+        contents = self._current()
+        return table_of(contents.steps, per, partial(_outline, contents))
+
+    def rows(self, **options: Any) -> StepRows:
+        """The steps as a dataset for torch's `DataLoader`: `[i]` is `get([i], **options)` less its first axis."""
+        return StepRows(self._selection_of_all(), options)
+
+    def __len__(self) -> int:
+        return self._current().labels.count
+
+    def __iter__(self) -> Iterator[SingleAgentEpisode]:
+        return self._current().each_episode()
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> SingleAgentEpisode: ...
+    @overload
+    def __getitem__(self, index: str) -> Any: ...
+    @overload
+    def __getitem__(self: C, index: slice | list[int] | list[bool] | range | Array) -> C: ...
+    def __getitem__(self, index: Any) -> Any:
+        contents = self._current()
+        if isinstance(index, str):
+            return _column(contents, index)
+        if is_integer(index):
+            return contents.episodes(_indices([int(index)], contents.labels.count))[0]
+        return self._selection(_indices(index, contents.labels.count))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, EpisodeCollection):
+            return NotImplemented
+        return self._current().equals(other._current())
+
+    def __repr__(self) -> str:
+        steps = self._current().steps
+        names = ["obs", "action", "reward", *extras_of(steps.columns)] if len(steps.stops) else []
+        fields = [f"{name}={steps.columns[name].layout}" for name in names[:_MOST_FIELDS_SHOWN]]
+        sizes = [counted(len(steps.stops), "episode"), counted(len(steps.stored), "step")]
+        return printable(f"{type(self).__name__}({', '.join([*self._named_in_repr(), *sizes, *fields])})")
+
+    def _named_in_repr(self) -> list[str]:
+        return []
+
+    def _selection_of_all(self: C) -> C:
+        """These episodes as they are now."""
+        raise NotImplementedError
+
+    def _sample(self, read: Read, batch_size: int, rng: Seed) -> Batch:
+        count, steps = integer(batch_size, "batch_size", 1), self._current().steps
+        if not steps.stored:
+            raise ValueError(f"expected steps to draw from, found none in {self!r}")
+        return sampled(steps, read, count, generator_from(rng), 0.0)
+
+
+def current_of(collection: EpisodeCollection) -> Contents:
+    return collection._current()
+
+
+def _column(contents: Contents, key: str) -> Any:
+    column = Column(contents.steps, key)
+    is_stored = key in contents.steps.columns
+    return read_only(column.layout, contents.steps.own_leaves(key) if is_stored else column.leaves())
+
+
+def _indices(index: Any, count: int) -> Array:
+    """The places that a slice, a list of indices or a mask names."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count))
+    given = as_numbers(list(index) if isinstance(index, (tuple, range)) else index)
+    if given is None and hasattr(index, "__array__"):  # Such as a column of pandas.
+        given = as_numbers(np.asarray(index))
+    if given is None or given.ndim != 1 or (given.dtype.kind not in "biu" and len(given)):
+        raise TypeError(f"expected a key, an index, a slice, a flat list of indices or a mask; found {shown(index)}")
+    if given.dtype == bool:
+        if len(given) != count:
+            raise IndexError(f"expected a mask with an entry for each of {count} episodes, found {len(given)}")
+        return given.nonzero()[0]
+    if len(outside := given[(given >= count) | (given < -count)]):
+        raise IndexError(f"index {outside[0]} is out of range for {counted(count, 'episode')}")
+    return given.astype(np.int64) % max(count, 1)
+
+
+def _outline(contents: Contents) -> Outline:
+    steps, labels, numbers = contents.steps, contents.labels, np.arange(contents.labels.count)
+    agents = None if labels.column("agent_id") is None else object_array(labels.values("agent_id"))
+    if agents is not None and all(agent is None for agent in agents):
+        agents = None
+    chunks, ids = steps.chunks, object_array(labels.values("id"))
+    flags = chunks.terminated, chunks.truncated
+    return Outline(numbers, ids, chunks.lengths, *flags, steps.size + numbers, agents, steps.chunk_of)

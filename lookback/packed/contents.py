@@ -1,0 +1,160 @@
+"""All that an `Episodes` or a `Dataset` holds at one moment, and the ways to choose, join and compare that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lookback.episodes.fields import NO_INFO
+from lookback.episodes.selection import episode_list, own_episodes, with_late_rewards
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.steps import check_same_extras, extras_of
+from lookback.items.values import Array, equal
+from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
+from lookback.packed.packing import end_to_end, packed
+from lookback.packed.steps import Chunks, PackedSteps, ranges
+from lookback.packed.unpacking import unpacked
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import Stretches
+from lookback.storage.joined import JoinedStore
+from lookback.storage.store import Store
+
+_UNPACKED_AT_ONCE = 256
+_BYTES_AT_ONCE = 1 << 23
+_RARE = ("is_reset", "extras")  # Labels of episodes that have no items.
+_NOT_COMPARED = ("in_team", "start_time", "last_step_time")
+
+
+class Contents(NamedTuple):
+    """Nothing changes it, so it may be shared. Its steps have all their columns."""
+
+    steps: PackedSteps
+    labels: Labels
+
+    @property
+    def last_obs(self) -> Store:
+        return self.steps.last_obs  # type: ignore[return-value]
+
+    def selected(self, indices: Array) -> Contents:
+        """Some episodes, whose steps stay where they are."""
+        steps, chunks = self.steps, self.steps.chunks.chosen(indices)
+        starts, counts = steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths
+        columns: dict[Any, Store] = {key: Stretches(store, starts, counts) for key, store in steps.columns.items()}
+        last_obs = Stretches(self.last_obs, indices, np.ones_like(indices))
+        return Contents(PackedSteps(columns, last_obs, chunks), self.labels.chosen(indices))
+
+    def copied(self, indices: Array) -> Contents:
+        """Some episodes, in arrays of their own."""
+        steps, chunks = self.steps, self.steps.chunks.chosen(indices)
+        rows = ranges(steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths)
+        columns: dict[Any, Store] = {key: _taken(store, rows) for key, store in steps.columns.items()}
+        last_obs = _taken(self.last_obs, indices)
+        return Contents(PackedSteps(columns, last_obs, chunks), self.labels.chosen(indices).in_memory())
+
+    def parts(self, most_episodes: int = 1 << 16) -> Iterator[Array]:
+        """The indices of all episodes, in runs of a few megabytes, or of one episode."""
+        stops, start = self.steps.stops, 0
+        rows = _BYTES_AT_ONCE // max(sum(store.layout.item_bytes for store in self.steps.columns.values()), 1)
+        while start < len(stops):
+            fitting = int(stops.searchsorted((stops[start - 1] if start else 0) + rows, "right"))
+            stop = min(max(fitting, start + 1), start + most_episodes)
+            yield np.arange(start, stop)
+            start = stop
+
+    def episodes(self, indices: Array) -> list[SingleAgentEpisode]:
+        """Independent, finalized episodes."""
+        steps, chunks = self.steps, self.steps.chunks.chosen(indices)
+        labels = self.labels.chosen(indices).in_memory()
+        values = {name: labels.values(name) for name in DEFAULTS}
+        starts, stops = (steps.starts[indices] - chunks.lookbacks).tolist(), steps.stops[indices].tolist()
+        rows = list(map(np.arange, starts, stops))
+        obs_rows = [np.arange(start, stop + 1) for start, stop in zip(starts, stops, strict=True)]
+        infos = [list(own or [NO_INFO] * len(all_)) for own, all_ in zip(values["infos"], obs_rows, strict=True)]
+        found = unpacked(
+            steps.stores,
+            self.last_obs.take(indices),
+            chunks,
+            rows=rows,
+            obs_rows=obs_rows,
+            ids=values["id"],
+            spaces={},
+            infos=infos,
+        )
+        by_episode = (dict(zip(values, own, strict=True)) for own in zip(*values.values(), strict=True))
+        return list(map(label, found, by_episode))
+
+    def each_episode(self) -> Iterator[SingleAgentEpisode]:
+        for indices in self.parts(_UNPACKED_AT_ONCE):
+            yield from self.episodes(indices)
+
+    def with_columns(self, columns: dict[Any, Store]) -> Contents:
+        """The same episodes with these fields set."""
+        labels = self.labels
+        if labels.column("extras") is not None:
+            added = extras_of(columns)
+            extras = [own if own is None else tuple({*own, *added}) for own in labels.values("extras")]
+            labels = Labels(labels.count, labels.columns | {"extras": compact(extras)})
+        return Contents(self.steps.with_columns(columns), labels)
+
+    def equals(self, other: Contents) -> bool:
+        """Whether its episodes equal the other's, one by one."""
+        if not all(map(np.array_equal, self.steps.chunks, other.steps.chunks)):
+            return False
+        return all(_same(self.copied(indices), other.copied(indices)) for indices in self.parts())
+
+
+def contents_of(episodes: Any) -> Contents:
+    """A copy of one episode or of many. Of a multi-agent one it takes the agents' own."""
+    own = own_episodes(episode_list(episodes))
+    steps = packed(with_late_rewards(own.episodes, own.late))
+    return Contents(steps, labels_of(own.episodes, own.in_team, extras_of(steps.columns)))
+
+
+def joined(first: Contents, second: Contents) -> Contents:
+    """The episodes of one and then of the other, which are both in memory."""
+    parts = [first, second]
+    if not (first.labels.count and second.labels.count):
+        return second if second.labels.count else first
+    if not (first.steps.size and second.steps.size):  # Episodes with no items need not have the others' fields.
+        return _joined_by_unpacking(first, second)
+    where = f"episode {second.labels.chosen(np.zeros(1, int)).values('id')[0]}"
+    check_same_extras(extras_of(first.steps.columns), extras_of(second.steps.columns), where)
+
+    def column(key: Any, stores: list[Store]) -> ArrayStore:
+        return end_to_end(key, stores, [slice(0, store.size) for store in stores], lambda index: where)
+
+    columns: dict[Any, Store] = {}
+    for key in first.steps.columns:
+        last_ones = [part.last_obs for part in parts] if key == "obs" else []
+        columns[key] = column(key, [*(part.steps.columns[key] for part in parts), *last_ones])
+    obs = JoinedStore.split(columns["obs"], first.steps.size + second.steps.size)
+    chunks = Chunks(*map(np.concatenate, zip(first.steps.chunks, second.steps.chunks, strict=True)))
+    steps = PackedSteps(columns | {"obs": obs.first}, obs.second, chunks)
+    return Contents(steps, joined_labels([part.labels for part in parts]))
+
+
+def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
+    episodes = [*first.each_episode(), *second.each_episode()]
+    steps, in_team = packed(episodes), first.labels.values("in_team") + second.labels.values("in_team")
+    return Contents(steps, labels_of(episodes, in_team, extras_of(steps.columns)))
+
+
+def _taken(store: Store, rows: Array) -> ArrayStore:
+    return ArrayStore(store.layout, store.take(rows), len(rows))
+
+
+def _same(first: Contents, second: Contents) -> bool:
+    """Of two that are in memory, and have the same chunks."""
+    if not first.steps.size or any(name in part.labels.columns for part in (first, second) for name in _RARE):
+        return list(first.each_episode()) == list(second.each_episode())
+    return equal(_compared(first), _compared(second))
+
+
+def _compared(contents: Contents) -> list[Any]:
+    stores = contents.steps.columns | {"next_obs": contents.last_obs}
+    data = {key: store.layout.build(store.view(slice(store.size))) for key, store in stores.items()}
+    labels = {name: contents.labels.values(name) for name in DEFAULTS if name not in _NOT_COMPARED}
+    labels["infos"] = [own and infos_if_any(own) for own in labels["infos"]]
+    return [data, labels]

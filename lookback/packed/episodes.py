@@ -1,0 +1,108 @@
+"""`Episodes`: many episodes in memory, with an array per leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from lookback.arguments import shown
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.spaces import Space
+from lookback.items.values import Array
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.contents import Contents, contents_of, joined
+from lookback.packed.flat.building import contents_from_columns
+from lookback.packed.setting import column_from
+from lookback.packed.state import restored_contents, state_of_contents
+from lookback.states import Stateful
+from lookback.storage.store import Store
+
+
+class Episodes(EpisodeCollection, Stateful):
+    """A copy of some episodes, packed: an array per leaf for them all, and no Python object for each.
+
+    `episodes[3]` is an independent episode, a slice, a list or a mask gives new `Episodes`, and `episodes["reward"]` is
+    a read-only column with a row per step. Of a multi-agent episode it takes the agents' own.
+
+    >>> episodes = Episodes.from_columns({"obs": [1, 2, 3], "action": [7, 8, 9], "terminated": [0, 1, 1]})
+    >>> episodes.lengths.tolist(), episodes[episodes.lengths > 1]["action"].tolist()
+    ([2, 1], [7, 8])
+    """
+
+    __slots__ = ("_contents",)
+
+    def __init__(self, episodes: Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode = ()) -> None:
+        if isinstance(episodes, Episodes):
+            self._contents: Contents = current_of(episodes)
+        elif isinstance(episodes, EpisodeCollection):
+            contents = current_of(episodes)
+            self._contents = contents.copied(np.arange(contents.labels.count))
+        else:
+            self._contents = contents_of(episodes)
+
+    @classmethod
+    def from_columns(
+        cls,
+        columns: Any,
+        *,
+        names: Mapping[str, str | None] | None = None,
+        extras: Iterable[str] | None = None,
+        last: Literal["auto", "repeat", "drop"] = "auto",
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> Episodes:
+        """The episodes in columns with a row per step: a dict, `np.load`, an HDF5 file, a pandas or pyarrow table.
+
+        An episode ends at a flag, where `episode`, `first` or `t` says that another begins, and where `next_obs` is not
+        the next row's `obs`. The usual names of D4RL, RLlib and LeRobot are known.
+
+        Args:
+            names: Your names for ours, as in `{"obs": "state"}`. None says that no column has that meaning.
+            extras: The other columns to keep. By default, all that have numbers or text in a row per step.
+            last: Without `next_obs`, an episode's last row has no successor. "repeat" repeats its observation, "drop"
+                takes only the observation from it, and "auto" repeats where the episode terminated, and else drops.
+        """
+        spaces = {"obs": observation_space, "action": action_space}
+        return holding(contents_from_columns(columns, names, extras, last, spaces), cls)
+
+    def __setitem__(self, key: str, column: Any) -> None:
+        if not isinstance(key, str):
+            raise TypeError(f"expected the name of a field to set, found {shown(key)}; episodes cannot be replaced")
+        set_columns(self, {key: column_from(self._contents.steps, key, column)})
+
+    def __add__(self, other: Iterable[SingleAgentEpisode | MultiAgentEpisode]) -> Episodes:
+        if not isinstance(other, (EpisodeCollection, list, tuple)):
+            return NotImplemented
+        return holding(joined(self._contents, current_of(Episodes(other))), type(self))
+
+    def _current(self) -> Contents:
+        return self._contents
+
+    def _selection(self, indices: Array) -> Episodes:
+        return holding(self._contents.copied(indices), type(self))
+
+    def _selection_of_all(self) -> Episodes:
+        return self._fork(share=True)
+
+    def _fork(self, share: bool) -> Episodes:
+        return holding(self._contents, type(self)) if share else self[:]
+
+    def _state(self, copy: bool) -> dict[str, Any]:
+        return state_of_contents(self._contents, copy)
+
+    def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
+        self._contents = restored_contents(state, copy)
+
+
+def holding(contents: Contents, cls: type[Episodes] = Episodes) -> Episodes:
+    """The episodes of contents that are in memory."""
+    episodes = cls.__new__(cls)
+    episodes._contents = contents
+    return episodes
+
+
+def set_columns(episodes: Episodes, columns: dict[Any, Store]) -> None:
+    episodes._contents = episodes._contents.with_columns(columns)

@@ -1,0 +1,65 @@
+"""Which column of a table means what."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lookback.arguments import mapping, shown
+
+KNOWN = {
+    "obs": ("observations", "observation.state"),
+    "next_obs": ("next_observations", "new_obs"),
+    "action": ("actions",),
+    "reward": ("rewards", "next.reward"),
+    "terminated": ("terminals", "terminateds", "terminations"),
+    "truncated": ("timeouts", "truncateds", "truncations"),
+    "done": ("dones", "next.done", "episode_terminals"),
+    "episode": ("eps_id", "episode_index"),
+    "first": ("episode_starts",),
+    "t": (),
+}
+_NEEDED = ("obs", "action")
+
+
+def names_in(table: Any) -> list[Any]:
+    """The names of its columns."""
+    if isinstance(table, Mapping):
+        return list(table)
+    listed = (getattr(table, "column_names", None), getattr(table, "columns", None))
+    names = next(
+        (own for own in (*listed, getattr(getattr(table, "dtype", None), "names", None)) if own is not None), None
+    )
+    if names is None:
+        raise TypeError(f"columns: expected a dict of columns, an .npz or HDF5 file, or a table; found {shown(table)}")
+    doubled = [name for name, count in Counter(names).items() if count > 1]
+    if doubled:
+        raise ValueError(f"expected each column once, found {doubled[0]!r} several times among {list(names)}")
+    return list(names)
+
+
+def meanings(found: list[Any], names: Any) -> dict[str, Any]:
+    """From each of our names that a column has the meaning of, to that column's name."""
+    given = mapping(names, "names")
+    for ours, theirs in given.items():
+        if ours not in KNOWN:
+            raise ValueError(f"names: expected keys among {list(KNOWN)}, found {ours!r}")
+        if theirs is not None and theirs not in found:
+            raise ValueError(f"names: expected a column {theirs!r} for {ours!r}, found {found}")
+    result = {ours: theirs for ours, theirs in given.items() if theirs is not None}
+    for ours, others in KNOWN.items():
+        matches = [name for name in (ours, *others) if name in found and name not in given.values()]
+        if ours not in given and len(matches) > 1:
+            raise ValueError(
+                f"expected one column for {ours!r}, found {matches} among {found}; "
+                f"choose with names={{{ours!r}: {matches[0]!r}}}"
+            )
+        if ours not in given and matches:
+            result[ours] = matches[0]
+        if ours in _NEEDED and ours not in result:
+            raise ValueError(
+                f"expected a column for {ours!r}, named any of {[ours, *others]}, found {found}; "
+                f"say which it is with names={{{ours!r}: ...}}"
+            )
+    return result

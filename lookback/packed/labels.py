@@ -1,0 +1,145 @@
+"""What packed episodes have beside their steps, such as ids and spaces, with an array for each."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lookback.buffers.buffer import store_of
+from lookback.episodes import fields
+from lookback.episodes.lifecycle import ID_BYTES, clock_of, set_clock
+from lookback.episodes.single import LABELS, SingleAgentEpisode, blank_like
+from lookback.items.values import Array, copy_value, object_array
+
+NEW_ID = np.dtype(f"S{2 * ID_BYTES}")
+SPACES = ("observation_space", "action_space")
+DEFAULTS: dict[str, Any] = {
+    "id": None,
+    **dict.fromkeys((*LABELS, *SPACES)),
+    "in_team": False,  # It is an agent's own, from a multi-agent episode.
+    "is_reset": True,
+    "env_index": -1,  # That entry of `custom_data`,
+    "custom_data": None,  # and the others.
+    "infos": None,  # A list, unless all are empty.
+    "extras": None,  # Their names, if it has no items and other extras than the rest.
+    "start_time": 0.0,
+    "last_step_time": math.nan,
+}
+_LONGEST_COMPACT_TEXT = 80
+
+
+class Labels:
+    """A column for each of `DEFAULTS` that some episode differs from. Nothing changes a column, or what it holds."""
+
+    def __init__(self, count: int, columns: dict[str, Array]) -> None:
+        self.count = count
+        self.columns = columns
+
+    def column(self, name: str) -> Array | None:
+        return self.columns.get(name)
+
+    def values(self, name: str) -> list[Any]:
+        column = self.column(name)
+        return [DEFAULTS[name]] * self.count if column is None else expanded(column)
+
+    def chosen(self, indices: Array) -> Labels:
+        return Labels(len(indices), {name: column[indices] for name, column in self.columns.items()})
+
+    def in_memory(self) -> Labels:
+        """Labels that have all their `columns` at hand."""
+        return self
+
+
+def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extras: list[Any]) -> Labels:
+    """Copies of what these episodes have, when they are packed with those extras."""
+    names, clocks = set(extras), list(map(clock_of, episodes))
+    env_indices = [index if type(index := e.custom_data.get("env_index")) is int else -1 for e in episodes]
+    return labels_from(
+        {
+            "id": [episode.id_ for episode in episodes],
+            **{name: [getattr(episode, name) for episode in episodes] for name in (*LABELS, *SPACES, "is_reset")},
+            "in_team": in_team,
+            "env_index": [max(index, -1) for index in env_indices],
+            "custom_data": list(map(_other_custom_data, episodes, env_indices)),
+            "infos": [infos_if_any(store_of(e.infos).entries()) for e in episodes],  # type: ignore[union-attr]
+            "extras": [None if (own := e.extra_model_outputs).keys() == names else tuple(own) for e in episodes],
+            "start_time": [start for start, _ in clocks],
+            "last_step_time": [math.nan if last is None else last for _, last in clocks],
+        }
+    )
+
+
+def labels_from(values: dict[str, list[Any]]) -> Labels:
+    """From a list for each of some names, `id` among them."""
+    differing = {name: own for name, own in values.items() if not all(_is_default(name, value) for value in own)}
+    return Labels(len(values["id"]), {name: compact(own) for name, own in differing.items()})
+
+
+def joined_labels(parts: list[Labels]) -> Labels:
+    columns = {}
+    for name in {name: None for part in parts for name in part.columns}:
+        own = [part.columns[name] if name in part.columns else compact(part.values(name)) for part in parts]
+        is_alike = len({column.dtype.kind for column in own}) == 1
+        columns[name] = np.concatenate(own if is_alike else [object_array(expanded(column)) for column in own])
+    return Labels(sum(part.count for part in parts), columns)
+
+
+def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpisode:
+    """An episode that has just been unpacked, with all its labels but the id and the infos."""
+    if not values["is_reset"]:
+        episode, whole = blank_like(episode), episode
+        episode.id_, episode.is_terminated, episode.is_truncated = whole.id_, whole.is_terminated, whole.is_truncated
+        episode.t = episode.t_started = whole.t
+    if values["extras"] is not None:
+        episode.extra_model_outputs = fields.new_extras(values["extras"], True)
+    for name in (*LABELS, *SPACES):
+        setattr(episode, name, values[name])
+    episode.custom_data.update(copy_value(values["custom_data"] or {}))
+    if values["env_index"] >= 0:
+        episode.custom_data["env_index"] = values["env_index"]
+    last = values["last_step_time"]
+    set_clock(episode, values["start_time"], None if math.isnan(last) else last)
+    return episode
+
+
+def compact(values: list[Any]) -> Array:
+    """A column that has no Python object for each value, if they are all numbers or short texts of one kind."""
+    kinds = set(map(type, values))
+    if kinds in ({bool}, {float}) or (kinds == {int} and max(map(abs, values)) < 1 << 63):
+        return np.array(values)
+    if kinds == {str} and all(v.isascii() and len(v) <= _LONGEST_COMPACT_TEXT and "\0" not in v for v in values):
+        return np.array(values, bytes)
+    return object_array(values)
+
+
+def expanded(column: Array) -> list[Any]:
+    """The values that `compact` was given."""
+    return (column.astype(str) if column.dtype.kind == "S" else column).tolist()  # type: ignore[no-any-return]
+
+
+def shared(value: Any, count: int) -> Array:
+    """A column with the same object for all."""
+    return object_array([value]).repeat(count)
+
+
+def new_ids(count: int) -> Array:
+    """Ids like those of `new_id`, at one system call for all."""
+    return np.frombuffer(os.urandom(ID_BYTES * count).hex().encode(), NEW_ID)
+
+
+def infos_if_any(infos: list[Any]) -> list[Any] | None:
+    return None if all(type(info) is dict and not info for info in infos) else infos
+
+
+def _is_default(name: str, value: Any) -> bool:
+    default = DEFAULTS[name]
+    return value is default or (default is not None and value == default)
+
+
+def _other_custom_data(episode: SingleAgentEpisode, env_index: int) -> dict[Any, Any] | None:
+    rest = {key: value for key, value in episode.custom_data.items() if key != "env_index" or env_index < 0}
+    return copy_value(rest) if rest else None

@@ -1,0 +1,43 @@
+"""A field of packed episodes from values for their steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lookback.episodes.fields import field_name
+from lookback.items.steps import check_extra_names
+from lookback.items.values import Array
+from lookback.packed.flat.values import as_scalars, store_from
+from lookback.packed.steps import PackedSteps
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.store import Store
+
+
+def column_from(steps: PackedSteps, key: str, column: Any) -> Store:
+    """The store of the reward or an extra, with a copy of a user's column."""
+    if key != "reward":
+        check_extra_names([key])
+    name, old = field_name(key), steps.columns.get(key)
+    given = store_from(column, None, name)
+    if given.size != len(steps.stored):
+        raise ValueError(f"{name}: expected {len(steps.stored)} rows, one for each step, found {given.size}")
+    if key == "reward" and not given.layout.is_array:
+        raise TypeError(f"{name}: expected numbers, found {given.layout}")
+    if old is not None and old.layout.is_array and not old.layout.is_vector:
+        given = as_scalars(given)
+    return with_values(steps, key, given.part(0, given.size), steps.own_rows())
+
+
+def with_values(steps: PackedSteps, key: Any, values: ArrayStore, rows: Array) -> Store:
+    """The store of a field with these values, which it may keep, at these rows. A new field is zero elsewhere."""
+    old = steps.columns.get(key)
+    if old is None or not old.size:
+        if values.size == steps.size:
+            return values
+        old = ArrayStore.zeros(values.layout, steps.size)
+    if not values.size:
+        return old
+    leaves = old.layout.aligned(values.layout, values.leaves(), field_name(key))
+    result = ArrayStore(old.layout, old.view(slice(old.size)), old.size, shared=True).writable(leaves)
+    result.put(rows, leaves)
+    return result

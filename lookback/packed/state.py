@@ -1,0 +1,85 @@
+"""Packed episodes as plain data, and back. docs/files.md specifies the state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import integer_array
+from lookback.items import spaces
+from lookback.items.layout import layout_of_arrays
+from lookback.items.steps import check_extra_names, extras_of
+from lookback.items.structure import flatten, structure_of, with_opaque
+from lookback.items.values import Array, copy_value, object_array
+from lookback.packed.contents import Contents
+from lookback.packed.labels import DEFAULTS, SPACES, Labels
+from lookback.packed.steps import Chunks, PackedSteps
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.store import Store
+
+
+def state_of_contents(contents: Contents, copy: bool) -> dict[str, Any]:
+    steps, labels = contents.steps, contents.labels.columns
+    state = {
+        "chunks": steps.chunks._asdict(),
+        "fields": {key: _state_of_store(store) for key, store in steps.columns.items()},
+        "last_obs": _state_of_store(contents.last_obs),
+        "labels": {name: column for name, column in labels.items() if name not in SPACES},
+    }
+    own = copy_value(state, keep_objects=True) if copy else state
+    return own | {"spaces": {name: _state_of_spaces(labels[name], copy) for name in SPACES if name in labels}}
+
+
+def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
+    """The contents of a state, which may say anything."""
+    given = {name: state[name] for name in ("chunks", "fields", "last_obs", "labels")}
+    own = copy_value(given, keep_objects=True) if copy else given
+    chunks = checked_chunks(own["chunks"])
+    count, size = len(chunks.lengths), int(chunks.lengths.sum() + chunks.lookbacks.sum())
+    check_extra_names(extras_of(own["fields"]))
+    names = dict.fromkeys(["obs", "action", "reward", *own["fields"]])
+    columns = {key: _restored_store(own["fields"][key], size, str(key)) for key in names}
+    last_obs = _restored_store(own["last_obs"], count, "last_obs")
+    if last_obs.layout.leaves != columns["obs"].layout.leaves:
+        raise ValueError(f"last_obs: expected items like {columns['obs'].layout}, found {last_obs.layout}")
+    labels = own["labels"] | {name: _restored_spaces(part) for name, part in state["spaces"].items()}
+    for name, column in labels.items():
+        if name not in DEFAULTS or getattr(column, "shape", None) != (count,):
+            raise ValueError(f"labels: expected known ones with an entry for each of {count} episodes, found {name!r}")
+    return Contents(PackedSteps(columns, last_obs, chunks), Labels(count, labels))
+
+
+def checked_chunks(columns: Mapping[str, Any]) -> Chunks:
+    sizes = [integer_array(columns[name], name) for name in Chunks._fields[:3]]
+    chunks = Chunks(*sizes, *[np.asarray(columns[name], bool) for name in Chunks._fields[3:]])
+    if any(column.shape != sizes[0].shape for column in chunks) or any((column < 0).any() for column in sizes):
+        raise ValueError("expected a length, a lookback and a start of 0 or more for each episode, found others")
+    return chunks
+
+
+def _state_of_store(store: Store) -> dict[str, Any]:
+    return {"data": store.layout.build(store.view(slice(store.size))), "opaque": list(store.layout.opaque)}
+
+
+def _restored_store(state: Mapping[str, Any], size: int, name: str) -> Store:
+    structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
+    leaves = flatten(structure, state["data"], name)
+    if not all(isinstance(leaf, np.ndarray) and leaf.shape[:1] == (size,) for leaf in leaves):
+        raise ValueError(f"{name}: expected arrays of {size} rows, found others")
+    return ArrayStore(layout_of_arrays(structure, leaves), leaves, size, shared=True)
+
+
+def _state_of_spaces(column: Array, copy: bool) -> dict[str, Any]:
+    """Each distinct space once, and for each episode its place among them."""
+    _, firsts, places = np.unique(np.fromiter(map(id, column), np.uint64), return_index=True, return_inverse=True)
+    distinct = column[np.sort(firsts)].tolist()
+    return {
+        "distinct": list(map(spaces.to_plain, distinct)) if copy else distinct,
+        "places": firsts.argsort().argsort()[places],
+    }
+
+
+def _restored_spaces(state: Mapping[str, Any]) -> Array:
+    return object_array(map(spaces.from_plain, state["distinct"]))[integer_array(state["places"], "places")]

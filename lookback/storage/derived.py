@@ -1,0 +1,71 @@
+"""Stores that hold no rows of their own, and can only be read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lookback.items.layout import Layout, layout_of_item
+from lookback.items.values import Array
+from lookback.storage.store import Rows, Store
+
+FLAG = layout_of_item(np.False_)
+
+
+class ReadOnlyStore(Store):
+    """A subclass writes `take`."""
+
+    __slots__ = ()
+
+    def view(self, rows: slice) -> list[Array]:
+        return self.take(np.arange(*rows.indices(self.size)))
+
+    def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
+        raise NotImplementedError
+
+    def grown(self, size: int) -> Store:
+        raise NotImplementedError
+
+    def cast(self, layout: Layout) -> Store:
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+
+class Marks(ReadOnlyStore):
+    """Flags that are true in a few rows, which are given in ascending order."""
+
+    __slots__ = ("_marked",)
+
+    def __init__(self, marked: Array, size: int) -> None:
+        self.layout = FLAG
+        self.size = size
+        self._marked = np.append(marked, size)
+
+    def take(self, rows: Array) -> list[Array]:
+        if 16 * rows.size < self.size:
+            return [self._marked.take(self._marked.searchsorted(rows), mode="clip") == rows]
+        flags = np.zeros(self.size + 1, bool)  # For many rows, spelling all out is faster.
+        flags[self._marked] = True
+        return [flags.take(rows, mode="clip")]
+
+
+class Stretches(ReadOnlyStore):
+    """Stretches of another store end to end, each of so many rows from its start."""
+
+    __slots__ = ("_shifts", "_stops", "_store")
+
+    def __init__(self, store: Store, starts: Array, counts: Array) -> None:
+        self._store = store
+        self._stops = np.cumsum(counts)
+        self._shifts = starts - (self._stops - counts)
+        self.layout = store.layout
+        self.size = int(self._stops[-1]) if len(counts) else 0
+
+    def take(self, rows: Array) -> list[Array]:
+        if not self.size:
+            return self._store.take(rows)
+        return self._store.take(rows + self._shifts.take(self._stops.searchsorted(rows, "right"), mode="clip"))

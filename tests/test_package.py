@@ -70,7 +70,9 @@ def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
 
 def test_no_module_reaches_into_anothers_private_attributes():
     def is_private(name):
-        return name.startswith("_") and not name.endswith("__") and name != "_replace"  # A named tuple has that.
+        return (
+            name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields", "_asdict")
+        )  # A named tuple has these.
 
     def is_own(node):
         return ast.unparse(node.value) in ("self", "cls", "super()")

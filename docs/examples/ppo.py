@@ -18,6 +18,7 @@ def network(outputs):
 
 def train(seed=0, steps=300_000, target=475):
     torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
     actor, critic = network(2), network(1)
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
     env = lookback.record(gym.make_vec("CartPole-v1", 16))
@@ -30,20 +31,19 @@ def train(seed=0, steps=300_000, target=475):
                 policy = torch.distributions.Categorical(logits=actor(to_torch(obs)))
                 action = policy.sample()
                 obs, *_ = env.step(action.numpy(), logp=policy.log_prob(action))
-            episodes = env.drain()  # No autoreset is among their steps, and each ends on its true last observation.
+            episodes = env.drain(packed=True)  # No autoreset is a step, and each ends on its true last observation.
             lookback.add_advantages(episodes, lambda obs: critic(to_torch(obs)), gamma=0.98, lam=0.8)
 
         batch = to_torch(lookback.transitions(episodes))
-        advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
-        for _ in range(10):
-            for rows in torch.randperm(len(advantage)).chunk(4):
-                policy = torch.distributions.Categorical(logits=actor(batch["obs"][rows]))
-                ratio = (policy.log_prob(batch["action"][rows]) - batch["logp"][rows]).exp()
-                gain = torch.min(ratio * advantage[rows], ratio.clamp(0.8, 1.2) * advantage[rows])
-                error = critic(batch["obs"][rows])[:, 0] - batch["value_target"][rows]
-                optimizer.zero_grad()
-                (0.5 * error.square().mean() - gain.mean()).backward()
-                optimizer.step()
+        batch["advantage"] = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
+        for part in lookback.minibatches(batch, 256, epochs=10, rng=rng):
+            policy = torch.distributions.Categorical(logits=actor(part["obs"]))
+            ratio = (policy.log_prob(part["action"]) - part["logp"]).exp()
+            gain = torch.min(ratio * part["advantage"], ratio.clamp(0.8, 1.2) * part["advantage"])
+            error = critic(part["obs"])[:, 0] - part["value_target"]
+            optimizer.zero_grad()
+            (0.5 * error.square().mean() - gain.mean()).backward()
+            optimizer.step()
 
         returns.extend(env.stats()["return"])
         print(f"step {step}: mean return of the last {len(returns)} episodes {np.mean(returns):.1f}")

@@ -40,6 +40,7 @@ def unroll(agent, batch):
 
 def train(seed=0, steps=1_500_000, target=475):
     torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
     agent = Agent()
     optimizer = torch.optim.Adam(agent.parameters(), lr=1e-3)
     env, positions = gym.make_vec("CartPole-v1", ENVS), gym.spaces.Box(-np.inf, np.inf, (2,))
@@ -58,26 +59,24 @@ def train(seed=0, steps=1_500_000, target=475):
                 policy, value = agent.heads(state)
                 action = policy.sample()
                 obs, *_ = env.step(action.numpy(), state=before, value=value, logp=policy.log_prob(action))
-            episodes = env.drain()
+            episodes = env.drain(packed=True)
             # The value of each last observation takes two steps of the memory from the last stored state.
-            last = to_torch(lookback.transitions([episode[-1:] for episode in episodes]))
+            last = to_torch(episodes.get(episodes.lengths.cumsum() - 1))
             last_values = agent.heads(agent.remember(last["next_obs"], agent.remember(last["obs"], last["state"])))[1]
         lookback.add_advantages(episodes, "value", last_values=last_values, gamma=0.98, lam=0.9)
 
         data = to_torch(lookback.sequences(episodes, LENGTH, burn_in=BURN_IN))
         real = data["advantage"][data["mask"]]
         data["advantage"] = (data["advantage"] - real.mean()) / (real.std() + 1e-8)
-        for _ in range(6):
-            for rows in torch.randperm(len(data["mask"])).chunk(4):
-                batch = {key: values[rows] for key, values in data.items()}
-                policy, value = agent.heads(unroll(agent, batch))
-                ratio = (policy.log_prob(batch["action"]) - batch["logp"]).exp()
-                gain = torch.min(ratio * batch["advantage"], ratio.clamp(0.8, 1.2) * batch["advantage"])
-                loss = 0.01 * (value - batch["value_target"]).square() - gain
-                optimizer.zero_grad()
-                loss[batch["mask"]].mean().backward()
-                nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
-                optimizer.step()
+        for batch in lookback.minibatches(data, 80, epochs=6, rng=rng):
+            policy, value = agent.heads(unroll(agent, batch))
+            ratio = (policy.log_prob(batch["action"]) - batch["logp"]).exp()
+            gain = torch.min(ratio * batch["advantage"], ratio.clamp(0.8, 1.2) * batch["advantage"])
+            loss = 0.01 * (value - batch["value_target"]).square() - gain
+            optimizer.zero_grad()
+            loss[batch["mask"]].mean().backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+            optimizer.step()
 
         returns.extend(env.stats()["return"])
         print(f"step {step}: mean return of the last {len(returns)} episodes {np.mean(returns):.1f}")

@@ -22,19 +22,20 @@ def generator_from(rng: Any) -> Generator:
 
 
 def sampled(source: Source, read: Read, count: int, generator: Generator, beta: float) -> Batch:
-    """The batch of so many draws, with `id` and `weight`."""
+    """The batch of so many draws, among the steps that the read allows."""
     read.check(source, count)
     if read.takes_any_step:
-        return _weighted(source, read, source.draw(generator, count), generator, beta)
+        return weighted(source, read, source.draw(generator, count), generator, beta)
     before = generator.bit_generator.state  # A call that fails changes nothing, later draws included.
     try:
-        return _weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
+        return weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
     except BaseException:
         generator.bit_generator.state = before
         raise
 
 
-def _weighted(source: Source, read: Read, rows: Array, generator: Generator, beta: float) -> Batch:
+def weighted(source: Source, read: Read, rows: Array, generator: Generator, beta: float) -> Batch:
+    """The batch of rows that were drawn, with `id` and `weight`."""
     masses = source.masses_of(rows)
     if masses is None:
         weight = np.empty(len(rows), np.float32)
@@ -63,6 +64,8 @@ def uniform(generator: Generator, count: int, stop: int) -> Array:
 def draw_allowed(source: Source, generator: Generator, count: int, read: Read) -> Array:
     """Rows that can be read. Those that cannot are drawn again, which leaves the others' odds as they were."""
     rows = allowed_among(source, source.draw(generator, count), read)
+    if len(rows) == count:
+        return rows
     size, tries = len(source.stored), count
     while len(rows) < count and (tries := 4 * tries) < size:  # Beyond that, a list of all is cheaper.
         rows = np.concatenate([rows, allowed_among(source, source.draw(generator, tries), read)])

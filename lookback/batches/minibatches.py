@@ -16,6 +16,8 @@ from lookback.items import accessors
 from lookback.items.structure import flatten, leaves_of, place, structure_of
 from lookback.items.values import Array, own_objects
 
+_SHARED_DTYPES = {f"torch.{name}" for name in ("bool", "uint8", "int32", "int64", "float32", "float64")}
+
 
 def minibatches(
     batch: Mapping[Any, Any], size: int, *, epochs: int = 1, drop_last: bool = False, rng: Seed = None
@@ -67,5 +69,8 @@ def _taker(leaf: Any) -> Callable[[Array], Any]:
         return (lambda rows: own_objects([leaf[rows]])[0]) if leaf.dtype.kind == "O" else partial(leaf.take, axis=0)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(leaf, torch.Tensor):
+        if leaf.is_cpu and not leaf.requires_grad and str(leaf.dtype) in _SHARED_DTYPES and leaf.is_contiguous():
+            array = leaf.numpy(force=True)  # NumPy takes rows in half the time.
+            return lambda rows: torch.from_numpy(array.take(rows, 0))
         return lambda rows: leaf.index_select(0, torch.from_numpy(rows).to(leaf.device))
     return leaf.__getitem__  # type: ignore[no-any-return]

@@ -9,22 +9,25 @@ from numpy.random import Generator
 from lookback.arguments import integer, repeats
 from lookback.batches.keys import check_keys, key_list
 from lookback.batches.source import LOST, Batch, Source
-from lookback.batches.windows import check_reach, repeating_first
+from lookback.batches.windows import blanks_in, check_reach, repeating_first
 from lookback.items.values import Array
 
 
 class Read:
-    """The checked arguments of one read. It turns steps of any source into a batch."""
+    """The checked arguments of one read. It turns steps of any source into a batch.
+
+    Attributes:
+        takes_any_step: Whether it needs nothing around a step, and pads nothing.
+        is_local: Whether it does not even look at other steps.
+    """
+
+    takes_any_step = False
+    is_local = False
 
     def __init__(self, stack: int, pad: str, keys: Any) -> None:
         self.keys = None if keys is None else key_list(keys, "keys")
         self.stack = integer(stack, "stack", 1)
         self.repeat = repeats(pad)
-
-    @property
-    def takes_any_step(self) -> bool:
-        """Whether it needs nothing around a step, and pads nothing."""
-        return self.stack == 1
 
     def check(self, source: Source, count: int) -> None:
         """Refuse to read that many steps from this source, before any is drawn."""
@@ -34,10 +37,11 @@ class Read:
             check_reach(source.stores["obs"].layout, count, self.stack, source.longest + 1)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
-        """Which of these steps can be read; None if any step can."""
+        """Which of these steps can be read; None if all can."""
         if self.stack == 1:
             return None
-        return source.around(rows, [1 - self.stack])[:, 0] != LOST  # type: ignore[no-any-return]
+        first = source.around(rows, [1 - self.stack])
+        return None if blanks_in(first) is None else first[:, 0] != LOST
 
     def why_not(self) -> str:
         """What a step needs to be allowed."""

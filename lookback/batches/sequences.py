@@ -26,10 +26,6 @@ class Sequences(Read):
         self.burn_in = integer(burn_in, "burn_in")
         self.full = flag(full, "full")
 
-    @property
-    def takes_any_step(self) -> bool:
-        return False
-
     def check(self, source: Source, count: int) -> None:
         steps = self.burn_in + self.length
         check_reach(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from lookback.batches.keys import as_rewards, data_keys, key_list, values_at
 from lookback.batches.offsets import OffsetRead
 from lookback.batches.read import Read, both
 from lookback.batches.source import Batch, Source
-from lookback.batches.windows import window
+from lookback.batches.windows import blanks_in, window
 from lookback.items.steps import FLAGS, STEP_KEYS, extras_of
 from lookback.items.values import Array
 from lookback.storage.store import Store
@@ -49,14 +49,14 @@ class Transitions(Read):
         super().__init__(stack, pad, keys)
         self.n_step = integer(n_step, "n_step", 1)
         self.gamma = number(gamma, "gamma")
+        self._discounts = np.array([self.gamma, 0], np.float32)  # Of one step, by whether it terminated.
         self.summed = summed if type(summed) is tuple else key_list(summed, "summed")
         self.offsets = None if offsets is None else OffsetRead(offsets, self.repeat)
         if self.offsets is not None:
             self._check_offsets_are_plain(self.offsets)
-
-    @property
-    def takes_any_step(self) -> bool:
-        return self.stack == 1 and self.offsets is None
+        elif self.stack == 1:
+            self.takes_any_step = True
+            self.is_local = self.n_step == 1
 
     def check(self, source: Source, count: int) -> None:
         super().check(source, count)
@@ -68,7 +68,8 @@ class Transitions(Read):
             self.offsets.check(source, count)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
-        return both(super().allowed(source, rows), None if self.offsets is None else self.offsets.allowed(source, rows))
+        has_frames = super().allowed(source, rows)
+        return has_frames if self.offsets is None else both(has_frames, self.offsets.allowed(source, rows))
 
     def why_not(self) -> str:
         needs = [super().why_not()] if self.stack > 1 else []
@@ -77,6 +78,8 @@ class Transitions(Read):
         return " and ".join(needs)
 
     def batch(self, source: Source, rows: Array) -> Batch:
+        if self.is_local and self.keys is None and not self.summed:
+            return self._plain(source, rows)
         return self._batch(source, rows, self._span(source, rows))
 
     def data(self, source: Source, rows: Array) -> Batch:
@@ -96,6 +99,16 @@ class Transitions(Read):
                 raise ValueError(f"offsets: 'obs' cannot have offsets and stack={self.stack}; use one of the two")
             if self.n_step > 1 and name in ("reward", *FLAGS, *self.summed):
                 raise ValueError(f"offsets: {name!r} cannot have offsets and n_step={self.n_step}; use one of the two")
+
+    def _plain(self, source: Source, rows: Array) -> Batch:
+        """The fast path of `batch`, for all fields of single steps."""
+        stores, batch = source.stores, _ORDERED.copy()
+        for name, store in stores.items():
+            batch[name] = store.gather(rows)
+        batch["next_obs"] = stores["obs"].gather(source.after(rows))
+        batch["reward"] = as_rewards(batch["reward"])
+        batch["discount"] = self._discounts.take(batch["terminated"])
+        return batch
 
     def _batch(self, source: Source, rows: Array, span: Span) -> Batch:
         terminated = source.stores["terminated"].gather(span.path[-1])
@@ -122,8 +135,9 @@ class Transitions(Read):
             batch |= self.offsets.batch(source, rows)
         # Observations come last: copying frames empties the processor's caches, and slows whatever follows.
         if "obs" in names or "next_obs" in names:
-            gather = stores["obs"].gather if self.stack == 1 else partial(window, stores["obs"])
             obs, next_obs = self._observed(source, rows, span)
+            is_padded = self.stack > 1 and blanks_in(obs[:, 0]) is not None  # Else `next_obs` is not either.
+            gather = partial(window, stores["obs"]) if is_padded else stores["obs"].gather
             if "obs" in names:
                 batch["obs"] = gather(obs)
             if "next_obs" in names:
@@ -134,17 +148,14 @@ class Transitions(Read):
         path = [rows]
         reached: list[Array] = []
         after = source.after(rows)
-        if self.n_step == 1:
-            return Span(path, reached, after)
         for _ in range(self.n_step - 1):
-            further = source.after(after)
-            goes_on = further >= 0
+            goes_on = after < source.border
             if not np.count_nonzero(goes_on):
                 break
             reached.append(goes_on)
             path.append(np.where(goes_on, after, path[-1]))
-            after = further
-        return Span(path, reached, source.after(path[-1]))
+            after = source.after(path[-1])
+        return Span(path, reached, after)
 
     def _discounted(self, name: Any, store: Store, span: Span) -> Any:
         leaves = store.take(np.array(span.path))
@@ -161,13 +172,13 @@ class Transitions(Read):
             values = values[:1]
         factors = [self.gamma**hop for hop in range(len(values))]
         total = np.dot(factors, values.reshape(len(values), -1)).reshape(values.shape[1:])
-        return np.asarray(
-            total, np.promote_types(by_hop.dtype, np.float32) if by_hop.dtype.kind in "fc" else np.float32
-        )
+        is_wide = by_hop.dtype.kind in "fc" and by_hop.itemsize > 4
+        return np.asarray(total, by_hop.dtype if is_wide else np.float32)
 
     def _discount(self, span: Span, terminated: Array) -> Array:
-        discount = np.empty(len(terminated), np.float32)
-        discount.fill(self.gamma)
+        discount = self._discounts.take(terminated)
+        if not span.reached:
+            return discount
         for steps, is_reached in enumerate(span.reached, 2):
             discount[is_reached] = self.gamma**steps
         discount[terminated] = 0
@@ -185,3 +196,16 @@ class Transitions(Read):
     def frames(self, source: Source, rows: Array) -> Array:
         """The rows of each step's stack of frames, and then of the frame that it leads to."""
         return self._filled(source, rows, source.around(rows, range(1 - self.stack, 2)), self.stack - 1)
+
+
+_remembered = lru_cache(maxsize=64)(Transitions)
+
+
+def transitions_read(
+    n_step: Any, gamma: Any, summed: Any, stack: Any, pad: Any, keys: Any, offsets: Any
+) -> Transitions:
+    """A training loop gives the same arguments every time, and the usual ones need checking only once."""
+    is_usual = type(n_step) is type(stack) is int and type(gamma) is float and type(pad) is str
+    if is_usual and keys is offsets is None and type(summed) is tuple and not summed:
+        return _remembered(n_step, gamma, (), stack, pad)
+    return Transitions(n_step, gamma, summed, stack, pad, keys, offsets)

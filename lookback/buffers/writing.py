@@ -14,7 +14,7 @@ import numpy as np
 from lookback.arguments import shown
 from lookback.buffers.indexing import Positions, as_rows
 from lookback.commits import Write, nothing
-from lookback.items.layout import layout_of_space, own_item, split_batch, split_item
+from lookback.items.layout import layout_of_plain, layout_of_space, own_item, split_batch, split_item
 from lookback.items.spaces import Space
 from lookback.items.structure import flatten, structure_of
 from lookback.items.values import as_numbers, copy_value
@@ -22,6 +22,8 @@ from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 
 BufferStore: TypeAlias = "ArrayStore | ObjectList"
+
+_NO_ROWS = np.zeros(0)
 
 
 class Traits(NamedTuple):
@@ -52,7 +54,11 @@ def is_batch(data: Any) -> bool:
 
 def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
     """The store with one more item."""
-    if isinstance(store, ArrayStore):
+    if is_unset(store) and (plain := layout_of_plain(item, traits.space)) is not None:
+        first = ArrayStore(plain.as_arrays if traits.finalized else plain, [_NO_ROWS], 0).with_room(1)
+        if first.stage(item):
+            return first.resized(1)
+    elif isinstance(store, ArrayStore):
         store = store.with_room(1)
         if store.stage(item):
             return store.resized(store.size + 1)

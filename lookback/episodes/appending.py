@@ -17,6 +17,7 @@ from lookback.episodes.fields import NO_INFO
 from lookback.episodes.lifecycle import refused_step
 from lookback.items.steps import check_same_extras
 from lookback.storage.arrays import ArrayStore, joint_stager
+from lookback.storage.objects import ObjectList
 
 Extras: TypeAlias = dict[Any, InfiniteLookbackBuffer]
 
@@ -49,21 +50,19 @@ class Appending(FieldAccess):
         extra_model_outputs: Mapping[Any, Any] | None = None,
     ) -> None:
         """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
-        o = self.observations._store
-        if self.is_terminated or self.is_truncated or not o.size:
-            raise refused_step(self)
         info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
-        if terminated is truncated is False and extra_model_outputs is None and not self.extra_model_outputs:
-            a = self.actions._store
-            r = self.rewards._store
-            stage = self._stage
-            if stage is not None and stage(o, a, r, observation, action, reward):
-                i = self.infos._store
-                i.stage_own(info)  # type: ignore[union-attr]
+        if self.is_terminated or self.is_truncated:
+            raise refused_step(self)
+        if terminated is False and truncated is False and extra_model_outputs is None and not self.extra_model_outputs:
+            o, a, r = self.observations._store, self.actions._store, self.rewards._store
+            i, stage = self.infos._store, self._stage
+            if stage is not None and stage(o, a, r, i, observation, action, reward, info):
                 self._last_step_time = time()
                 # No interrupt can split one statement that calls nothing, so this is its own commit.
                 o.size, a.size, r.size, i.size, self.t = o.size + 1, a.size + 1, r.size + 1, i.size + 1, self.t + 1
                 return
+        if not self.is_reset:
+            raise refused_step(self)
         flags = assigning(self, is_terminated=flag(terminated, "terminated"), is_truncated=flag(truncated, "truncated"))
         commit(prepare_step(self, observation, action, reward, info, extra_model_outputs), flags)
 
@@ -75,8 +74,10 @@ class Appending(FieldAccess):
 
     def _renew_stage(self) -> None:
         stores = [store_of(buffer) for buffer in (self.observations, self.actions, self.rewards)]
-        arrays = [store for store in stores if isinstance(store, ArrayStore)]
-        self._stage = joint_stager(arrays) if len(arrays) == len(stores) else None
+        arrays, infos = [store for store in stores if isinstance(store, ArrayStore)], store_of(self.infos)
+        self._stage = (
+            joint_stager(arrays, infos) if len(arrays) == len(stores) and isinstance(infos, ObjectList) else None
+        )
 
 
 def hold(episode: Appending, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, t: int) -> None:
@@ -101,13 +102,14 @@ def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any,
     r = episode.rewards._store
     i: Any = episode.infos._store
     stage = episode._stage
-    if stage is not None and stage(o, a, r, observation, action, reward):
-        i.stage_own(info)
+    if stage is not None and stage(o, a, r, i, observation, action, reward, info):
         show = partial(episode._show_step, o, a, r, i, (o.size + 1, a.size + 1, r.size + 1, i.size + 1), episode.t + 1)
         if extras is None and not episode.extra_model_outputs:
             return show
         if (show_extras := _staged_extras(episode.extra_model_outputs, extras)) is not None:
             return together([show, *show_extras])
+    elif stage is not None and _made_room(episode):
+        return prepare_step(episode, observation, action, reward, info, extras)
     fields.summand(reward)  # Refuses what is not a number.
     writes = [
         prepare_action(episode, action, extras),
@@ -117,6 +119,18 @@ def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any,
         assigning(episode, t=episode.t + 1, _last_step_time=time()),
     ]
     return together([*writes, episode._renew_stage])
+
+
+def _made_room(episode: Appending) -> bool:
+    """If observations are out of room, grow the other fields with them. Nobody can see that, so it is done at once."""
+    buffers = episode.observations, episode.actions, episode.rewards
+    stores: list[Any] = list(map(store_of, buffers))
+    if not all(type(store) is ArrayStore for store in stores) or stores[0].spare or not stores[0].layout.leaves:
+        return False
+    spare = (grown := stores[0].with_room(1)).spare
+    stores = [grown, *(store.with_room(spare) for store in stores[1:])]
+    commit(*map(prepare_store, buffers, stores), episode._renew_stage)
+    return True
 
 
 def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[Any, ...] = ()) -> Write:

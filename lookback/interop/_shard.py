@@ -51,7 +51,7 @@ class Shard:
             slots = drawing.draw_among(ring, generator, count, candidates)
         else:
             slots = drawing.allowed_among(ring, ring.draw(generator, count), read)
-        batch = read.batch(ring, slots) | {"id": ring.ids[slots]} if len(slots) else {}
+        batch = read.batch(ring, slots) | {"id": ring.ids_of(slots)} if len(slots) else {}
         return batch, drawing.masses_of(ring, slots)
 
     def check_update(self, ids: Array, masses: Array) -> float:

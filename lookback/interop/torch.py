@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,19 +23,24 @@ def to_torch(batch: Any, device: Any = None) -> Any:
     Text and other objects stay as they are. An array that torch cannot share, such as a read-only, reversed or
     big-endian one, is copied.
     """
-    torch = optional_module("torch")
+    torch = sys.modules.get("torch") or optional_module("torch")
+    from_numpy = torch.from_numpy
 
     def convert(value: Any) -> Any:
-        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in NUMERIC_KINDS:
+        if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES and value.flags.carray:
+            value = from_numpy(value)
+        elif isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in NUMERIC_KINDS:
             value = _tensor_of(value, torch)
+        elif type(value) is dict:  # Nearly every batch is one, and dm-tree would take longer than the tensors do.
+            return dict(zip(value, map(convert, value.values())))  # noqa: B905
+        elif isinstance(value, (Mapping, list, tuple)):
+            return map_leaves(convert, value)
         return value.to(device) if device is not None and isinstance(value, torch.Tensor) else value
 
-    return map_leaves(convert, batch)
+    return convert(batch)
 
 
 def _tensor_of(array: Any, torch: Any) -> Any:
-    if type(array) is np.ndarray and array.flags.carray and array.dtype in _USUAL_DTYPES:
-        return torch.from_numpy(array)
     dtype = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")  # In native byte order, and by its usual name.
     if dtype in (np.dtype(np.longdouble), np.dtype(np.clongdouble)):  # torch has none so long.
         dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)

@@ -1,7 +1,7 @@
 """Straight-line functions that take items of one layout apart and put them together.
 
 A loop over the leaves of a small nested item costs more than copying them, so these are generated, as `dataclasses`
-generates `__init__`. Keys, types and shapes reach the generated code as variables, never as text. The samples below are
+generates `__init__`. Keys and types reach the generated code as variables, never as text. The samples below are
 for the item `{"x": np.zeros(3, np.float32), "n": 1}`, with values written in place of those variables.
 
 Each function that takes an item apart gives None if the item is not just as expected. Its caller then takes the general
@@ -76,7 +76,7 @@ def writer(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array
         item_1 = item["n"]
         if type(item_0) is not ndarray or item_0.shape != (3,) or item_0.dtype != float32: return
         arrays[0][row] = item_0
-        if type(item_1) not in {int, int64} and (type(item_1) is not ndarray or ...): return
+        if type(item_1) is not int and type(item_1) is not int64 and (type(item_1) is not ndarray or ...): return
         arrays[1][row] = item_1
         return True
     """
@@ -89,29 +89,46 @@ def writer(structure: Structure, leaves: Sequence[Leaf]) -> Callable[[list[Array
 
 
 def joint_writer(shapes: Sequence[Shape]) -> Callable[..., Callable[..., bool | None]]:
-    """`bind(*stores, *arrays)` gives a `writer` for several stores at once, each at the row of its `size`.
+    """`bind(*stores, *arrays, entries)` gives a `writer` for several stores at once, each at the row of its `size`.
 
-    def function(store0, store1, array0, array1, array2):
+    The last store is a list, which takes any item. The leaves that `is_flat` names are bound as flat memoryviews.
+
+    def function(store0, store1, array0, array1, entries):
         def write(given0, given1, item0, item1):
             if given0 is not store0 or given1 is not store1: return
-            ...  # The lines of `writer` for item0, ending with:
+            ...  # The lines of `writer` that unpack item0, and then:
+            if type(item0_0) is not ndarray: return
+            at = store0.size * 3
+            array0[at : at + 3] = item0_0
+            ...
             array1[store0.size] = item0_1
-            ...  # Likewise for item1.
+            entries[store1.size] = item1
             return True
         return write
     """
     code = _Code()
-    fields = range(len(shapes))
+    fields = range(len(shapes) + 1)
     arrays: list[str] = []
     code.add("if " + " or ".join(f"given{field} is not store{field}" for field in fields) + ": return")
     for field, (structure, leaves) in enumerate(shapes):
         for variable, leaf in zip(code.unpack(structure, f"item{field}"), leaves, strict=True):
             arrays.append(f"array{len(arrays)}")
-            code.require(variable, leaf)
-            code.add(f"{arrays[-1]}[store{field}.size] = {variable}")
+            if is_flat(leaf):
+                code.add(f"if type({variable}) is not ndarray: return")
+                code.add(f"at = store{field}.size * {leaf.shape[0]:d}")
+                code.add(f"{arrays[-1]}[at : at + {leaf.shape[0]:d}] = {variable}")
+            else:
+                code.require(variable, leaf)
+                code.add(f"{arrays[-1]}[store{field}.size] = {variable}")
+    code.add(f"entries[store{fields[-1]}.size] = item{fields[-1]}")
     code.add("return True")
     code.nest("write", ", ".join(f"{kind}{field}" for kind in ("given", "item") for field in fields))
-    return code.function(", ".join([*(f"store{field}" for field in fields), *arrays]))
+    return code.function(", ".join([*(f"store{field}" for field in fields), *arrays, "entries"]))
+
+
+def is_flat(leaf: Leaf) -> bool:
+    """Whether a memoryview takes this leaf. It checks the dtype and shape itself, in less time than NumPy copies."""
+    return len(leaf.shape) == 1 and leaf.shape[0] > 0 and leaf.dtype.char in "fd"
 
 
 def row_writer(shapes: Sequence[Shape], rows: int | None) -> Callable[..., Callable[..., bool | None]]:
@@ -120,7 +137,7 @@ def row_writer(shapes: Sequence[Shape], rows: int | None) -> Callable[..., Calla
     def function(array0, array1):
         def write(row, item0):
             ...  # The lines of `writer`, but before the test of each leaf:
-            if type(item0_0) is not ndarray: item0_0 = as_numbers(item0_0)
+            if type(item0_0) is not ndarray: item0_0 = as_rows(item0_0)
         return write
     """
     code = _Code()
@@ -145,7 +162,7 @@ def splitter(fields: dict[Any, Shape], rows: int | None) -> Callable[[dict[Any, 
         if len(values) != 1: return
         field0 = values["obs"]
         ...  # The lines of `writer` that unpack it, and then for each leaf:
-        if type(field0_0) is not ndarray: field0_0 = as_numbers(field0_0)
+        if type(field0_0) is not ndarray: field0_0 = as_rows(field0_0)
         if field0_0 is None or field0_0.shape != (rows, 3) or field0_0.dtype != float32: return
         return {"obs": [field0_0, field0_1]}
     """
@@ -168,9 +185,11 @@ class _Code:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._values: dict[str, Any] = {
+            "type": type,  # A global is found faster than a builtin.
             "array": np.array,
             "ndarray": np.ndarray,
             "as_numbers": as_numbers,
+            "as_rows": _as_rows,
             "copy_value": copy_value,
         }
 
@@ -213,7 +232,8 @@ class _Code:
         elif not leaf.shape:
             if leaf.dtype == np.float64:  # An env may pay 0 and 0.5.
                 is_other = f"({is_other}) and not (type({variable}) is int and abs({variable}) < {2**53})"
-            is_other = f"type({variable}) not in {self._scalar_types(leaf)} and ({is_other})"
+            for kind in dict.fromkeys([leaf.dtype.type, BUILTIN_TYPES.get(leaf.dtype, leaf.dtype.type)]):
+                is_other = f"type({variable}) is not {self.name(kind)} and ({is_other})"
         self.add(f"if {is_other}: return")
 
     def convert(self, variable: str, leaf: Leaf, rows: int | None) -> None:
@@ -221,7 +241,7 @@ class _Code:
         if leaf.dtype.kind == "O":
             return self.add("return")
         if rows is not None:
-            self.add(f"if type({variable}) is not ndarray: {variable} = as_numbers({variable})")
+            self.add(f"if type({variable}) is not ndarray: {variable} = as_rows({variable})")
         else:
             self.add(f"if type({variable}) is ndarray: {variable} = {variable}[None]")
             self.add(f"elif type({variable}) in {self._scalar_types(leaf)}: {variable} = array([{variable}])")
@@ -246,6 +266,16 @@ class _Code:
         name = self.name(dtype)
         other_dtype = f"{variable}.dtype is not {name} and {variable}.dtype != {name}"
         return f"{variable}.shape != {self.name(shape)} or ({other_dtype})"
+
+
+def _as_rows(value: Any) -> Array | None:
+    """As `as_numbers`, but first for what most values that are no arrays are: a network's output on the CPU."""
+    if type(value).__module__ == "torch":
+        try:
+            return value.numpy()  # type: ignore[no-any-return]
+        except (AttributeError, RuntimeError, TypeError):
+            pass
+    return as_numbers(value)
 
 
 def _guarded(lines: list[str]) -> list[str]:

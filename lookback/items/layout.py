@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box, Discrete
 
 from lookback.arguments import shown
 from lookback.items import accessors
@@ -16,7 +17,7 @@ from lookback.items.accessors import BUILTIN_TYPES, Leaf
 from lookback.items.conforming import conformed
 from lookback.items.dtypes import DType
 from lookback.items.spaces import Space, blank
-from lookback.items.structure import Structure, flatten, is_branch, leaves_of, place, structure_of
+from lookback.items.structure import LEAF, Structure, flatten, is_branch, leaves_of, place, structure_of
 from lookback.items.values import Array, as_numbers, copy_value, object_array
 from lookback.text import printable
 
@@ -137,6 +138,15 @@ def layout_of_item(item: Any) -> Layout:
     return split_item(item, None, "item")[0]
 
 
+def layout_of_plain(item: Any, space: Space | None) -> Layout | None:
+    """What `split_item` gives, in less time, for a Python number or a numeric array in a space that does not nest."""
+    if space is not None and type(space) not in (Box, Discrete):
+        return None
+    if type(item) is np.ndarray and item.dtype.kind in "biuf" and item.dtype.isnative:
+        return layout_for(LEAF, (Leaf(item.dtype, item.shape),))
+    return _OF_NUMBERS.get(type(item))
+
+
 def layout_of_space(space: Space) -> Layout:
     return split_item(blank(space), space, "space")[0]
 
@@ -218,6 +228,7 @@ def _label(leaf: Leaf) -> str:
     return leaf.dtype.name + (str(list(leaf.shape)) if leaf.shape else "")
 
 
+_OF_NUMBERS = {kind: layout_for(LEAF, (Leaf(np.dtype(kind), (), builtin=True),)) for kind in (int, float)}
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel = 3
 _SHORT.maxdict = _SHORT.maxtuple = 6

@@ -1,7 +1,8 @@
 """The way from a tape into a replay buffer.
 
 Each step is checked against the buffer at once, but linking it in costs as much as linking in fifty. So steps wait on
-the tape until it is full or someone uses the buffer, which first calls for them. No user can tell the difference.
+the tape until it is full or someone uses the buffer, which first calls for them if it needs them. No
+user can tell the difference.
 """
 
 from __future__ import annotations

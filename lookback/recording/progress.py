@@ -47,6 +47,16 @@ def advanced(progress: Progress, is_done: Array, rewards: Array, resets_in_step:
     return advance._replace(progress=Progress(t, returns, NO_ENVS))
 
 
+def count_steps(progress: Progress, is_done: Array) -> int | None:
+    """The steps in some calls of next-step mode, whose flags lie end to end; None if a reset has a flag."""
+    envs, waiting = len(progress.t), progress.waiting
+    ends = is_done[:-envs].nonzero()[0]
+    resets = np.concatenate([waiting, ends + envs]) if len(ends) else waiting
+    if not len(is_done) or (len(resets) and np.count_nonzero(is_done[resets])):
+        return None
+    return len(is_done) - len(resets)
+
+
 def _by_one_call(progress: Progress, is_done: Array, rewards: Array, resets_in_step: bool) -> Advance:
     t = progress.t + 1
     returns = progress.returns + rewards[0]
@@ -58,26 +68,34 @@ def _by_one_call(progress: Progress, is_done: Array, rewards: Array, resets_in_s
 
 def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in_step: bool) -> Advance:
     """The same as `_by_one_call` for each call in turn, to the last bit."""
+    if not len(progress.waiting) and not np.count_nonzero(is_done):
+        return _going_on(progress, rewards)
     envs = len(progress.t)
     follows_end = np.zeros(is_done.shape, bool)
     follows_end[0, progress.waiting] = True
     follows_end[1:] = is_done[:-1]
-    if not resets_in_step and (is_done & follows_end).any():
+    if not resets_in_step and np.count_nonzero(is_done & follows_end):
         _ignore_flags_of_resets(is_done, follows_end)
     is_step = np.ones(is_done.shape, bool) if resets_in_step else ~follows_end
 
-    steps = np.cumsum(is_step, 0) + progress.t  # If no episode had ended.
+    steps = is_step.cumsum(0) + progress.t  # If no episode had ended.
     earlier = np.maximum.accumulate((steps - is_step) * follows_end, 0)
     lengths = steps - earlier
 
-    episodes = np.cumsum(follows_end, 0) * envs + np.arange(envs)  # A number for each; the first are `progress`'s.
+    episodes = follows_end.cumsum(0) * envs + np.arange(envs)  # A number for each; the first are `progress`'s.
     paid = np.concatenate([progress.returns[None], rewards])
     paid[1:][~is_step] = 0
     totals = _sums(np.concatenate([np.arange(envs), episodes.ravel()]), paid.reshape(-1, *paid.shape[2:]))
 
-    ends = np.flatnonzero(is_done)
+    ends = is_done.ravel().nonzero()[0]
     after = Progress(lengths[-1], totals[episodes[-1]], is_done[-1].nonzero()[0])
-    return Advance(after, lengths, ends // envs, ends % envs, totals[episodes.take(ends)])
+    return Advance(after, lengths, *np.divmod(ends, envs), totals[episodes.take(ends)])
+
+
+def _going_on(progress: Progress, rewards: Array) -> Advance:
+    lengths = np.arange(1, len(rewards) + 1)[:, None] + progress.t
+    returns = np.concatenate([progress.returns[None], rewards]).cumsum(0)[-1]
+    return Advance(Progress(lengths[-1], returns, NO_ENVS), lengths, NO_ENVS, NO_ENVS, returns[:0])
 
 
 def _ignore_flags_of_resets(is_done: Array, follows_end: Array) -> None:

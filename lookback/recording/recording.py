@@ -16,7 +16,7 @@ from lookback.items.values import Array
 from lookback.packed.episodes import Episodes, holding
 from lookback.recording.draining import Backlog, Cut, Endings, released, with_held
 from lookback.recording.feed import Feed
-from lookback.recording.progress import NO_ENVS, Advance, Progress, advanced
+from lookback.recording.progress import NO_ENVS, Advance, Progress, advanced, count_steps
 from lookback.recording.settings import NOT_RESET, Settings, needs_reset
 from lookback.recording.staging import Staging
 from lookback.recording.stats import Stats
@@ -46,6 +46,7 @@ class Recording:
         self._spaces = spaces
         self._resets_in_step = resets_in_step
         self._settled = 0  # The newest row that all of the following knows of.
+        self._unusual = 0  # The newest row that may change the replay buffer's fields.
         self._progress = Progress(np.zeros(tape.envs, np.int64), np.zeros(tape.envs), NO_ENVS)
         self._backlog = Backlog.empty(tape.envs)
         self._stats = Stats()
@@ -106,6 +107,16 @@ class Recording:
         """Work out what the new rows mean. A replay buffer calls this too, from any thread."""
         if self._settled != self.tape.row:
             self._exclusively(self._settle)
+
+    def waiting(self, exactly: bool) -> int | None:
+        """For a replay buffer, the steps in the new rows. See `Deferred`."""
+        tape, calls = self.tape, self.tape.row - self._settled
+        if self._unusual > self._settled:
+            return None
+        if not exactly or self._resets_in_step or not tape.has_env_axis:
+            return calls * tape.envs
+        places, stores = tape.places(self._settled + 1, calls), tape.fields.stores
+        return count_steps(self._progress, stores["terminated"].view(places)[0] | stores["truncated"].view(places)[0])
 
     def window(self, k: int, field: str, pad: str, one_hot: bool) -> Any:
         tape, stores = self.tape, self.tape.fields.stores
@@ -169,6 +180,7 @@ class Recording:
         defer(feed.replay, self)
         if staged is not self.tape.fields or not feed.fits(staged, finals):
             self._check_fit(feed, staged, finals, None)
+            self._unusual = self.tape.row + 1
         self.tape.advance(staged, note)
 
     def _settle(self) -> None:

@@ -62,10 +62,10 @@ class Append:
         capacity = ring.capacity
         count = len(t)
         self._stop = stop = ring.count + count
-        self.ids = self._ids = np.arange(ring.count, stop)
+        self.ids = np.arange(ring.count, stop)
         if count > capacity:
             leaves, ends = _last_steps(leaves, ends, count - capacity)
-            before, t, episodes, self._ids = (column[-capacity:] for column in (before, t, episodes, self.ids))
+            before, t, episodes = (column[-capacity:] for column in (before, t, episodes))
             count = capacity
         self._ring = ring
         self._fields = fields
@@ -76,14 +76,17 @@ class Append:
         self._free_from = len(ring.free)
         self._free = array("q")
         start = (stop - count) % capacity
-        self._slots = np.arange(start, start + count) if stop > capacity else self._ids
+        self._slots = np.arange(start, start + count) if stop > capacity else self.ids
         self._where: Rows = slice(start, start + count)
         if start + count > capacity:
             self._where = self._slots = self._slots % capacity
         oldest = stop - capacity if stop > capacity else 0
         self._orphans = self._evict(oldest) if oldest and ring.count else None
         if newest is not None and newest.first_id >= oldest:
-            self._link(newest.slots, newest.where, self._slots, self._where, newest.tails)
+            if count == len(newest.tails):
+                self._link(newest.slots, newest.where, self._slots, self._where, newest.tails)
+            else:
+                self._link_on(newest)
         elif ends is None:
             self._link_each(before, oldest)
         else:
@@ -98,7 +101,6 @@ class Append:
         ring.prev[where] = self._prev
         ring.next[self._earlier] = self._later
         ring.next[self._ends] = self._tails
-        ring.ids[where] = self._ids
         ring.t[where] = self._t
         ring.episodes[where] = self._episodes
         stores = self._fields.stores
@@ -114,16 +116,18 @@ class Append:
 
     def put_observations(self, first: int, leaves: list[Array], count: int) -> None:
         """A write for after `write`, if that was given no `obs`: those of so many steps from the `first` on."""
-        skipped = len(self.ids) - len(self._ids)
+        skipped = len(self.ids) - len(self._t)
         start, stop = max(first - skipped, 0), max(first + count - skipped, 0)
         slots: Rows = self._slots[start:stop]
         if isinstance(self._where, slice):
             slots = slice(self._where.start + start, self._where.start + stop)
         self._fields.stores["obs"].put(slots, [leaf[count - (stop - start) :] for leaf in leaves])
 
-    def newest(self) -> Newest:
-        """For the next write, if this one is of a step of each env."""
-        return Newest(self._stop - len(self.ids), self._slots, self._where, self._tails)
+    def newest(self, envs: int) -> Newest:
+        """For the next write, if the last steps of this one are of each env in turn, and none has ended."""
+        if len(self._slots) == envs:
+            return Newest(self._stop - envs, self._slots, self._where, self._tails)
+        return Newest(self._stop - envs, self._slots[-envs:], self._slots[-envs:], self._tails[-envs:])
 
     def _evict(self, oldest: int) -> Array:
         """Free the tails of the steps before this id, and give the slots that lose the step before them."""
@@ -142,6 +146,12 @@ class Append:
         self._later = later
         self._ends = ends
         self._tails = tails
+
+    def _link_on(self, newest: Newest) -> None:
+        """Every env goes on in each of several calls, and keeps its tail."""
+        slots, envs = self._slots, len(newest.tails)
+        prev = np.concatenate([newest.slots, slots[:-envs]])
+        self._link(prev, prev, slots, slots[-envs:], newest.tails)
 
     def _link_each(self, before: Array, oldest: int) -> None:
         """A step that goes on from a stored one takes over its tail."""
@@ -182,9 +192,8 @@ class Append:
         while tails // _GROWTH >= ring.tails + more:
             tails //= _GROWTH
         rows, old_rows = ring.capacity + tails, ring.capacity + ring.tails
-        self._fields = self._fields.replaced(
-            {"obs": JoinedStore.split(self._fields.stores["obs"], ring.capacity).grown(rows)}
-        )
+        if (obs := self._fields.stores["obs"]).size < rows:
+            self._fields = self._fields.replaced({"obs": JoinedStore.split(obs, ring.capacity).grown(rows)})
         self._next = ring.next_with(tails)
         self._free[:0] = array("q", range(rows - 1, old_rows - 1, -1))
 

@@ -15,14 +15,14 @@ from numpy.typing import DTypeLike
 
 from lookback.arguments import integer, number, warn
 from lookback.batches.columns import Column, read_only
-from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.drawing import generator_from, sampled, uniform, weighted
 from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, table_of
-from lookback.batches.transitions import Transitions
+from lookback.batches.transitions import Transitions, transitions_read
 from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import SingleAgentEpisode
@@ -47,6 +47,9 @@ T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MOST_FIELDS_SHOWN = 8
+_process = object()  # A forked process gets another. Asking for the pid on each draw would cost a system call.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(_process=object()))
 
 
 class Deferred(Protocol):
@@ -54,6 +57,9 @@ class Deferred(Protocol):
 
     def settle(self) -> None:
         """Add them now."""
+
+    def waiting(self, exactly: bool) -> int | None:
+        """How many they are or, unless `exactly`, are at most. None if that is unclear, or if they change a dtype."""
 
 
 def _atomic(method: Method) -> Method:
@@ -86,7 +92,18 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = ("_alpha", "_deferred", "_generator", "_lock", "_name", "_pid", "_ring", "_runs", "_spaces", "_writer")
+    __slots__ = (
+        "_alpha",
+        "_deferred",
+        "_generator",
+        "_lock",
+        "_name",
+        "_process",
+        "_ring",
+        "_runs",
+        "_spaces",
+        "_writer",
+    )
 
     _deferred: Deferred | None
 
@@ -106,7 +123,7 @@ class ReplayBuffer(Stateful):
             "action": spaces.check_space(action_space, "action_space"),
         }
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
-        self._pid = os.getpid()
+        self._process = _process
         self._lock = threading.RLock()
         self._deferred = None
         self._ring = Ring(integer(capacity, "capacity", 1), self._alpha)
@@ -197,7 +214,6 @@ class ReplayBuffer(Stateful):
         sizes = [integer(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape])]
         self._declare(name, layout_of_item(np.zeros(sizes, dtype)))
 
-    @_atomic
     def sample(
         self,
         batch_size: int,
@@ -223,7 +239,8 @@ class ReplayBuffer(Stateful):
             offsets: As in `{"action": range(16)}`, keys to give at t + k for each k. `valid` says which are real.
             rng: A NumPy generator or a seed, to draw with in place of the buffer's own.
         """
-        return self._sample(Transitions(n_step, gamma, summed, stack, pad, keys, offsets), batch_size, beta, rng)
+        read = transitions_read(n_step, gamma, summed, stack, pad, keys, offsets)
+        return locked(self._lock, self._sample, read, batch_size, beta, rng)
 
     @_atomic
     def sample_sequences(
@@ -344,10 +361,31 @@ class ReplayBuffer(Stateful):
     def _sample(self, read: Read, batch_size: int, beta: float, rng: Seed) -> Batch:
         count = integer(batch_size, "batch_size", 1)
         beta = number(beta, "beta", most=math.inf)
-        if rng is None and self._pid != os.getpid():
-            self._pid = os.getpid()
+        if rng is None and self._process is not _process:
+            self._process = _process
             warn("this forked process draws with its parent's generator, as its siblings do; pass each its own rng=")
-        return sampled(self._filled_ring(), read, count, self._generator if rng is None else generator_from(rng), beta)
+        generator = self._generator if rng is None else generator_from(rng)
+        if self._deferred is not None:
+            slots = self._drawn_early(self._deferred, read, count, generator)
+            if slots is not None:
+                return weighted(self._ring, read, slots, generator, beta)
+        return sampled(self._caught_up()._filled_ring(), read, count, generator, beta)
+
+    def _drawn_early(self, deferred: Deferred, read: Read, count: int, generator: np.random.Generator) -> Array | None:
+        """The very draw that would follow catching up, which can wait unless a slot that it will write is drawn."""
+        ring = self._ring
+        if not read.is_local or ring.priorities is not None:
+            return None
+        waiting = deferred.waiting(exactly=ring.count < ring.capacity)
+        if waiting is None or not ring.count:
+            return None
+        read.check(ring, count)
+        slots = uniform(generator, count, min(ring.count + waiting, ring.capacity))
+        first = ring.count % ring.capacity
+        ahead = (slots - first).view(np.uint64)  # As unsigned numbers, the slots behind it are the farthest.
+        if first + waiting > ring.capacity or ahead.item(ahead.argmin()) < waiting:
+            self._caught_up()
+        return slots
 
     def _equals(self, other: ReplayBuffer) -> bool:
         return self._spaces == other._spaces and equal(self._contents(), other._contents())
@@ -401,7 +439,7 @@ class ReplayBuffer(Stateful):
         }
         self._generator = np.random.default_rng(0)
         self._generator.bit_generator.state = state["generator"]
-        self._pid = os.getpid()
+        self._process = _process
         self._lock = threading.RLock()
         self._deferred = None
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])

@@ -26,6 +26,7 @@ from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
 
 NO_ROWS = (END, LOST, START)  # As indices, these reach the last entries of an array of links, and stay there.
+_SMALL_ITEM = 1024  # Bytes.
 
 
 class Ring:
@@ -35,7 +36,6 @@ class Ring:
         count: The steps ever added, and so the next id.
         next: For each slot, the row of its next observation; for each tail, END.
         prev: For each slot, that of the step before it, or START or LOST.
-        ids: For each slot, its step's id.
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
         free: The tails that are not in use.
@@ -44,14 +44,13 @@ class Ring:
     def __init__(self, capacity: int, alpha: float, tails: int | None = None) -> None:
         if tails is None:
             tails = min(capacity, 16 + capacity // 243)
-        self.capacity = capacity
+        self.capacity = self.border = capacity
         self.count = 0
         self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
         self.next[capacity:] = END
         self.next[-len(NO_ROWS) :] = NO_ROWS
         self.prev = np.zeros(capacity + len(NO_ROWS), np.int64)
         self.prev[capacity:] = NO_ROWS
-        self.ids = np.zeros(capacity, np.int64)
         self.t = np.zeros(capacity, np.int64)
         self.episodes = np.zeros(capacity, np.int64)
         self.free = array("q", range(capacity + tails - 1, capacity - 1, -1))
@@ -75,14 +74,7 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        arrays = [
-            self.next,
-            self.prev,
-            self.ids,
-            self.t,
-            self.episodes,
-            *(self.priorities.levels if self.priorities else ()),
-        ]
+        arrays = [self.next, self.prev, self.t, self.episodes, *(self.priorities.levels if self.priorities else ())]
         return self.fields.nbytes + sum(array.nbytes for array in arrays)
 
     def next_with(self, tails: int) -> Array:
@@ -105,7 +97,9 @@ class Ring:
 
     def new_store(self, name: Any, layout: Layout) -> Store:
         """An empty store for a field."""
-        rows = self.capacity + self.tails if name == "obs" else self.capacity
+        rows = self.capacity
+        if name == "obs":  # Tails that outgrow the store go to a second one, which slows every read a little.
+            rows += max(self.tails, self.capacity // 9 if layout.item_bytes <= _SMALL_ITEM else 0)
         if name == "reward":
             if not layout.is_array:
                 raise TypeError(f"reward: expected a number or an array of numbers, found {layout}")
@@ -141,10 +135,6 @@ class Ring:
         return range(self.oldest, self.count)
 
     @property
-    def border(self) -> int:
-        return self.capacity
-
-    @property
     def longest(self) -> int:
         return self.size
 
@@ -154,8 +144,19 @@ class Ring:
     def rows_of(self, ids: Array) -> Array:
         return ids % self.capacity
 
+    def ids_of(self, slots: Array) -> Array:
+        if self.count <= self.capacity:
+            return slots.copy()
+        oldest = self.count - self.capacity
+        ids = slots - oldest
+        ids %= self.capacity
+        ids += oldest
+        return ids
+
     def fact(self, name: str, rows: Array) -> Array:
-        return (self.ids if name == "step_id" else self.t if name == "t" else self.episodes).take(rows, mode="clip")
+        if name == "step_id":
+            return self.ids_of(rows)
+        return (self.t if name == "t" else self.episodes).take(rows, mode="clip")
 
     def draw(self, generator: Generator, count: int) -> Array:
         if self.priorities is None:

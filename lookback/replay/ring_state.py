@@ -58,7 +58,7 @@ def _field_state(ring: Ring, name: Any, store: Store) -> dict[str, Any]:
     leaves = store.view(slice(ring.size))
     if name != "obs":
         return state | {"data": layout.build(leaves)}
-    tails = store.view(slice(ring.capacity, store.size))
+    tails = store.view(slice(ring.capacity, ring.capacity + ring.tails))
     if ring.size < ring.capacity:
         return state | {"data": layout.build(leaves), "tails": layout.build(tails)}
     whole = [_stacked(leaf, tail) for leaf, tail in zip(leaves, tails, strict=True)]
@@ -102,13 +102,10 @@ def _with_links(capacity: int, alpha: float, state: Mapping[str, Any]) -> Ring:
     free = _integers(state["free"])
     ring.next = ring.next_with(_check_links(capacity, ring.count, ring.next[:size], ring.prev[:size], free))
     ring.free = array("q", free.tobytes())
-    for start in range(ring.oldest, ring.count, _BLOCK):
-        ids = np.arange(start, min(start + _BLOCK, ring.count))
-        ring.ids[ids % capacity] = ids
     if "episodes" in state:
         _filled(ring.episodes[: _length(state, "episodes", size)], state["episodes"])
     else:  # Release 0.1 did not number them.
-        ring.episodes[:size] = ring.ids[ring.heads()]
+        ring.episodes[:size] = ring.ids_of(ring.heads())
     return ring
 
 

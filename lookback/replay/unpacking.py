@@ -20,12 +20,12 @@ from lookback.replay.runs import Runs
 def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
     """Each run as an episode, in the order of their oldest steps."""
     heads = ring.heads()
-    first_ids, owners = np.unique(ring.ids[heads], return_inverse=True)
+    first_ids, owners = np.unique(ring.ids_of(heads), return_inverse=True)
     ends = np.flatnonzero(ring.next[: ring.size] >= ring.capacity)
     lasts, numbers = ends[owners[ends].argsort()], ring.episodes[first_ids % ring.capacity]
     ids = object_array(
         runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{number}"
-        for number, last in zip(numbers.tolist(), ring.ids[lasts].tolist(), strict=True)
+        for number, last in zip(numbers.tolist(), ring.ids_of(lasts).tolist(), strict=True)
     )
     terminated, truncated = (ring.stores[name].gather(lasts) for name in FLAGS)
     return Outline(numbers, ids, np.bincount(owners), terminated, truncated, ring.after(lasts), None, owners.take)

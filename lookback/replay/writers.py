@@ -63,7 +63,7 @@ class Writer:
             last = _updated(last, ended, START)
             t[ended] = 0
         elif envs is None:
-            newest = append.newest()
+            newest = append.newest(len(t))
         if envs is not None:
             last = _updated(self.last, envs, last)
             t = _updated(self.t, envs, t)
@@ -77,11 +77,13 @@ class Writer:
             leaves: A row for each step, by call and then by env.
             lengths: For each call and env, the steps of the episode up to this one; 0 where there is no step.
         """
-        is_step = lengths > 0
-        ids = np.cumsum(is_step).reshape(lengths.shape) + (ring.count - 1)
-        before = np.where(lengths > 1, np.vstack([self.last, ids[:-1]]), START)
-        episodes = np.maximum.accumulate(np.where(before < 0, ids, self.episodes), 0)  # Later ones have greater ids.
         is_end = np.logical_or(leaves["terminated"][0], leaves["truncated"][0])
+        if self._goes_on_throughout(ring, is_end, lengths):
+            return self._prepare_going_on(ring, fields, leaves, lengths)
+        is_step = lengths > 0
+        ids = is_step.cumsum().reshape(lengths.shape) + (ring.count - 1)
+        before = np.where(lengths > 1, np.concatenate([self.last[None], ids[:-1]]), START)
+        episodes = np.maximum.accumulate(np.where(before < 0, ids, self.episodes), 0)  # Later ones have greater ids.
         goes_on = is_step[-1].copy()
         newest = ids[-1, goes_on] - ring.count
         goes_on[goes_on] = ~is_end[newest]
@@ -90,7 +92,22 @@ class Writer:
         leaves = leaves | {"next_obs": [leaf.take(ends, 0) for leaf in leaves["next_obs"]]}
         append = Append(ring, fields, leaves, before[is_step], lengths[is_step] - 1, episodes[is_step], ends)
         last, t = np.where(goes_on, ids[-1], START), np.where(goes_on, lengths[-1], 0)
-        return partial(self._write, append.write, last, t, episodes[-1], None)
+        all_go_on = np.count_nonzero(goes_on) == len(t) <= ring.capacity
+        return partial(self._write, append.write, last, t, episodes[-1], append.newest(len(t)) if all_go_on else None)
+
+    def _goes_on_throughout(self, ring: Ring, is_end: Array, lengths: Array) -> bool:
+        """Whether no episode starts or ends in these calls, and they leave the steps before them stored."""
+        newest, count = self._newest, lengths.size
+        is_linked = newest is not None and newest.first_id >= ring.count + count - ring.capacity
+        return is_linked and len(is_end) == count and not np.count_nonzero(is_end)
+
+    def _prepare_going_on(self, ring: Ring, fields: FieldStores, leaves: Leaves, lengths: Array) -> Write:
+        """The fast path of `prepare_calls`."""
+        calls, envs = lengths.shape
+        leaves = leaves | {"next_obs": [leaf[-envs:] for leaf in leaves["next_obs"]]}
+        episodes = self.episodes[None].repeat(calls, 0).ravel()
+        append = Append(ring, fields, leaves, self.last, lengths.ravel() - 1, episodes, None, self._newest)
+        return partial(self._write, append.write, append.ids[-envs:], lengths[-1], self.episodes, append.newest(envs))
 
     def _write(self, write_ring: Write, last: Array, t: Array, episodes: Array, newest: Newest | None) -> None:
         write_ring()

@@ -13,10 +13,12 @@ from lookback.items import accessors
 from lookback.items.layout import Layout
 from lookback.items.structure import branch
 from lookback.items.values import Array
+from lookback.storage.objects import ObjectList
 from lookback.storage.store import Blanks, Rows, Store
 
 _FIRST_ROWS = 32
-_SMALL_BYTES = 1 << 16
+_SECOND_ROWS = 256
+_SMALL_BYTES = 1 << 17
 
 
 class ArrayStore(Store):
@@ -121,14 +123,18 @@ class ArrayStore(Store):
             result.put(slice(self.size, self.size + count), leaves)
         return result.resized(self.size + count)
 
+    @property
+    def spare(self) -> int:
+        return len(self._arrays[0]) - self.size if self._arrays else 0
+
     def with_room(self, count: int) -> ArrayStore:
-        """An equal with that many spare rows. Small arrays grow fourfold: for them a move costs more than memory."""
+        """An equal with that many spare rows. Small arrays grow faster: for them a move costs more than memory."""
         size = self.size
         if not self._arrays or size + count <= len(self._arrays[0]):
             return self
         small_rows = _SMALL_BYTES // max(self.layout.item_bytes, 1)
-        fourfold = min(max(4 * size, _FIRST_ROWS), small_rows)
-        return self._moved(self.layout, max(size + count, 2 * size, fourfold))
+        ample = max(4 * size, _FIRST_ROWS if size < _FIRST_ROWS else _SECOND_ROWS)
+        return self._moved(self.layout, max(size + count, 2 * size, min(ample, small_rows)))
 
     def writable(self, leaves: Sequence[Array]) -> ArrayStore:
         """An equal that `put` can write these leaves to, with no rounding."""
@@ -148,14 +154,19 @@ class ArrayStore(Store):
     def _moved(self, layout: Layout, capacity: int) -> ArrayStore:
         arrays = [np.empty((capacity, *leaf.shape), leaf.dtype) for leaf in layout.leaves]
         result = ArrayStore(layout, arrays, self.size)
-        result.put(slice(self.size), self.leaves())
+        if self.size:
+            result.put(slice(self.size), self.leaves())
         return result
 
 
-def joint_stager(stores: Sequence[ArrayStore]) -> Callable[..., bool | None]:
-    """`stage(*stores, *items)`, which does in one call what `stage` does for each, if it is given these very stores."""
-    bind = _joint_writer(*[store.layout for store in stores])
-    return bind(*stores, *[_fastest_target(array) for store in stores for array in store._arrays])
+def joint_stager(stores: Sequence[ArrayStore], objects: ObjectList) -> Callable[..., bool | None] | None:
+    """`stage(*stores, objects, *items)`: what `stage` does for each, in one call, if given these very stores."""
+    pairs = [pair for store in stores for pair in zip(store._arrays, store.layout.leaves, strict=True)]
+    if not all(array.flags.carray for array, _ in pairs):
+        return None
+    targets = [array.reshape(-1).data if accessors.is_flat(leaf) else _fastest_target(array) for array, leaf in pairs]
+    spare = min([store.spare for store in stores if store._arrays], default=0)
+    return _joint_writer(*[store.layout for store in stores])(*stores, objects, *targets, objects.with_spares(spare))
 
 
 @lru_cache(maxsize=256)

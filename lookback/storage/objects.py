@@ -46,12 +46,10 @@ class ObjectList:
     def stage(self, item: Any) -> None:
         """No item takes the fast way in: each must be copied first."""
 
-    def stage_own(self, item: Any) -> None:
-        """Put an item that nobody else may change after the last one, where raising `size` shows it."""
-        entries = self._entries
-        if len(entries) > self.size:
-            del entries[self.size :]
-        entries.append(item)
+    def with_spares(self, count: int) -> list[Any]:
+        """The entries themselves, with at least that many after the items. Raising `size` shows what is put there."""
+        self._entries += [None] * (self.size + count - len(self._entries))
+        return self._entries
 
     def extended(self, items: Iterable[Any]) -> ObjectList:
         """These items and some more, which nobody else may change."""

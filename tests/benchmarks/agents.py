@@ -24,7 +24,7 @@ def build(cls, count, steps=STEPS):
     episode = cls()
     episode.add_env_reset(observations=observations)
     for _ in range(steps):
-        episode.add_env_step(copy.deepcopy(observations) if cls is RllibMulti else observations, actions, rewards)
+        episode.add_env_step(observations, actions, rewards)
     return episode
 
 
@@ -95,8 +95,8 @@ def main():
     both("8 agents: last observations", episodes, lambda e: lambda: e.get_observations(-1), 2)
     both("8 agents: `cut(4)`", episodes, lambda e: lambda: e.cut(4), 2)
     both("8 agents: slice of 32 steps", episodes, lambda e: lambda: e[500:532], 10)
-    env = Playback(64, 512)
+    env = Playback(64, 128)
     if record_with_ours(env) != record_with_rllib(env):
         raise RuntimeError("the two recordings differ in their number of steps")
-    times = race({"RLlib": lambda: record_with_rllib(env), "ours": lambda: record_with_ours(env)}, per=512)
-    row("record a step of 64 CartPoles, draining every 128", times, 5)
+    times = race({"RLlib": lambda: record_with_rllib(env), "ours": lambda: record_with_ours(env)}, per=128)
+    row("record 64 CartPoles for 128 steps and drain a list, per step", times, 5)

@@ -24,7 +24,10 @@ EPISODES = {"RLlib": RllibEpisode, "ours": lookback.SingleAgentEpisode}
 def build(cls, space, observations):
     episode = cls(observation_space=space, action_space=spaces.Discrete(2))
     episode.add_env_reset(observations[0])
-    if cls is RllibEpisode:  # It keeps what it is given, so a safe caller copies.
+    if cls is RllibEpisode and space is FLAT:  # It keeps what it is given, so a safe caller copies.
+        for observation in observations[1:]:
+            episode.add_env_step(observation.copy(), 1, 1.0, {})
+    elif cls is RllibEpisode:
         for observation in observations[1:]:
             episode.add_env_step(copy.deepcopy(observation), 1, 1.0, {})
     else:
@@ -41,7 +44,7 @@ def both(work, subjects, job, target):
 def single_agent(kind, space, targets):
     observations = [space.sample() for _ in range(STEPS + 1)]
     jobs = {name: lambda cls=cls: build(cls, space, observations) for name, cls in EPISODES.items()}
-    row(f"`add_env_step`, {kind}", race(jobs, per=STEPS), 2)
+    row(f"`add_env_step`, {kind}", race(jobs, per=STEPS), 1 if kind == "flat" else 2)
     listed = {name: job() for name, job in jobs.items()}
     final = {name: job().to_numpy() for name, job in jobs.items()}
     scattered, window = np.random.default_rng(0).integers(0, STEPS, 256).tolist(), slice(-2, 2)

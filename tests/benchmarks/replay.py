@@ -1,9 +1,11 @@
-"""Replay, beside cpprb, Stable-Baselines3, TorchRL, Tianshou and bare NumPy. Each peer runs the rows that it can."""
+"""Replay, beside cpprb, Stable-Baselines3, TorchRL, Tianshou, Flashbax and bare NumPy, each where it can."""
 
 import logging
 from itertools import cycle
 
 import cpprb
+import flashbax
+import jax
 import numpy as np
 import torch
 import torchrl.data as rl
@@ -80,6 +82,38 @@ def with_torchrl(sampler=None, size=SIZE):
     return replay, lambda: add(*next(steps))
 
 
+class WithFlashbax:
+    """Jitted on the CPU, with its state donated. It takes NumPy's arrays, and knows nothing of episodes."""
+
+    def __init__(self, buffer, adds_rows=False):
+        self.buffer, self.adds_rows, self.key = buffer, adds_rows, jax.random.key(0)
+        self.state = buffer.init({name: field[0] for name, field in self.fields(STEPS[0]).items()})
+        self.jitted_add, self.jitted_sample = jax.jit(self.added, donate_argnums=0), jax.jit(self.sampled)
+        self.jitted_update = jax.jit(getattr(buffer, "set_priorities", self.added), donate_argnums=0)
+        self.add_next = filled(self.add)
+
+    def fields(self, step):
+        return dict(zip(("obs", "action", "reward", "next_obs", "done"), step, strict=False))
+
+    def added(self, state, fields):
+        return self.buffer.add(state, jax.tree.map(lambda field: field[:, None], fields) if self.adds_rows else fields)
+
+    def sampled(self, state, key):
+        key, own = jax.random.split(key)
+        return key, self.buffer.sample(state, own)
+
+    def add(self, *step):
+        self.state = self.jitted_add(self.state, self.fields(step))
+
+    def sample(self, _=None):
+        self.key, batch = self.jitted_sample(self.state, self.key)
+        return jax.block_until_ready(batch)
+
+    def sample_and_update(self, priorities):
+        self.state = self.jitted_update(self.state, self.sample().indices, priorities)
+        jax.block_until_ready(self.state)
+
+
 class Floor:
     """Bare arrays: no checks, and no knowledge of episodes."""
 
@@ -104,12 +138,15 @@ class Floor:
 
 def flat_rows():
     floor, (mine, _) = Floor(), ours()
+    items = WithFlashbax(flashbax.make_item_buffer(SIZE, BATCH, BATCH, add_batches=True))
+    rows = WithFlashbax(flashbax.make_trajectory_buffer(ENVS, 32, 64, 1, 64, max_length_time_axis=SIZE // ENVS), True)
     pairs = {
         "ours": ours(),
         "cpprb": with_cpprb(cpprb.ReplayBuffer),
         "Stable-Baselines3": with_sb3(sb3.ReplayBuffer),
         "Tianshou": with_tianshou(tianshou.VectorReplayBuffer),
         "TorchRL": with_torchrl(),
+        "Flashbax": (items, items.add_next),
         "floor": (floor, floor.add_next),
     }
     row(
@@ -125,13 +162,16 @@ def flat_rows():
         np.arange(64) * ENVS,
     )
     jobs = {"ours": lambda: mine.sample_sequences(32, 64), "TorchRL": lambda: slices.sample(32 * 64)}
+    jobs["Flashbax"] = rows.sample
     row("32 sequences of 64", race(jobs | {"floor": lambda: floor.sample((32, 1), offsets)}), 4)
 
 
 def prioritized_row():
     mine, c, priorities = ours(alpha=0.6)[0], with_cpprb(cpprb.PrioritizedReplayBuffer)[0], RNG.random(BATCH) + 0.1
     t = with_tianshou(tianshou.PrioritizedVectorReplayBuffer, alpha=0.6, beta=0.4)[0]
+    f = WithFlashbax(flashbax.make_prioritised_flat_buffer(SIZE, BATCH, BATCH, add_batch_size=ENVS, device="cpu"))
     jobs = {
+        "Flashbax": lambda: f.sample_and_update(priorities),
         "ours": lambda: mine.update_priorities(mine.sample(BATCH)["id"], priorities),
         "cpprb": lambda: c.update_priorities(c.sample(BATCH)["indexes"], priorities),
         "Tianshou": lambda: t.update_weight(t.sample(BATCH)[1], priorities),

@@ -96,6 +96,22 @@ def recording_into(reward, steps=2000):
     return lambda: [env.step(0) and None for _ in range(steps)]
 
 
+def packed_and_read(length=None):
+    """A job for so many steps, in episodes of that length or else in one."""
+
+    def make(steps):
+        obs, is_end = np.zeros((steps, 4), np.float32), np.arange(1, steps + 1) % (length or steps) == 0
+
+        def job():
+            packed = lookback.Episodes.from_columns({"obs": obs, "action": obs[:, 0], "terminated": is_end})
+            lookback.add_advantages(packed, None)
+            lookback.transitions(packed)
+
+        return job
+
+    return make
+
+
 def replay_memory(steps=100_000):
     replay, frame = None, np.zeros((84, 84), np.uint8)
 
@@ -163,5 +179,7 @@ def main():
     compare("a step into replay, by capacity", (100_000, 1_000_000), filling, int)
     compare("a step of two agents who live for five, by steps", (500, 5000), lambda n: lambda: coming_and_going(n), int)
     compare("a chunk into replay, after a gap, by chunks", (300, 3000), adding_with_gaps, int)
+    for work, sizes, length in (("in episodes of 3", (30_000, 3_000_000), 3), ("in one", (10_000, 1_000_000), None)):
+        compare(f"a step from columns to advantages and transitions, {work}", sizes, packed_and_read(length), int)
     replay_memory()
     soak()

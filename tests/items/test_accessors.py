@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lookback.items import accessors
-from lookback.items.layout import split_item
+from lookback.items.layout import layout_of_plain, split_item
 from lookback.items.structure import flatten
 from lookback.storage.arrays import ArrayStore, joint_stager, row_writer
+from lookback.storage.objects import ObjectList
 from tests.plain import plain, scramble
 from tests.strategies import nested_spaces
 
@@ -49,8 +50,10 @@ def test_each_writer_stores_what_the_general_way_would_or_gives_up(pair):
     layout, item = split_item(pair[0], None, "item")[0], pair[1]
     alone, first, second = (ArrayStore.zeros(layout, 1).resized(0) for _ in range(3))
     is_written = alone.stage(item)
-    assert joint_stager([first, second])(first, second, item, item) == is_written
-    assert joint_stager([first, second])(second, first, item, item) is None
+    stage = joint_stager([first, second], infos := ObjectList([], 0))
+    # An item of no leaves has no spare rows to write to.
+    assert stage(first, second, infos, item, item, {}) == (is_written if layout.leaves else None)
+    assert stage(second, first, infos, item, item, {}) is None
     if is_written:
         for store in (alone, first, second):
             assert [(plain(leaf), leaf.dtype) for leaf in store.view(slice(1))] == in_general(layout, item)
@@ -88,3 +91,8 @@ def test_the_row_writer_stores_what_the_general_way_would_or_gives_up(pair, rows
     if row_writer(stores[:1], {"x": stores[1]}, rows)(1, value, {"x": value}) and (expected or not rows):
         for store in stores:
             assert [(plain(leaf), leaf.dtype) for leaf in store.view(slice(1, 2))] == expected
+
+
+@given(PAIRS)
+def test_the_layout_of_a_plain_item_is_what_the_general_way_gives(pair):
+    assert all(layout_of_plain(item, None) in (None, split_item(item, None, "item")[0]) for item in pair)

@@ -114,12 +114,12 @@ def test_the_first_step_and_one_that_makes_room(kind):
             assert len(rows_of(run.transitions(getattr(run, "earlier", ())))) >= 1
 
 
-@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize("options", [{}, {"running": False}, {"packed": True}], ids=str)
 @pytest.mark.parametrize("kind", ["single", MODES[0], "parallel"], ids=str)
-def test_a_drain_that_is_interrupted_hands_out_everything_next_time(kind, running):
+def test_a_drain_that_is_interrupted_hands_out_everything_next_time(kind, options):
     make = partial(Run, kind, False, 7)
     expected = plain(make().transitions())
-    for run in interrupted(make, lambda run: run.env.drain(running=running)):
+    for run in interrupted(make, lambda run: run.env.drain(**options)):
         assert plain(run.transitions()) == expected
 
 

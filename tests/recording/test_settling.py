@@ -78,3 +78,25 @@ def test_an_episode_knows_how_long_it_took(monkeypatch):
     env = lookback.record(Counting([3]))
     env.reset(), env.step(0), env.step(0), env.step(0), env.reset(), env.step(0)
     assert [episode.get_duration_s() for episode in env.drain()] == [3, 1]
+
+
+@pytest.mark.parametrize("mode", [*MODES, None], ids=str)
+@pytest.mark.parametrize("capacity", [50, 5000])
+def test_a_sample_is_the_same_whether_or_not_the_newest_steps_were_linked_in(mode, capacity):
+    def run(between):
+        replay, batches = lookback.ReplayBuffer(capacity, seed=0), []
+        makers = [partial(Counting, lengths) for lengths in ([40, 3], [17], [60, 1])]
+        env = lookback.record(vector(makers, mode) if mode else makers[0](), into=replay)
+        env.reset(seed=0)
+        for call in range(300):
+            value = 0.5 if call == 200 else call  # It widens the field.
+            if mode:
+                advance(env, np.zeros(3, int), value=np.full(3, value))
+            elif any(env.step(0, value=value)[2:4]):
+                env.reset()
+            between(replay)
+            batch = replay.sample(1)
+            batches.append((plain(batch), batch["value"].dtype))
+        return batches, replay
+
+    assert run(len) == run(lambda replay: None)

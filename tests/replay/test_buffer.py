@@ -377,4 +377,4 @@ def test_chunks_with_gaps_take_the_same_work_however_many_there_are():
         traced(lambda: replay.add(chunk), lines.append)
         return len(lines)
 
-    assert work(200) == work(2000)
+    assert work(100) == work(1000)

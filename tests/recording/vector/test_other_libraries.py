@@ -62,6 +62,8 @@ def test_a_wrapper_that_resets_at_once_and_does_not_say_so_is_an_error():
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_statistics_land_in_the_last_info_of_their_episode(as_list):
+    if as_list:
+        pytest.importorskip("gymnasium", "1.2")  # Before that, its two wrappers fail together.
     env = RecordEpisodeStatistics(vector([partial(Counting, [n]) for n in (2, 3)], AutoresetMode.SAME_STEP))
     env = lookback.record(DictInfoToList(env) if as_list else env)
     env.reset(seed=0)

@@ -4,6 +4,7 @@ The public names are those in `__all__` here, in `lookback.errors` and in the mo
 module is internal.
 """
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from lookback import errors as errors
@@ -26,6 +27,7 @@ from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
+    from lookback.files.dataset.dataset import Dataset
     from lookback.recording.multi_agent.pettingzoo import AECRecorder as AECRecorder
     from lookback.recording.multi_agent.pettingzoo import ParallelRecorder as ParallelRecorder
 
@@ -33,6 +35,7 @@ __version__ = "0.1.0"
 
 # AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
 __all__ = [
+    "Dataset",
     "EnvRecorder",
     "Episodes",
     "InfiniteLookbackBuffer",
@@ -56,11 +59,19 @@ __all__ = [
     "verify",
 ]
 
+# These are imported on first use.
+_LATER = {
+    "AECRecorder": "lookback.recording.multi_agent.pettingzoo",
+    "ParallelRecorder": "lookback.recording.multi_agent.pettingzoo",
+    "Dataset": "lookback.files.dataset.dataset",
+}
+
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in ("AECRecorder", "ParallelRecorder"):
+        if name not in _LATER:
             raise AttributeError(f"module 'lookback' has no attribute {name!r}")
-        from lookback.recording.multi_agent import pettingzoo
+        return getattr(_import_module(_LATER[name]), name)
 
-        return getattr(pettingzoo, name)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

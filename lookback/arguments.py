@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import numbers
+import os
 import reprlib
 import struct
 import sys
@@ -87,6 +88,12 @@ def mapping(value: Any, name: str) -> dict[Any, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{name}: expected a dict, found {shown(value)}")
     return dict(value or {})
+
+
+def path_name(value: Any, name: str) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name}: expected a string or a Path, found {shown(value)}")
+    return os.fsdecode(value)
 
 
 def repeats(pad: Any) -> bool:

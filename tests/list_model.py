@@ -1,6 +1,7 @@
 """What the reads should give, worked out one step at a time on plain lists."""
 
 import numpy as np
+from gymnasium.spaces import Box
 from hypothesis import strategies as st
 
 from lookback import SingleAgentEpisode
@@ -8,6 +9,7 @@ from tests.plain import plain, rows
 from tests.strategies import ENDS, FIXED, VARYING, nested_spaces
 
 GONE = object()
+LARGE = Box(0, 2, (125,), np.int64)  # It is compressed, where that is asked for.
 KEYS = ["obs", "action", "reward", "terminated", "truncated", "cost", "t", "episode", "step_id"]
 
 
@@ -113,7 +115,7 @@ def steps_in(episodes):
 
 
 @st.composite
-def episode_lists(draw, whole=False, leaves=FIXED + VARYING):
+def episode_lists(draw, whole=False, leaves=(*FIXED, *VARYING, LARGE)):
     """Episodes of one space, some empty. Unless `whole`, they may be chunks with any lookback."""
     space, episodes = draw(nested_spaces(leaves)), []
     for _ in range(draw(st.integers(1, 4))):

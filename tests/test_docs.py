@@ -71,6 +71,7 @@ def test_links_lead_somewhere():
         ("recurrent_ppo", "torch", lambda example: example["train"](steps=12_300) > 30),  # At random: 22.
         ("dqn", "torch", lambda example: example["train"](steps=4_000) > 30),
         ("sac", "torch", lambda example: example["train"](steps=8_100, episodes=4) > -700),  # At random: -1,230.
+        ("imitation", "torch", lambda example: example["train"](updates=250)[0] > 150),  # At random: 22.
         ("self_play", "pettingzoo", lambda example: example["train"](games=1500)[0] > 0.6),
         ("planning", "gymnasium", lambda example: example["run"]() == 500),
     ],

@@ -30,9 +30,9 @@ LAYERS = [
     "cli moved __init__ __main__",
 ]
 PUBLIC = {
-    "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes ReplayBuffer record transitions "
-    "sequences minibatches gae add_advantages save load verify fork check_fork register_fork plot EnvRecorder "
-    "VectorRecorder __version__",
+    "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset ReplayBuffer record "
+    "transitions sequences minibatches gae add_advantages save load verify fork check_fork register_fork plot "
+    "EnvRecorder VectorRecorder __version__",
     "lookback.errors": "EpisodeError ForkError CorruptFileError",
     "lookback.interop.torch": "to_torch",
     "lookback.interop.omnisafe": "VectorOffPolicyBuffer",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lookback
-from lookback.cli import record, show
+from lookback.cli import convert, record, show, verify
 from lookback.text import printable
 
 
@@ -24,12 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     parser = _Parser(prog="lookback", description="Record, check and look at reinforcement learning data.")
     parser.add_argument("--version", action="version", version=f"lookback {lookback.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{record,show,verify}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{record,show,verify,convert}")
     record.add_arguments(commands.add_parser("record", help="play a random policy, and list its episodes"))
-    show.add_arguments(commands.add_parser("show", help="look at a saved file or a local Minari dataset"))
-    verify = commands.add_parser("verify", help="check that a saved file is whole")
-    verify.add_argument("file", metavar="FILE")
-    verify.set_defaults(run=_verify)
+    show.add_arguments(commands.add_parser("show", help="look at a saved file, a dataset or a local Minari dataset"))
+    verify.add_arguments(commands.add_parser("verify", help="check that a saved file or a dataset is whole"))
+    convert.add_arguments(commands.add_parser("convert", help="make a dataset from a file"))
     options = parser.parse_args(argv)
     try:
         status: int = options.run(options)
@@ -44,9 +43,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"lookback {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
         return 1
     return status
-
-
-def _verify(options: argparse.Namespace) -> int:
-    lookback.verify(options.file)
-    print(f"{printable(options.file)}: ok")
-    return 0

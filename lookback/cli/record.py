@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +16,11 @@ import gymnasium
 import numpy as np
 
 import lookback
+from lookback.cli.progress import Bar
 from lookback.display.tables import cell
 from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.files.dataset.dataset import add_to
 from lookback.text import counted, printable
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"
@@ -30,33 +31,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=_at_least(1), default=10, metavar="N", help="how many to play (default: 10)")
     parser.add_argument("--seed", type=_at_least(0), metavar="S", help="seed the envs and the policy")
     parser.add_argument("--envs", type=_at_least(1), default=1, metavar="N", help="how many envs share the episodes")
-    parser.add_argument("--out", metavar="FILE", help="save the episodes there; on Ctrl-C, those played so far")
+    parser.add_argument("--out", metavar="FILE", help="save the episodes there, or add them to the dataset FOLDER/")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.out is not None:
-        _check_writable(options.out)
-    kept: list[SingleAgentEpisode] = []
     count = 0
-    bar = _Bar(options.episodes)
-    with contextlib.closing(_make(options.env_id, options.envs)) as env, _catching_interrupt() as interrupted:
+    with (
+        contextlib.closing(_make(options.env_id, options.envs)) as env,
+        _catching_interrupt() as interrupted,
+        _keeping(options.out) as keep,
+        Bar() as bar,
+    ):
         print(_ROW.format("episode", "steps", "return", "ended"))
-        try:
-            for episode in _play(env, options.episodes, options.seed, interrupted):
-                if episode is not None:
-                    bar.clear()
-                    print(_ROW.format(count, len(episode), _number(episode.get_return()), status_of(episode)))
-                    if options.out is not None:
-                        kept.append(episode)
-                    count += 1
-                bar.show(count)
-        finally:
-            bar.clear()
-            if options.out is not None and kept:
-                lookback.save(options.out, kept, skip_unknown=True)
-                print(f"saved {counted(len(kept), 'episode')} to {printable(options.out)}", file=sys.stderr)
+        for episode in _play(env, options.episodes, options.seed, interrupted):
+            if episode is not None:
+                keep(episode)
+                bar.clear()
+                print(_ROW.format(count, len(episode), _number(episode.get_return()), status_of(episode)))
+                count += 1
+            bar.show(count, options.episodes)
     return 130 if interrupted.is_set() else 0
+
+
+@contextlib.contextmanager
+def _keeping(out: str | None) -> Iterator[Callable[[SingleAgentEpisode], None]]:
+    """What takes each episode. A dataset gets it at once, and a file gets them all at the end."""
+    if out is None:
+        yield lambda episode: None
+    elif os.path.isdir(out) or out.endswith(("/", os.sep)):
+        with lookback.Dataset(out, "a") as dataset:
+            yield lambda episode: add_to(dataset, episode, skip_unknown=True)
+            dataset.refresh()
+            print(f"{printable(out)} now has {counted(len(dataset), 'episode')}", file=sys.stderr)
+    else:
+        _check_writable(out)
+        kept: list[SingleAgentEpisode] = []
+        try:
+            yield kept.append
+        finally:
+            if kept:
+                lookback.save(out, kept, skip_unknown=True)
+                print(f"saved {counted(len(kept), 'episode')} to {printable(out)}", file=sys.stderr)
 
 
 def _play(
@@ -99,8 +115,8 @@ def _make(env_id: str, count: int) -> Any:
 def _check_writable(path: str) -> None:
     """Before the run, so that none is played in vain."""
     folder = os.path.dirname(os.path.realpath(path))
-    if os.path.isdir(path) or not path:
-        raise ValueError(f"--out: expected a file, found the folder {path!r}")
+    if not path:
+        raise ValueError("--out: expected a file or a folder, found an empty name")
     if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
         raise ValueError(f"--out: the folder {folder} does not exist, or cannot be written to")
 
@@ -122,28 +138,6 @@ def _catching_interrupt() -> Iterator[threading.Event]:
         yield event
     finally:
         signal.signal(signal.SIGINT, previous)
-
-
-class _Bar:
-    """A progress bar on the last line of a terminal, and nothing anywhere else."""
-
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._is_on = sys.stderr.isatty()
-        self._due = 0.0
-        self._is_drawn = False
-
-    def show(self, done: int) -> None:
-        if self._is_on and (not self._is_drawn or time.monotonic() >= self._due):
-            self._due = time.monotonic() + 0.1
-            self._is_drawn = True
-            bar = "#" * (30 * done // self._total)
-            print(f"\r[{bar:<30}] {done}/{self._total} episodes", end="", file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        if self._is_drawn:
-            self._is_drawn = False
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _number(value: Any) -> str:

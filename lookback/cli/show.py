@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -14,14 +13,14 @@ import numpy as np
 
 import lookback
 from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.cli.sources import ENTRIES, HOLDERS, Entries, minari_dataset, parts_of
 from lookback.display.rows import table_of
 from lookback.display.tables import Row, Table, cell, shown_positions
 from lookback.episodes.lifecycle import status_of
 from lookback.episodes.multi_agent.access import env_lookback_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.trees import all_leaves
-from lookback.replay.buffer import ReplayBuffer
+from lookback.interop.minari import from_minari
 from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
@@ -36,7 +35,9 @@ _FIELDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a saved file, or the id of a local Minari dataset")
+    parser.add_argument(
+        "file", metavar="FILE", help="a saved file, the folder of a dataset, or the id of a local Minari dataset"
+    )
     parser.add_argument("--episode", type=int, metavar="N", help="show this episode's steps; -1 is the last")
     parser.add_argument("--field", metavar="NAME", help="read one field: obs, action, reward, info or an extra")
     parser.add_argument("--index", type=_indices, help="which items of it: 3, 0,2,5 or a slice, as in --index=-4:")
@@ -49,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     value = _open(options.file)
-    found = list(_contents(value, ""))
-    entries = [entry for _, part in found for entry in _entries(part)]
+    found = list(parts_of(value))
+    entries = Entries([part for _, part in found])
     reads = options.field is not None or options.index is not None or options.fill is not None or options.one_hot
     chosen = _choose(entries, options.episode) if reads or options.episode is not None else None
     if options.plot is not None:
@@ -69,59 +70,30 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _open(name: str) -> Any:
-    if os.path.exists(name) or not re.fullmatch(r"\w[\w/-]*-v\d+", name):
-        return lookback.load(name)
-    from lookback.interop.minari import from_minari
-
-    return from_minari(name)
+    dataset = minari_dataset(name)
+    return lookback.load(name) if dataset is None else from_minari(dataset)
 
 
-def _contents(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    """Each part of a file's value, with its place."""
-    if isinstance(value, dict) and (not place or _holds_data(value)):
-        for key, entry in value.items():
-            yield from _contents(entry, f"{place}[{key!r}]")
-    elif isinstance(value, (list, tuple)) and _holds_data(value):
-        for index, entry in enumerate(value):
-            yield from _contents(entry, f"{place}[{index}]")
-    else:
-        yield place, value
-
-
-def _holds_data(value: Any) -> bool:
-    return any(_is_entry(leaf) or isinstance(leaf, ReplayBuffer) for leaf in all_leaves(value))
-
-
-def _is_entry(value: Any) -> bool:
-    return isinstance(value, (SingleAgentEpisode, MultiAgentEpisode, InfiniteLookbackBuffer))
-
-
-def _entries(value: Any) -> list[Any]:
-    if isinstance(value, ReplayBuffer):
-        return value.episodes()
-    return [value] if _is_entry(value) else []
-
-
-def _choose(entries: list[Entry], number: int | None) -> Entry:
+def _choose(entries: Entries, number: int | None) -> Entry:
     if not entries:
         raise ValueError("expected episodes or buffers in the file, found none")
     if number is None and len(entries) > 1:
         raise ValueError(f"there are {len(entries)} episodes; choose one with --episode")
     if not -len(entries) <= (number or 0) < len(entries):
         raise IndexError(f"--episode: expected 0 to {len(entries) - 1}, found {number}")
-    return entries[number or 0]
+    return entries[(number or 0) % len(entries)]  # type: ignore[no-any-return]
 
 
-def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], entries: list[Entry]) -> None:
-    others = {place or "value": value for place, value in found if not _is_entry(value)}
-    steps = sum(map(len, entries))
+def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], entries: Entries) -> None:
+    others = {place or "value": value for place, value in found if not isinstance(value, ENTRIES)}
+    steps = entries.steps
     if options.json:
         print(_json({"file": options.file, "steps": steps, "episodes": list(map(_facts, entries)), "other": others}))
         return
     noun = "buffer" if entries and all(isinstance(entry, InfiniteLookbackBuffer) for entry in entries) else "episode"
     print(printable(f"{options.file}: {counted(len(entries), noun)}, {steps} steps"))
     for place, value in list(others.items())[:40]:
-        print(printable(f"{place}: {value!r}" if isinstance(value, ReplayBuffer) else f"{place}: {cell(value)}"))
+        print(printable(f"{place}: {value!r}" if isinstance(value, HOLDERS) else f"{place}: {cell(value)}"))
     if entries:
         print(printable(f"first: {entries[0]!r}"))
         table = Table([noun, "steps", "lookback", "return", "ended"], [])

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,16 +41,28 @@ class Member(NamedTuple):
     shape: tuple[int, ...]
     parts: Sequence[Array]
 
+    def described(self) -> list[Any]:
+        """As a manifest lists it."""
+        return [self.name, self.dtype.str, self.shape]
+
+
+class Members(Protocol):
+    """What a decoder reads from."""
+
+    manifest: Any
+
+    def open(self, name: str) -> OpenMember: ...
+
 
 def write(file: IO[bytes], version: int, content: dict[str, Any], members: list[Member], compress: bool) -> None:
     """Write an archive of these members, with `content` in its manifest."""
-    described = [[member.name, member.dtype.str, member.shape] for member in members]
+    described = [member.described() for member in members]
     manifest = json.dumps(
         {"format": FORMAT, "version": version, "members": described, **content}, separators=(",", ":")
     )
     contents: dict[str, Iterable[Any]] = {MANIFEST: [manifest.encode()]}
     for member in members:
-        contents[f"{member.name}.npy"] = chain([_npy_header(member.dtype, member.shape)], _blocks(member.parts))
+        contents[f"{member.name}.npy"] = chain([npy_header(member.dtype, str(member.shape))], _blocks(member.parts))
     opened: list[Any] = []  # The archive, and then its members.
     try:
         opened.append(zipfile.ZipFile(file, "w"))
@@ -74,7 +86,14 @@ def _new_member(archive: zipfile.ZipFile, file: IO[bytes], name: str, compress: 
     return archive.open(entry, "w", force_zip64=True)
 
 
-def _npy_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
+def checked_member(name: str, code: Any, sizes: Any) -> tuple[DType, tuple[int, ...]]:
+    """The dtype and the shape that a manifest gives for a member."""
+    if not PLAIN_DTYPE.fullmatch(code):
+        raise CorruptFileError(f"{name}: expected a plain dtype, found {code!r}")
+    return np.dtype(code), tuple(integer(size, "shape") for size in sizes[:64])
+
+
+def npy_header(dtype: DType, shape: str) -> bytes:
     text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (-(len(text) + 11) % _ALIGNMENT) + "\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
@@ -158,11 +177,8 @@ class Reader:
 
     def open(self, name: str) -> OpenMember:
         """A member, which can be opened only once: what a file gives is then no larger than the file."""
-        code, sizes = self._unread.pop(name)
-        if not PLAIN_DTYPE.fullmatch(code):
-            raise CorruptFileError(f"{name}: expected a plain dtype, found {code!r}")
-        dtype, shape = np.dtype(code), tuple(integer(size, "shape") for size in sizes[:64])
-        entry, header = self._archive.getinfo(f"{name}.npy"), _npy_header(dtype, shape)
+        dtype, shape = checked_member(name, *self._unread.pop(name))
+        entry, header = self._archive.getinfo(f"{name}.npy"), npy_header(dtype, str(shape))
         nbytes = dtype.itemsize * math.prod(shape)
         stream = self._archive.open(entry)
         if len(header) + nbytes != entry.file_size or stream.read(len(header)) != header:

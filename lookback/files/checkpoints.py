@@ -8,12 +8,12 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from lookback.arguments import shown
+from lookback.arguments import path_name
 from lookback.commits import all_locked
 from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
 from lookback.files.decoding import Decoder
-from lookback.files.encoding import Encoder
+from lookback.files.encoding import encoded
 from lookback.files.replacing import replace_file
 from lookback.replay.buffer import lock_of
 from lookback.text import printable
@@ -43,15 +43,24 @@ def load(path: PathLike, *, mmap: bool = False) -> Any:
     """Read what `save` wrote. It runs no code from the file, and a damaged or foreign one is a `CorruptFileError`.
 
     With `mmap`, arrays are read when they are used, and their checksums not at all. Writes never reach the file.
+    The folder of a dataset gives a `Dataset` that reads it.
     """
+    if is_dataset(path):
+        from lookback.files.dataset.dataset import Dataset
+
+        return Dataset(path)
     return _read(path, mmap, lambda reader: Decoder(reader).column(1)[0])
 
 
 def verify(path: PathLike) -> None:
-    """Check every checksum and the structure of a file, and raise `CorruptFileError` if it is not whole.
+    """Check every checksum and the structure of a file or a dataset, and raise `CorruptFileError` if it is not whole.
 
     It holds no arrays in memory but a replay buffer's links.
     """
+    if is_dataset(path):
+        from lookback.files.dataset.verifying import verify_dataset
+
+        return verify_dataset(os.path.abspath(path))
 
     def check(reader: archive.Reader) -> None:
         reader.check_all()
@@ -60,21 +69,22 @@ def verify(path: PathLike) -> None:
     _read(path, False, check)
 
 
+def is_dataset(path: PathLike) -> bool:
+    """Whether this is the folder of a dataset, or what is left of one."""
+    if not os.path.isdir(path_name(path, "path")):
+        return False
+    from lookback.files.dataset.folders import has_own_files  # Not before, for SQLite is slow to import.
+
+    return has_own_files(os.fspath(path))
+
+
 def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
-    encoder = _without_collection(lambda: _encoded(value, skip_unknown))
+    remedy = "remove it, or pass skip_unknown=True to leave it out"
+    encoder = _without_collection(lambda: encoded(value, skip_unknown, "value", remedy))
     members = encoder.members()
     replace_file(
         path, lambda file: archive.write(file, encoder.version, {"columns": encoder.columns}, members, compress)
     )
-
-
-def _encoded(value: Any, skip_unknown: bool) -> Encoder:
-    """Most values are plain as they are, so the walk that makes them so waits until it is needed."""
-    try:
-        return Encoder.of(value)
-    except kinds.Unsavable:
-        pass
-    return Encoder.of(kinds.plain(value, skip_unknown))
 
 
 def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -> T:
@@ -88,7 +98,7 @@ def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -
             return _without_collection(lambda: function(archive.Reader(file, mmap)))
         except CorruptFileError as error:
             raise CorruptFileError(f"cannot load {path}: {error}") from None
-        except MemoryError:
+        except (ImportError, MemoryError):
             raise
         except Exception as error:  # zipfile, zlib, json and the states each have their own ways to object.
             if isinstance(error, OSError) and error.errno not in _ERRORS_OF_DAMAGE:
@@ -97,9 +107,7 @@ def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -
 
 
 def _checked(path: Any) -> str:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path: expected a string or a Path, found {shown(path)}")
-    name = os.fsdecode(path)
+    name = path_name(path, "path")
     if os.path.isdir(name) or os.path.basename(name) in ("", os.curdir, os.pardir):
         raise IsADirectoryError(f"{name!r} is a folder, or names one; expected a file")
     return name

@@ -14,7 +14,7 @@ from gymnasium.spaces import GraphInstance, Space
 
 from lookback.arguments import integer
 from lookback.errors import CorruptFileError
-from lookback.files.archive import Reader
+from lookback.files.archive import Members
 from lookback.files.encoding import MAX_COLUMN_DEPTH
 from lookback.files.kinds import CLASSES, COLLECTIONS
 from lookback.files.members import blank_arrays, shaped, unread_arrays
@@ -28,7 +28,7 @@ from lookback.states import inspect_state, restored
 class _Stream:
     """One of the three members that are read once from start to end."""
 
-    def __init__(self, reader: Reader, name: str, kind: str) -> None:
+    def __init__(self, reader: Members, name: str, kind: str) -> None:
         self._name = name
         self._data = reader.open(name).read(may_map=False)
         self._at = 0
@@ -48,7 +48,7 @@ class Decoder:
     With `only_check`, it builds no objects, and reads only the arrays that their checks look at.
     """
 
-    def __init__(self, reader: Reader, only_check: bool = False) -> None:
+    def __init__(self, reader: Members, only_check: bool = False) -> None:
         self._only_check = only_check
         self._place: tuple[Any, ...] = ()  # The kind of the innermost state, space or object array, and keys within it.
         self._reader = reader

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lookback.files.archive import Member
-from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of
+from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of, plain
 from lookback.items import spaces
 from lookback.items.stand_ins import Stacked
 from lookback.items.values import MAX_DEPTH, Array
@@ -19,7 +19,7 @@ from lookback.states import state_to_save
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
-_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos", "chunks"})  # Of states.
+_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos", "chunks", "compress"})  # Of states.
 
 
 class Encoder:
@@ -121,8 +121,7 @@ class Encoder:
     def _member(self, parts: list[Array], shape: tuple[int, ...], path: tuple[Any, ...]) -> str:
         if not is_plain_dtype(parts[0].dtype):
             raise Unsavable
-        label = re.sub(r"[^A-Za-z0-9_.]", "_", ".".join(str(key) for key in path if key is not None))[-80:]
-        name = f"{len(self._members)}.{label}".rstrip(".")
+        name = f"{len(self._members)}.{label_of(path)}".rstrip(".")
         arrays = [np.asarray(a) for part in parts for a in (part.parts if isinstance(part, Stacked) else [part])]
         self._members.append(Member(name, parts[0].dtype, shape, arrays))
         return name
@@ -134,8 +133,8 @@ class Encoder:
             raise Unsavable
         if any(isinstance(part, spaces.Unknown) for space in distinct.values() for _, part in spaces.parts_of(space)):
             self.version = 2
-        for plain, space in zip(described, distinct.values(), strict=True):
-            _check_rebuilds(plain, space)
+        for entry, space in zip(described, distinct.values(), strict=True):
+            _check_rebuilds(entry, space)
         number = {key: index for index, key in enumerate(distinct)}
         self._ints.extend(number[id(space)] for space in values)
         self.column(described, (*path, None))
@@ -148,10 +147,24 @@ class Encoder:
         self.column(states, (*path, None))
 
 
-def _check_rebuilds(plain: Any, space: Any) -> None:
+def encoded(value: Any, skip_unknown: bool, name: str, remedy: str) -> Encoder:
+    """Most values are plain as they are, so the walk that makes them so waits until it is needed."""
+    try:
+        return Encoder.of(value)
+    except Unsavable:
+        pass
+    return Encoder.of(plain(value, skip_unknown, name, remedy))
+
+
+def label_of(path: tuple[Any, ...]) -> str:
+    """Some keys as part of the name of a file, to help people."""
+    return re.sub(r"[^A-Za-z0-9_.]", "_", ".".join(str(key) for key in path if key is not None))[-80:]
+
+
+def _check_rebuilds(described: Any, space: Any) -> None:
     """A space's attributes can be set to what its constructor refuses."""
     try:
-        spaces.from_plain(plain)
+        spaces.from_plain(described)
     except (AssertionError, TypeError, ValueError) as error:
         raise ValueError(f"expected a space that Gymnasium can build again, found {space} ({error})") from error
 

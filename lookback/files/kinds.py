@@ -21,6 +21,7 @@ from lookback.items.values import check_depth, from_tensor, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import Stateful, state_to_save
+from lookback.text import printable
 
 CLASSES: dict[str, type[Stateful]] = {
     "buffer": InfiniteLookbackBuffer,
@@ -99,12 +100,12 @@ def check_keys(keys: Iterable[Any]) -> None:
             raise TypeError(f"expected keys and members of sets that are plain values, found {shown(key)}")
 
 
-def plain(value: Any, skip_unknown: bool) -> Any:
+def plain(value: Any, skip_unknown: bool, name: str, remedy: str) -> Any:
     """The value with tensors as arrays, and without what has no plain form if that may be skipped."""
     skipped: list[str] = []
-    result = _plain(value, "value", skipped, True)
+    result = _plain(value, name, skipped, True)
     if skipped and not skip_unknown:
-        raise TypeError(f"{skipped[0]} has no plain form; remove it, or pass skip_unknown=True to leave it out")
+        raise TypeError(printable(f"{skipped[0]} has no plain form; {remedy}"))
     if skipped:
         more = f", and {len(skipped) - 1} more like it" if skipped[1:] else ""
         warn(f"not saved, for lack of a plain form: {skipped[0]}{more}")

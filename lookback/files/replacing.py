@@ -43,9 +43,8 @@ def _mode_of(target: str) -> int | None:
 
 
 def _replace(target: str, write: Callable[[IO[bytes]], None]) -> None:
-    folder, name = os.path.split(target)
     mode = _mode_of(target)
-    temporary = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
+    temporary = temporary_beside(target)
     try:
         with open(temporary, "xb") as file:
             if mode is not None:
@@ -58,7 +57,12 @@ def _replace(target: str, write: Callable[[IO[bytes]], None]) -> None:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
-    sync_folder(folder)
+    sync_folder(os.path.dirname(target))
+
+
+def temporary_beside(target: str) -> str:
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
 
 
 def sync_folder(folder: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -54,10 +55,10 @@ def from_minari(dataset: Any) -> list[SingleAgentEpisode]:
 
     The seed and options of an episode's reset, where the dataset has them, are in its `custom_data`.
     """
-    return list(_episodes_in(_opened(dataset)))
+    return list(episodes_in(opened(dataset)))
 
 
-def _opened(dataset: Any) -> Any:
+def opened(dataset: Any) -> Any:
     minari = _minari()
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset, download=False)
@@ -66,7 +67,11 @@ def _opened(dataset: Any) -> Any:
     return dataset
 
 
-def _episodes_in(dataset: Any) -> Iterator[SingleAgentEpisode]:
+def in_folder(folder: str) -> Any:
+    return _minari().MinariDataset(os.path.join(folder, "data"))
+
+
+def episodes_in(dataset: Any) -> Iterator[SingleAgentEpisode]:
     is_flat = dataset.storage.metadata.get(_IS_FLAT, False)
     all_metadata = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
     for data, metadata in zip(dataset.iterate_episodes(), all_metadata, strict=True):

@@ -40,6 +40,15 @@ def holds(dtype: DType, values: Array, exact: bool = False) -> bool:
     return bool(np.count_nonzero(np.isinf(cast)) == np.count_nonzero(np.isinf(values)))
 
 
+def first_not_held(dtype: DType, values: Array, exact: bool = False) -> Any:
+    """A value that `holds` objects to, for a message."""
+    flat = values.reshape(-1)
+    while len(flat) > 1:
+        half = flat[: len(flat) // 2]
+        flat = flat[len(half) :] if holds(dtype, half, exact) else half
+    return flat[0]
+
+
 def stays(dtype: DType, values: Array, exact: bool = False) -> bool:
     """Whether a leaf keeps this dtype when `values` are written to it."""
     return not _is_higher_kind(values, dtype) and holds(dtype, values, exact)

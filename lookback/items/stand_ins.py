@@ -39,3 +39,8 @@ class Unread(ABC):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+
+def as_read(values: Any) -> Any:
+    """An array, whether or not it was still in its file."""
+    return values.read() if isinstance(values, Unread) else values

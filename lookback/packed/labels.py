@@ -75,7 +75,7 @@ def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extra
 
 def labels_from(values: dict[str, list[Any]]) -> Labels:
     """From a list for each of some names, `id` among them."""
-    differing = {name: own for name, own in values.items() if not all(_is_default(name, value) for value in own)}
+    differing = {name: own for name, own in values.items() if not all(is_default(name, value) for value in own)}
     return Labels(len(values["id"]), {name: compact(own) for name, own in differing.items()})
 
 
@@ -135,9 +135,10 @@ def infos_if_any(infos: list[Any]) -> list[Any] | None:
     return None if all(type(info) is dict and not info for info in infos) else infos
 
 
-def _is_default(name: str, value: Any) -> bool:
+def is_default(name: str, value: Any) -> bool:
+    """The only label that can be NaN has that as its default."""
     default = DEFAULTS[name]
-    return value is default or (default is not None and value == default)
+    return value is default or (default is not None and (value == default or value != value))
 
 
 def _other_custom_data(episode: SingleAgentEpisode, env_index: int) -> dict[Any, Any] | None:

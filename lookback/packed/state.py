@@ -24,8 +24,8 @@ def state_of_contents(contents: Contents, copy: bool) -> dict[str, Any]:
     steps, labels = contents.steps, contents.labels.columns
     state = {
         "chunks": steps.chunks._asdict(),
-        "fields": {key: _state_of_store(store) for key, store in steps.columns.items()},
-        "last_obs": _state_of_store(contents.last_obs),
+        "fields": {key: state_of_store(store) for key, store in steps.columns.items()},
+        "last_obs": state_of_store(contents.last_obs),
         "labels": {name: column for name, column in labels.items() if name not in SPACES},
     }
     own = copy_value(state, keep_objects=True) if copy else state
@@ -40,8 +40,8 @@ def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
     count, size = len(chunks.lengths), int(chunks.lengths.sum() + chunks.lookbacks.sum())
     check_extra_names(extras_of(own["fields"]))
     names = dict.fromkeys(["obs", "action", "reward", *own["fields"]])
-    columns = {key: _restored_store(own["fields"][key], size, str(key)) for key in names}
-    last_obs = _restored_store(own["last_obs"], count, "last_obs")
+    columns = {key: restored_store(own["fields"][key], size, str(key)) for key in names}
+    last_obs = restored_store(own["last_obs"], count, "last_obs")
     if last_obs.layout.leaves != columns["obs"].layout.leaves:
         raise ValueError(f"last_obs: expected items like {columns['obs'].layout}, found {last_obs.layout}")
     labels = own["labels"] | {name: _restored_spaces(part) for name, part in state["spaces"].items()}
@@ -59,11 +59,11 @@ def checked_chunks(columns: Mapping[str, Any]) -> Chunks:
     return chunks
 
 
-def _state_of_store(store: Store) -> dict[str, Any]:
+def state_of_store(store: Store) -> dict[str, Any]:
     return {"data": store.layout.build(store.view(slice(store.size))), "opaque": list(store.layout.opaque)}
 
 
-def _restored_store(state: Mapping[str, Any], size: int, name: str) -> Store:
+def restored_store(state: Mapping[str, Any], size: int, name: str) -> Store:
     structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
     leaves = flatten(structure, state["data"], name)
     if not all(isinstance(leaf, np.ndarray) and leaf.shape[:1] == (size,) for leaf in leaves):

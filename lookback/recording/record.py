@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -13,6 +13,9 @@ from lookback.arguments import shown
 from lookback.recording.single import EnvRecorder
 from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
+
+if TYPE_CHECKING:
+    from lookback.files.dataset.dataset import Dataset
 
 
 @overload
@@ -27,7 +30,7 @@ def record(  # type: ignore[misc]
     lookback: int = 0,
     infos: bool = True,
     info_fields: Iterable[str] = (),
-    into: ReplayBuffer | None = None,
+    into: ReplayBuffer | Dataset | None = None,
     autoreset_mode: AutoresetMode | str | None = None,
     keep_history: bool = False,
 ) -> Any:
@@ -37,7 +40,7 @@ def record(  # type: ignore[misc]
         lookback: The steps of history that a chunk starts with, and that `window` can reach.
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
-        into: A replay buffer that gets each step at once, in place of `drain`.
+        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends.
         autoreset_mode: For a vector env that does not say how it resets.
         keep_history: Keep every seed and action, so that `fork` can replay an env that it cannot copy.
 

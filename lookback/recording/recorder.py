@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from gymnasium.utils import EzPickle
 
+from lookback.commits import hand_over
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
@@ -14,6 +16,7 @@ from lookback.forking.history import History
 from lookback.forking.layers import layers_of
 from lookback.items.values import Array
 from lookback.packed.episodes import Episodes
+from lookback.recording.delivery import Drain
 from lookback.recording.recording import Recording
 from lookback.recording.settings import INTERRUPTED, NOT_RESET, PAUSED, REMADE, Settings
 
@@ -49,6 +52,8 @@ class Recorder(ForksItself):
 
     def _step_env(self, action: Any) -> Any:
         """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
+        if self._settings.delivery is not None:
+            self._settings.delivery.check()
         blocked = self._blocked
         self._blocked = INTERRUPTED
         try:
@@ -68,10 +73,29 @@ class Recorder(ForksItself):
             return getattr(self.env, method)(*args, **kwargs)
         return self._history.call(self.env, method, args, kwargs)
 
+    def close(self, **options: Any) -> None:
+        """Close the env. A dataset that it records into first gets the running episodes."""
+        try:
+            self._deliver(running=True)
+        finally:
+            super().close(**options)  # type: ignore[misc]
+
+    def _deliver(self, running: bool = False) -> None:
+        """Add the episodes that have ended to the dataset, if there is one."""
+        if self._settings.delivery is not None:
+            self._settings.delivery.deliver(partial(self._prepare_drain, running, True))
+
+    def _drain(self, running: bool, packed: bool) -> Any:
+        self._settings.check_drain()
+        return hand_over(*self._prepare_drain(running, packed))
+
+    def _prepare_drain(self, running: bool, packed: bool) -> Drain:
+        raise NotImplementedError
+
     def fork(self: R) -> R:
         """An exact, independent copy of the env and the recording, or a `ForkError`.
 
-        Its running episodes have new ids, and it does not write into this recorder's replay buffer.
+        Its running episodes have new ids, and it does not write into this recorder's replay buffer or dataset.
         """
         return self._forked()
 
@@ -84,7 +108,7 @@ class Recorder(ForksItself):
                 raise
             env = self._history.fork(self.env)
         settings = copy.copy(self._settings)
-        settings.into = None
+        settings.into = settings.delivery = None
         result = object.__new__(type(self))
         replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
         vars(result).update(copy.deepcopy(vars(self), replaced | dict.fromkeys(map(id, self._left_out()))))
@@ -126,11 +150,14 @@ class TapeRecorder(Recorder):
 
         They come as a list or, with `packed`, as one `Episodes`, which is many times faster.
         """
-        return self._recording.drain(running, packed)
+        return self._drain(running, packed)
 
     def stats(self) -> dict[str, Array]:
         """The `return`, `length` and `env_index` of each episode that ended since the last call."""
         return self._recording.stats()
+
+    def _prepare_drain(self, running: bool, packed: bool) -> Drain:
+        return self._recording.prepare_drain(running, packed)
 
     def _pause(self) -> bool:
         return super()._pause() and not len(self._recording.progress().waiting)

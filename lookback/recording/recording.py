@@ -14,6 +14,7 @@ from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, extras_of
 from lookback.items.values import Array
 from lookback.packed.episodes import Episodes, holding
+from lookback.recording.delivery import Drain
 from lookback.recording.draining import Backlog, Cut, Endings, released, with_held
 from lookback.recording.feed import Feed
 from lookback.recording.progress import NO_ENVS, Advance, Progress, advanced, count_steps
@@ -129,13 +130,12 @@ class Recording:
         newest = np.arange(places.start, places.stop)
         return last_values(stores.get(field), newest, recent, shape, traits, tape.has_env_axis)
 
-    def drain(self, running: bool, packed: bool) -> Any:
-        self._settings.check_drain()
+    def prepare_drain(self, running: bool, packed: bool) -> Drain:
         self.settle()
         backlog = self._backlog
         is_long = self.tape.row - backlog.first_row > self._settings.lookback + _MOST_WAITING_ROWS
         if not self.tape.row or not (running or is_long or backlog.endings or backlog.held):
-            return Episodes() if packed else []
+            return Drain(Episodes() if packed else [], self, "_backlog", backlog)
         cut = self._cut(running or is_long)
         rest = cut.rest
         result: Any
@@ -145,7 +145,7 @@ class Recording:
         else:
             result = holding(cut.packed(self._spaces)) if packed else cut.episodes(self._spaces)
         self.tape.tidy_at = 0
-        return hand_over(result, self, "_backlog", rest)
+        return Drain(result, self, "_backlog", rest)
 
     def stats(self) -> dict[str, Array]:
         reward_shape = self.progress().returns.shape[1:]

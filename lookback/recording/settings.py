@@ -13,6 +13,9 @@ from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import check_extra_names
+from lookback.packed.collection import EpisodeCollection
+from lookback.packed.episodes import Episodes
+from lookback.recording.delivery import Delivery
 from lookback.recording.windows import WindowShape
 from lookback.replay.buffer import ReplayBuffer
 
@@ -27,18 +30,20 @@ class Settings:
         lookback: int = 0,
         infos: bool = True,
         info_fields: Iterable[str] = (),
-        into: ReplayBuffer | None = None,
+        into: Any = None,
         autoreset_mode: AutoresetMode | str | None = None,
         keep_history: bool = False,
     ) -> None:
         if isinstance(info_fields, str) or not isinstance(info_fields, Iterable):
             raise TypeError(f"info_fields: expected a list of names, such as ['cost'], found {shown(info_fields)}")
-        if into is not None and not isinstance(into, ReplayBuffer):
-            raise TypeError(f"into: expected a ReplayBuffer, found {shown(into)}")
+        is_dataset = isinstance(into, EpisodeCollection) and not isinstance(into, Episodes)
+        if not (into is None or is_dataset or isinstance(into, ReplayBuffer)):
+            raise TypeError(f"into: expected a ReplayBuffer or a Dataset, found {shown(into)}")
         self.lookback = integer(lookback, "lookback")
         self.infos = flag(infos, "infos")
         self.info_fields = tuple(dict.fromkeys(info_fields))
-        self.into = into
+        self.into: ReplayBuffer | None = None if is_dataset else into
+        self.delivery = Delivery(into) if is_dataset else None
         self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
         self.keep_history = flag(keep_history, "keep_history")
         check_extra_names(self.info_fields)
@@ -69,6 +74,8 @@ class Settings:
             raise EpisodeError(
                 "this recorder writes into a replay buffer, so it has nothing to drain; see its episodes()"
             )
+        if self.delivery is not None and not self.delivery.has_failed:
+            raise EpisodeError("this recorder adds its episodes to a dataset, so it has nothing to drain")
 
     def fields_of(self, info: Any) -> dict[str, Any]:
         """The entries of one env's info that become fields."""

@@ -56,6 +56,8 @@ class EnvRecorder(TapeRecorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium
         fields = self._settings.fields_of(info) if self._settings.info_fields else {}
         staged = recording.staging.outcome(staged, obs, reward, terminated, truncated, fields)
         recording.add_step(staged, self._own(info))
+        if terminated or truncated:
+            self._deliver()
         self._blocked = ENDED if terminated or truncated else None
         return result  # type: ignore[no-any-return]
 
@@ -80,6 +82,7 @@ class EnvRecorder(TapeRecorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium
 
     def _begin(self, observation: Any, info: Any) -> None:
         self._recording.restart(_THE_ENV, observation, self._own(info), NO_ENVS)
+        self._deliver()
         self._blocked = None
 
     def _own(self, info: Any) -> VectorInfo | None:

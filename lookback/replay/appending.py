@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from array import array
+from functools import partial
 
 import numpy as np
 
 from lookback.batches.source import LOST, START
+from lookback.commits import Write
 from lookback.items.steps import Leaves
 from lookback.items.values import Array
 from lookback.replay.ring import Ring
 from lookback.storage.fields import FieldStores
-from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Rows
 
 _GROWTH = 3  # The tails grow through capacity / 3 ** k, so old and new together stay under 1.2 times the whole.
@@ -67,6 +68,9 @@ class Append:
             leaves, ends = _last_steps(leaves, ends, count - capacity)
             before, t, episodes = (column[-capacity:] for column in (before, t, episodes))
             count = capacity
+        if ring.compress:
+            prepared = fields.stores["obs"].prepared
+            leaves = leaves | {name: prepared(leaves[name]) for name in ("obs", "next_obs") if name in leaves}
         self._ring = ring
         self._fields = fields
         self._leaves = leaves
@@ -114,14 +118,15 @@ class Append:
             ring.priorities.renew(where)
         ring.count = self._stop
 
-    def put_observations(self, first: int, leaves: list[Array], count: int) -> None:
+    def prepare_observations(self, first: int, leaves: list[Array], count: int) -> Write:
         """A write for after `write`, if that was given no `obs`: those of so many steps from the `first` on."""
         skipped = len(self.ids) - len(self._t)
         start, stop = max(first - skipped, 0), max(first + count - skipped, 0)
         slots: Rows = self._slots[start:stop]
         if isinstance(self._where, slice):
             slots = slice(self._where.start + start, self._where.start + stop)
-        self._fields.stores["obs"].put(slots, [leaf[count - (stop - start) :] for leaf in leaves])
+        store = self._fields.stores["obs"]
+        return partial(store.put, slots, store.prepared([leaf[count - (stop - start) :] for leaf in leaves]))
 
     def newest(self, envs: int) -> Newest:
         """For the next write, if the last steps of this one are of each env in turn, and none has ended."""
@@ -193,7 +198,7 @@ class Append:
             tails //= _GROWTH
         rows, old_rows = ring.capacity + tails, ring.capacity + ring.tails
         if (obs := self._fields.stores["obs"]).size < rows:
-            self._fields = self._fields.replaced({"obs": JoinedStore.split(obs, ring.capacity).grown(rows)})
+            self._fields = self._fields.replaced({"obs": ring.obs_with_rows(obs, rows)})
         self._next = ring.next_with(tails)
         self._free[:0] = array("q", range(rows - 1, old_rows - 1, -1))
 

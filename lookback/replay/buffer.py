@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import integer, number, warn
+from lookback.arguments import flag, integer, number, warn
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled, uniform, weighted
 from lookback.batches.ids import check_known, checked_ids, fetched
@@ -34,13 +34,14 @@ from lookback.items.values import NUMERIC_KINDS, Array, copy_value, equal
 from lookback.replay.arrivals import arrivals_of
 from lookback.replay.chunks import AddChunks
 from lookback.replay.priorities import checked_masses
-from lookback.replay.ring import Ring
-from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, state_of_ring
+from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
+from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
 from lookback.replay.runs import Run, Runs
 from lookback.replay.unpacking import episodes_of, outline_of
 from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
 from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
+from lookback.storage.compressed import lz4_block
 from lookback.text import printable
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ class ReplayBuffer(Stateful):
         num_envs: With it, each argument of `add_step` has a leading env axis.
         alpha: Above 0, a step is drawn in proportion to its priority to this power.
         seed: The same seed and calls give the same batches.
+        compress: Whether to keep observation leaves of 1 kB or more compressed, losslessly.
 
     >>> replay = ReplayBuffer(100, seed=0)
     >>> replay.add_step(0, 1, 1.0, 1, False, False)
@@ -116,6 +118,7 @@ class ReplayBuffer(Stateful):
         num_envs: int | None = None,
         alpha: float = 0.0,
         seed: int | None = None,
+        compress: bool = False,
     ) -> None:
         self._alpha = number(alpha, "alpha", most=math.inf)
         self._spaces = {
@@ -126,7 +129,11 @@ class ReplayBuffer(Stateful):
         self._process = _process
         self._lock = threading.RLock()
         self._deferred = None
-        self._ring = Ring(integer(capacity, "capacity", 1), self._alpha)
+        capacity = integer(capacity, "capacity", 1)
+        self._ring = allocated(partial(Ring, capacity, self._alpha), capacity, capacity * BYTES_OF_LINKS, "its links")
+        self._ring.compress = flag(compress, "compress")
+        if compress:
+            lz4_block()
         for name, space in self._spaces.items():
             if space is not None:
                 self._declare(name, layout_of_space(space))
@@ -160,9 +167,14 @@ class ReplayBuffer(Stateful):
         return self._alpha
 
     @property
+    def compress(self) -> bool:
+        """As given."""
+        return self._ring.compress
+
+    @property
     @_atomic
     def nbytes(self) -> int:
-        """The size of its arrays, which are allocated for the whole capacity."""
+        """The size of its arrays, which are allocated for the whole capacity, and of its compressed observations."""
         expected = self._writer.expected
         return self._ring.nbytes + (0 if expected is None else expected.nbytes)
 
@@ -388,7 +400,8 @@ class ReplayBuffer(Stateful):
         return slots
 
     def _equals(self, other: ReplayBuffer) -> bool:
-        return self._spaces == other._spaces and equal(self._contents(), other._contents())
+        is_alike = self._spaces == other._spaces and equal(self._contents(), other._contents())
+        return is_alike and same_observations(self._ring, other._ring)
 
     def _contents(self) -> dict[str, Any]:
         """Its state, less the names that it has made up."""
@@ -407,6 +420,7 @@ class ReplayBuffer(Stateful):
             "ring": ring,
             "lanes": state_of_writer(self._writer),
             "runs": [tuple(run) for run in self._runs.by_last.values()],
+            **({"compress": True} if self.compress else {}),
         }
 
     @_atomic
@@ -420,6 +434,7 @@ class ReplayBuffer(Stateful):
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         self._restore_settings(state)
         self._ring = ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
+        ring.compress = flag(state.get("compress", False), "compress")
         obs = ring.fields.layout_of("obs")
         self._writer = restored_writer(state["lanes"], state["num_envs"], ring.count, obs, self._spaces)
         if "episodes" not in state["lanes"]:

@@ -8,7 +8,7 @@ from itertools import accumulate, chain, islice
 import numpy as np
 
 from lookback.batches.source import LOST, START
-from lookback.commits import Write, assigning, in_turn
+from lookback.commits import Write, assigning, in_turn, together
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import FLAGS, Leaves, Steps
@@ -192,13 +192,8 @@ class AddChunks:
         episodes = np.repeat(self._episodes, steps.chunks.lengths)
         append = Append(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
         sizes = [len(leaves[0]) if leaves else 0 for leaves in self._observations]
-
-        def write() -> None:
-            append.write()
-            for start, size, own in zip(accumulate(sizes, initial=0), sizes, self._observations, strict=False):
-                append.put_observations(start, own, size)
-
-        return write
+        starts = accumulate(sizes, initial=0)
+        return together([append.write, *map(append.prepare_observations, starts, self._observations, sizes)])
 
     def _write_amendments(self) -> None:
         ring = self._ring

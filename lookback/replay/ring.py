@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.random import Generator
@@ -21,10 +22,16 @@ from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extras
 from lookback.items.values import Array
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.compressed import CompressedStore
 from lookback.storage.derived import FLAG
 from lookback.storage.fields import FieldStores
+from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
+from lookback.text import printable
 
+T = TypeVar("T")
+
+BYTES_OF_LINKS = 32  # For each step.
 NO_ROWS = (END, LOST, START)  # As indices, these reach the last entries of an array of links, and stay there.
 _SMALL_ITEM = 1024  # Bytes.
 
@@ -38,6 +45,7 @@ class Ring:
         prev: For each slot, that of the step before it, or START or LOST.
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
+        compress: Whether large leaves of observations are to be kept compressed.
         free: The tails that are not in use.
     """
 
@@ -46,6 +54,7 @@ class Ring:
             tails = min(capacity, 16 + capacity // 243)
         self.capacity = self.border = capacity
         self.count = 0
+        self.compress = False
         self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
         self.next[capacity:] = END
         self.next[-len(NO_ROWS) :] = NO_ROWS
@@ -104,7 +113,14 @@ class Ring:
             if not layout.is_array:
                 raise TypeError(f"reward: expected a number or an array of numbers, found {layout}")
             layout = layout.with_dtypes([np.dtype(np.float32)])
-        return ArrayStore.zeros(layout.as_arrays, rows)
+        zeros = CompressedStore.zeros if name == "obs" and self.compress else ArrayStore.zeros
+        return allocated(partial(zeros, layout.as_arrays, rows), self.capacity, rows * layout.item_bytes, str(name))
+
+    def obs_with_rows(self, store: Store, rows: int) -> Store:
+        """The store of observations with more tails. Its slots stay where they are."""
+        if isinstance(store, CompressedStore):
+            return CompressedStore(store.layout, self.obs_with_rows(store.inner, rows))
+        return JoinedStore.split(store, self.capacity).grown(rows)
 
     def fitted(self, steps: Steps, later: Collection[Any] = ()) -> tuple[FieldStores, Leaves]:
         """The fields as these steps need them, and the steps' leaves for those. `later` names extras yet to come."""
@@ -182,6 +198,19 @@ class Ring:
                 break
             rows = np.where(is_step, further, rows)
         return rows
+
+
+def allocated(make: Callable[[], T], capacity: int, nbytes: int, name: str) -> T:
+    """What `make` gives, or an error that says how to do with less."""
+    try:
+        return make()
+    except (MemoryError, OverflowError, ValueError) as error:
+        if type(error) is MemoryError:  # Not NumPy's refusal of one array.
+            raise
+        raise MemoryError(
+            printable(f"a capacity of {capacity:,} steps needs {nbytes / 1e9:,.1f} GB for {name}, which cannot be ")
+            + "allocated; lower it, store single frames and sample with stack=, or pass compress=True"
+        ) from error
 
 
 def _walked(links: Array, rows: Array, offsets: Sequence[int]) -> list[Array]:

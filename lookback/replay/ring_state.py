@@ -9,21 +9,24 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, integer, integer_array
+from lookback.batches.columns import blocks_of
 from lookback.batches.source import END, LOST
 from lookback.items.layout import Layout, layout_of_arrays
-from lookback.items.stand_ins import Stacked, Unread
+from lookback.items.stand_ins import Stacked, Unread, as_read
 from lookback.items.steps import CORE, FLAGS
 from lookback.items.structure import flatten, structure_of, with_opaque
-from lookback.items.values import Array, copy_value
+from lookback.items.values import Array, copy_value, equal
+from lookback.replay.compressed_state import layout_with, restored_leaves, state_of_leaves
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.compressed import CompressedStore
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
 
 _BLOCK = 1 << 12  # Slots that are worked on at a time, so that a load needs little memory beside the ring's.
 
 
-def state_of_ring(ring: Ring) -> dict[str, Any]:
+def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
     """Views of the rows in use."""
     size, priorities = ring.size, ring.priorities
     return {
@@ -33,32 +36,45 @@ def state_of_ring(ring: Ring) -> dict[str, Any]:
         "t": ring.t[:size],
         "episodes": ring.episodes[:size],
         "free": np.array(ring.free, np.int64),
-        "fields": {name: _field_state(ring, name, store) for name, store in ring.stores.items()},
+        "fields": {
+            name: _field_state(ring, name, store) for name, store in ring.stores.items() if with_obs or name != "obs"
+        },
         "masses": None if priorities is None else priorities.masses[:size],
         "highest_mass": None if priorities is None else priorities.highest,
     }
 
 
 def contents_of(ring: Ring) -> dict[str, Any]:
-    """What makes two rings equal: their state, whatever the numbers of their tails and episodes."""
-    state = state_of_ring(ring)
-    after = state["next"]
-    state["next"] = np.where(after < ring.capacity, after, END)
+    """What makes two rings equal, beside their observations: their state, less the numbers of tails and episodes."""
+    state = state_of_ring(ring, with_obs=False)
+    state["next"] = np.where(state["next"] < ring.capacity, state["next"], END)
     del state["free"], state["episodes"]
-    if "obs" in ring.stores:
-        obs = ring.stores["obs"]
-        state["fields"]["obs"]["data"] = obs.layout.build(obs.view(slice(ring.size)))
-        state["fields"]["obs"]["tails"] = obs.gather(after[after >= ring.capacity])
     return state
+
+
+def same_observations(first: Ring, second: Ring) -> bool:
+    """Of two rings with equal contents."""
+
+    def observations(ring: Ring, part: range) -> Any:
+        slots = np.arange(part.start, part.stop)
+        after = ring.after(slots)
+        return ring.stores["obs"].gather(np.concatenate([slots, after[after >= ring.capacity]]))
+
+    if "obs" not in first.stores or "obs" not in second.stores:
+        return first.stores.keys() == second.stores.keys()
+    parts = [range(0), *blocks_of(range(first.size), first.stores["obs"].layout)]
+    return all(equal(observations(first, part), observations(second, part)) for part in parts)
 
 
 def _field_state(ring: Ring, name: Any, store: Store) -> dict[str, Any]:
     layout = store.layout
     state = {"fixed": name in ring.fields.declared, "opaque": list(layout.opaque)}
-    leaves = store.view(slice(ring.size))
     if name != "obs":
-        return state | {"data": layout.build(leaves)}
-    tails = store.view(slice(ring.capacity, ring.capacity + ring.tails))
+        return state | {"data": layout.build(store.view(slice(ring.size)))}
+    rows = store.inner if isinstance(store, CompressedStore) else store
+    leaves, tails = rows.view(slice(ring.size)), rows.view(slice(ring.capacity, ring.capacity + ring.tails))
+    if rows is not store:
+        state["compressed"] = state_of_leaves(layout, [leaves, tails])
     if ring.size < ring.capacity:
         return state | {"data": layout.build(leaves), "tails": layout.build(tails)}
     whole = [_stacked(leaf, tail) for leaf, tail in zip(leaves, tails, strict=True)]
@@ -76,7 +92,10 @@ def check_ring_state(capacity: int, state: Mapping[str, Any]) -> dict[Any, Layou
     after, before = (_filled(np.zeros(_length(state, name, size), np.int64), state[name]) for name in ("next", "prev"))
     tails = _check_links(capacity, count, after, before, _integers(state["free"]))
     _length(state, "t", size)
-    return {name: _checked_field(name, part, capacity, size, tails) for name, part in _fields_of(state).items()}
+    layouts = {name: _checked_field(name, part, capacity, size, tails) for name, part in _fields_of(state).items()}
+    if "compressed" in state["fields"].get("obs", ()):
+        layouts["obs"] = layout_with(state["fields"]["obs"]["compressed"], layouts["obs"])
+    return layouts
 
 
 def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: bool) -> Ring:
@@ -85,6 +104,8 @@ def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: b
     fields = _fields_of(state)
     declared = {name for name, part in fields.items() if part["fixed"]}
     stores = {name: _restored_store(ring, name, part, copy) for name, part in fields.items()}
+    if "compressed" in fields.get("obs", ()):
+        stores["obs"] = restored_leaves(fields["obs"]["compressed"], stores["obs"])
     ring.fields = FieldStores(stores, ring.fields.declared | declared)
     if ring.priorities is not None:
         if ring.size:
@@ -175,7 +196,7 @@ def _length(state: Mapping[str, Any], name: str, size: int) -> int:
 
 
 def _integers(values: Any) -> Array:
-    return integer_array(values.read() if isinstance(values, Unread) else values, "free")
+    return integer_array(as_read(values), "free")
 
 
 def _filled(target: Array, values: Any) -> Array:
@@ -183,7 +204,7 @@ def _filled(target: Array, values: Any) -> Array:
     if isinstance(values, Unread) and (values.dtype, values.shape) == (target.dtype, target.shape):
         values.read_into(target)
     else:
-        values = values.read() if isinstance(values, Unread) else values
+        values = as_read(values)
         np.copyto(target, copy_value(values) if target.dtype.kind == "O" else values, "same_kind")
     return target
 

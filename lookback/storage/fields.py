@@ -93,7 +93,7 @@ class FieldStores:
             return self if layout is store.layout else self.replaced({key: store.cast(layout)})
         for leaf, dtype, path in zip(leaves, store.layout.dtypes, store.layout.paths, strict=True):
             if not self._may_round(name, leaf.dtype) and not dtypes.holds(dtype, leaf):
-                found = next((v for v in leaf.reshape(-1, 1) if not dtypes.holds(dtype, v)), leaf.ravel())[0]
+                found = dtypes.first_not_held(dtype, leaf)
                 raise ValueError(f"{place(str(name), path)}: expected a value that {dtype} holds, found {found}")
         return self
 

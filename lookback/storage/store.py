@@ -50,6 +50,10 @@ class Store(ABC):
     def nbytes(self) -> int:
         """The memory that it takes."""
 
+    def prepared(self, leaves: list[Array]) -> list[Array]:
+        """Leaves for `put`, with whatever work could fail already done."""
+        return leaves
+
     def gather(self, rows: Array, blanks: Blanks = None) -> Any:
         """The items in these rows for a user to keep: a structure of arrays shaped like `rows`, zero at `blanks`."""
         leaves = self.take(rows)
@@ -64,6 +68,12 @@ class Store(ABC):
         old = self.layout.dtypes
         if old == [leaf.dtype for leaf in leaves] or all(map(dtypes.stays, old, leaves, [exact] * len(old))):
             return self.layout
-        stored = self.view(slice(self.size))
-        new = [dtypes.after_write(rows, leaf, exact) for rows, leaf in zip(stored, leaves, strict=True)]
+        new = [
+            dtype if dtypes.stays(dtype, leaf, exact) else dtypes.after_write(self._values_of(index), leaf, exact)
+            for index, (dtype, leaf) in enumerate(zip(old, leaves, strict=True))
+        ]
         return self.layout if new == old else self.layout.with_dtypes(new)
+
+    def _values_of(self, index: int) -> Array:
+        """All values that one leaf holds, in any shape and order."""
+        return self.view(slice(self.size))[index]

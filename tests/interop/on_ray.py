@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import ray
 
-from lookback import ReplayBuffer, SingleAgentEpisode
+from lookback import Dataset, ReplayBuffer, SingleAgentEpisode
 from lookback.errors import CorruptFileError, EpisodeError
 from lookback.interop._shard import Shard
 from lookback.interop.ray import ShardedReplay
 from tests import local_ray
+from tests.files.dataset.writers import checked_ids, write
 from tests.plain import plain, rows
 from tests.replay.test_buffer import assert_drawn_as
 
@@ -125,6 +126,13 @@ def test_episodes_cross_the_object_store_without_a_copy():
     assert np.shares_memory(first.observations.data, second.observations.data)
     first.set_observations(new_data=np.zeros(10_000), at_indices=0)
     assert second == episode != first
+
+
+def test_tasks_add_to_one_dataset_and_read_from_it(tmp_path):
+    ray.get([ray.remote(write).remote(tmp_path, writer, 5) for writer in range(4)])
+    dataset, read = Dataset(tmp_path), ray.remote(lambda part: checked_ids(part))
+    halves = ray.get([read.remote(dataset[:20]), read.remote(dataset[20:])])
+    assert sorted(halves[0] + halves[1]) == [f"{writer}-{number}" for writer in range(4) for number in range(10)]
 
 
 def test_the_distributed_example():

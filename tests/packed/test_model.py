@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lookback
-from lookback import Episodes, ReplayBuffer
+from lookback import Dataset, Episodes, ReplayBuffer
 from lookback.errors import EpisodeError
 from tests.list_model import KEYS, SEQUENCES, episode_lists, steps_in, transition_options
 from tests.plain import plain, rows, scramble
@@ -19,8 +20,11 @@ from tests.strategies import FIXED, multi_played, multi_trace
 def sources(episodes, whole):
     """With how each numbers the episodes, if that is not by their places."""
     yield Episodes(episodes), None
+    with tempfile.TemporaryDirectory() as folder, Dataset(folder, "a", compress=True) as dataset:
+        dataset.add(episodes[:1]), dataset.add(Episodes(episodes))
+        yield dataset[1:], None
     for given_as in (list, Episodes) if whole else ():
-        replay = ReplayBuffer(99)
+        replay = ReplayBuffer(99, compress=given_as is list)
         replay.add(given_as(episodes))
         yield replay, np.cumsum([0, *map(len, episodes)]).tolist()
 
@@ -120,6 +124,20 @@ def test_a_save_loads(tmp_path_factory, episodes):
     lookback.verify(path)
     for loaded in (lookback.load(path), lookback.load(path, mmap=True)):
         assert (list(loaded["all"]), len(loaded["none"])) == ([episode.finalize() for episode in episodes], 0)
+
+
+@given(episode_lists(), st.booleans())
+def test_a_dataset_gives_back_what_was_added(tmp_path_factory, episodes, compress):
+    folder = tmp_path_factory.mktemp("dataset")
+    writer = Dataset(folder, "a", compress=compress)
+    for episode in episodes:
+        writer.add(episode)
+    lookback.verify(folder)
+    expected = [episode.finalize() for episode in episodes]
+    for dataset in (writer, lookback.load(folder), pickle.loads(pickle.dumps(writer[::-1]))[::-1]):
+        assert list(dataset) == expected == list(Episodes(dataset))
+        assert dataset == Episodes(episodes)
+        assert plain(lookback.sequences(dataset, 3, burn_in=1)) == plain(lookback.sequences(episodes, 3, burn_in=1))
 
 
 @given(episode_lists(leaves=FIXED[:1]), st.sampled_from([None, "cost", "critic"]))

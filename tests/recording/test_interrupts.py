@@ -36,7 +36,8 @@ class Run:
     """A recorder of any kind, and the user's loop around it."""
 
     def __init__(self, kind, into, steps):
-        self.kind, self.replay, self.calls = kind, lookback.ReplayBuffer(99) if into else None, 0
+        self.kind, self.calls = kind, 0
+        self.replay = lookback.ReplayBuffer(99) if into is True else None if into is False else into
         if kind in ("parallel", "turns"):
             env = pytest.importorskip("tests.zoo_envs").adding(kind)
         else:

@@ -13,6 +13,7 @@ from tests.plain import plain, rows, scramble
 from tests.strategies import ENDS
 
 ENVS = 3
+WIDE = 125  # So many float64 make a leaf that is compressed.
 STACKS = {"stack": st.integers(1, 4), "pad": st.sampled_from(["zeros", "repeat"])}
 READS = {"n_step": st.integers(1, 5), **STACKS}
 
@@ -25,17 +26,18 @@ class Episode:
 
 
 def observation(number):
-    return {"n": np.int64(number), "x": np.full(2, number, np.float32)}
+    return {"n": np.int64(number), "x": np.full(WIDE, number, np.float64)}
 
 
 def seen(numbers):
-    return {"n": numbers, "x": plain(np.stack([numbers] * 2, -1))}
+    return {"n": numbers, "x": plain(np.repeat(np.array(numbers)[..., None], WIDE, -1))}
 
 
 class ReplayMachine(RuleBasedStateMachine):
-    @initialize(capacity=st.sampled_from([1, 2, 5, 12, 40]), alpha=st.sampled_from([0, 0.7]))
-    def start(self, capacity, alpha):
-        self.replay, self.capacity = ReplayBuffer(capacity, num_envs=ENVS, alpha=alpha, seed=0), capacity
+    @initialize(capacity=st.sampled_from([1, 2, 5, 12, 40]), alpha=st.sampled_from([0, 0.7]), compress=st.booleans())
+    def start(self, capacity, alpha, compress):
+        self.replay = ReplayBuffer(capacity, num_envs=ENVS, alpha=alpha, seed=0, compress=compress)
+        self.capacity = capacity
         self.steps, self.count = [], 0  # An episode and a time for each id.
         self.lanes, self.writers = [None] * ENVS, [None] * 2
 
@@ -64,7 +66,7 @@ class ReplayMachine(RuleBasedStateMachine):
         for index in np.flatnonzero(mask):
             episode = self.current(self.lanes, index, envs[index][1])
             first[index], numbers[index], episode.flags = not episode.ids, self.push(episode), envs[index][2]
-        obs, after = ({"n": n, "x": np.stack([n, n], 1).astype(np.float32)} for n in (numbers, numbers + 1))
+        obs, after = ({"n": n, "x": np.repeat(n[:, None], WIDE, 1).astype(np.float64)} for n in (numbers, numbers + 1))
         step = [obs, numbers.copy(), numbers % 7.0, after, *np.array([env[2] for env in envs]).T]
         self.replay.add_step(
             *step, mask=None if everyone else mask, first=first if announce else None, cost=numbers % 3

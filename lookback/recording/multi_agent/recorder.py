@@ -23,6 +23,7 @@ from lookback.episodes.multi_agent.track import Track
 from lookback.items.steps import StepCheck
 from lookback.items.values import copy_value
 from lookback.packed.episodes import Episodes
+from lookback.recording.delivery import Drain
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
 from lookback.recording.windows import Recent, WindowShape, last_values
@@ -78,14 +79,16 @@ class AgentsRecorder(Recorder):
 
         They come as a list or, with `packed`, as one `Episodes` of the agents' own.
         """
-        self._settings.check_drain()
+        return self._drain(running, packed)
+
+    def _prepare_drain(self, running: bool, packed: bool) -> Drain:
         newest, episodes = self._undrained.newest, list(self._undrained.finished)
         if newest is not None and running and len(newest) and not newest.is_done:
             episodes.append(newest)
             newest = self._going_on(newest, newest.cut(self._settings.lookback))
         elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
             newest = self._going_on(episodes[-1], end_of(episodes[-1], self._settings.lookback))
-        return hand_over(Episodes(episodes) if packed else episodes, self, "_undrained", Undrained(newest, []))
+        return Drain(Episodes(episodes) if packed else episodes, self, "_undrained", Undrained(newest, []))
 
     def stats(self) -> dict[str, Any]:
         """The `return` by agent, the `length` in env steps and the `env_index` of the episodes that ended.
@@ -145,6 +148,8 @@ class AgentsRecorder(Recorder):
         previous = self._undrained.newest
         if previous is not None and previous.env_t and not previous.is_done:
             self._add(previous, final_flags(False, True), previous.env_t, INTERRUPTED)
+        elif self._undrained.finished:
+            self._deliver()
         episode = MultiAgentEpisode().finalize()
         episode.custom_data["env_index"] = 0
         self._learn_spaces(episode, [*self.env.agents, *observations])
@@ -207,7 +212,8 @@ class AgentsRecorder(Recorder):
         if not settings.infos:
             step = step._replace(infos={})
         if settings.into is None:
-            return commit(prepare_env_step(episode, step, now), self._prepare_totals(episode, step, blocked_if_done))
+            commit(prepare_env_step(episode, step, now), self._prepare_totals(episode, step, blocked_if_done))
+            return self._deliver() if episode.is_done else None
         episode = episode.fork()  # The replay buffer may still refuse the step.
         commit(prepare_env_step(episode, step, now))
         forget = assigning(self, _undrained=Undrained(self._going_on(episode, end_of(episode, settings.lookback)), []))

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lookback.arguments import warn
+from lookback.commits import nothing
 from lookback.items.values import Array, copy_value, equal
 from lookback.recording.recorder import TapeRecorder
 from lookback.recording.recording import Recording
@@ -60,6 +61,7 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         if mask[waiting].any() and not autoreset.resets_again(self.env, self._mode):
             waiting = waiting[~mask[waiting]]
         self._recording.restart(mask, observations, self._own(info), waiting)
+        self._deliver()
         self._blocked = None
         return result  # type: ignore[no-any-return]
 
@@ -79,6 +81,8 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         else:
             staged = recording.staging.outcome(staged, obs, rewards, terminated, truncated, {})
             recording.add_step(staged, self._own(self._without_finals(info)) if info else None)
+        if self._settings.delivery is not None and (np.any(terminated) or np.any(truncated)):
+            self._deliver()
         self._blocked = None
         return result  # type: ignore[no-any-return]
 
@@ -88,6 +92,12 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         Before an episode's start come zeros or, with `pad="repeat"`, its first value.
         """
         return self._recording.window(k, field, pad, one_hot_discrete)
+
+    def __del__(self) -> None:
+        """Gymnasium may close an env that is collected. That can happen at any moment, so it writes to no dataset."""
+        if "_settings" in vars(self):
+            self._settings.delivery = None
+            getattr(super(), "__del__", nothing)()
 
     def _record_with_infos(
         self, staged: FieldStores, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Any

@@ -1,0 +1,132 @@
+"""`lookback convert`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import lookback
+from lookback.arguments import optional_module
+from lookback.buffers.buffer import store_of
+from lookback.cli.progress import Bar
+from lookback.cli.sources import EPISODES, minari_dataset, parts_of
+from lookback.files.archive import MANIFEST
+from lookback.files.replacing import sync_folder, temporary_beside
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.text import counted, printable
+
+_BYTES_AT_ONCE = 1 << 23
+_EPISODES_AT_ONCE = 1024
+
+Parts = tuple[int, Iterator[Any]]  # The number of all episodes, and runs of them that one add should take.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a checkpoint, a dataset, a Minari dataset, or columns in .npz, .h5 or .parquet",
+    )
+    parser.add_argument("folder", metavar="FOLDER", help="where to make the dataset; it must be new or empty")
+    parser.add_argument("--compress", action="store_true", help="keep large observations compressed")
+    columns = parser.add_argument_group("for a file of columns, as in Episodes.from_columns")
+    columns.add_argument("--name", type=_pair, action="append", metavar="OURS=THEIRS", help="as in obs=state, or t=")
+    columns.add_argument("--extras", nargs="*", metavar="NAME", help="the other columns to keep (default: all)")
+    columns.add_argument("--last", choices=["auto", "repeat", "drop"], help="what a last row is, with no next_obs")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    """The dataset is made beside its place and then renamed, so that no half of one is taken for the whole."""
+    folder = os.path.realpath(options.folder)
+    if os.path.exists(folder) and os.listdir(folder):
+        raise ValueError(f"expected a new or empty folder, found files in {options.folder}")
+    total, parts = _source(options)
+    temporary = temporary_beside(folder)
+    try:
+        with lookback.Dataset(temporary, "a", compress=options.compress) as dataset, Bar() as bar:
+            done = 0
+            for part in parts:
+                bar.show(done, total)
+                dataset.add(part)
+                done += len(part)
+            sizes = f"{counted(len(dataset), 'episode')}, {counted(dataset.num_steps, 'step')}"
+        os.replace(temporary, folder)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    sync_folder(os.path.dirname(folder))
+    print(f"{printable(options.folder)}: {sizes}")
+    return 0
+
+
+def _source(options: argparse.Namespace) -> Parts:
+    given = {"names": options.name and dict(options.name), "extras": options.extras, "last": options.last}
+    given = {name: value for name, value in given.items() if value is not None}
+    columns = _columns(options.source)
+    if columns is not None:
+        return _in_parts([lookback.Episodes.from_columns(columns, **given)])
+    if given:
+        raise ValueError(f"--name, --extras and --last are for a file of columns, and {options.source} is none")
+    dataset = minari_dataset(options.source)
+    if dataset is not None:
+        return len(dataset), _of_minari(dataset)
+    return _in_parts(_collections_in(lookback.load(options.source), options.source))
+
+
+def _columns(path: str) -> Any:
+    """The columns in a file; None if its name is not that of such a file, or if it is a checkpoint."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in (".h5", ".hdf5"):
+        return optional_module("h5py").File(path, "r")
+    if suffix == ".parquet":
+        return optional_module("pyarrow.parquet", "pyarrow").read_table(path)
+    if suffix != ".npz" or not zipfile.is_zipfile(path):
+        return None
+    columns = np.load(path)
+    if MANIFEST not in columns:
+        return columns
+    columns.close()
+    return None
+
+
+def _collections_in(value: Any, name: str) -> list[EpisodeCollection]:
+    parts = [part for _, part in parts_of(value)]
+    found = [
+        lookback.Episodes([part for part in parts if isinstance(part, EPISODES)]),
+        *(part for part in parts if isinstance(part, EpisodeCollection)),
+        *(lookback.Episodes(part.episodes()) for part in parts if isinstance(part, lookback.ReplayBuffer)),
+    ]
+    if not any(map(len, found)):
+        raise ValueError(f"expected episodes in {name}, found none")
+    return found
+
+
+def _in_parts(collections: list[EpisodeCollection]) -> Parts:
+    parts = (whole[indices] for whole in collections for indices in current_of(whole).parts(_EPISODES_AT_ONCE))
+    return sum(map(len, collections)), parts
+
+
+def _of_minari(dataset: Any) -> Iterator[Any]:
+    from lookback.interop.minari import episodes_in
+
+    part, size = [], 0
+    for episode in episodes_in(dataset):
+        part.append(episode)
+        size += getattr(store_of(episode.observations), "nbytes", 0)
+        if size >= _BYTES_AT_ONCE or len(part) == _EPISODES_AT_ONCE:
+            yield part
+            part, size = [], 0
+    yield part
+
+
+def _pair(text: str) -> tuple[str, str | None]:
+    ours, is_pair, theirs = text.partition("=")
+    if not is_pair:
+        raise argparse.ArgumentTypeError(f"expected our name and yours, as in obs=state, found {text!r}")
+    return ours, theirs or None

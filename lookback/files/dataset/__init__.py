@@ -1,0 +1,1 @@
+"""Episodes in a folder: an append-only `.npy` file per leaf, and an SQLite index. Start at `dataset`."""

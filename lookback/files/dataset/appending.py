@@ -1,0 +1,131 @@
+"""One add. Under the index's write lock, the rows go to the leaves' files and to the disk, and only then the commit.
+
+Bytes past the last commit count for nothing, so an add that is cut off at any moment leaves nothing to repair.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
+from sqlite3 import Connection
+from typing import Any
+
+from lookback.commits import Write, commit
+from lookback.files.dataset import index, labels
+from lookback.files.dataset.arrays import FILE_NAME
+from lookback.files.dataset.connections import finish, patiently, writing
+from lookback.files.dataset.fields import Arrays, Fields
+from lookback.files.replacing import sync_folder
+from lookback.items.steps import extras_of
+from lookback.items.values import Array
+from lookback.packed.contents import Contents
+from lookback.storage.arrays import ArrayStore
+
+
+class Addition:
+    """Some episodes on their way into the dataset of that name."""
+
+    def __init__(self, folder: str, name: str | None, contents: Contents, skip_unknown: bool) -> None:
+        self._folder = folder
+        self._name = name
+        self._contents = contents
+        self._cells = labels.cells_of(contents, skip_unknown)
+        self._has_written = False
+
+    def run(self, compress: bool, afterwards: Callable[[int], Write]) -> None:
+        """`afterwards(episodes in all)` gives a write that is made if, and only if, the add takes effect."""
+        try:
+            writing(self._folder, lambda connection: self._add(connection, compress, afterwards))
+        except BaseException:
+            if self._has_written:
+                with suppress(OSError, ValueError):
+                    writing(self._folder, self._tidy)
+            raise
+
+    def _add(self, connection: Connection, compress: bool, afterwards: Callable[[int], Write]) -> None:
+        before = index.checked_summary(connection, self._folder, self._name)
+        steps, fields = self._contents.steps, before.fields
+        if not fields.layouts or (steps.size and not before.rows):
+            fields = fields.fixed_by(self._contents, compress)
+        if steps.size:
+            fields.check_extras(extras_of(steps.columns))
+        sizes = {file.name: before.sizes.get(file.name, 0) for file in fields.files}
+        arrays, cells = fields.mapped(self._folder, sizes), labels.numbered(connection, self._cells)
+        for part in self._contents.parts():
+            self._write(fields, sizes, self._appended(fields, arrays, part))
+            arrays = fields.mapped(self._folder, sizes)
+            last = self._list(connection, before._replace(fields=fields), arrays, part, cells)
+        for file in fields.files:
+            file.end_at(self._folder, sizes[file.name])
+        if fields is not before.fields:
+            _remove_others(self._folder, fields, before.fields)
+            sync_folder(self._folder)
+        count = before.episodes + self._contents.labels.count
+        index.set_summary(connection, index.Summary(before.name, count, before.rows + steps.size, sizes, fields))
+        _commit(connection, last, afterwards(count))
+
+    def _appended(self, fields: Fields, arrays: Arrays, part: Array) -> dict[str, Array]:
+        """By file, the rows of these episodes."""
+        steps, first, last = self._contents.steps, int(part[0]), int(part[-1])
+        rows = slice(int(steps.stops[first - 1]) if first else 0, int(steps.stops[last]))
+        stores = steps.columns if steps.size else {key: ArrayStore.zeros(own, 0) for key, own in fields.layouts.items()}
+        last_obs = self._contents.last_obs
+        if not steps.size and all(cell is not None for cell in self._cells["is_reset"]):  # None has an observation.
+            last_obs = ArrayStore.zeros(fields.layouts["obs"], last_obs.size)
+        result: dict[str, Array] = {}
+        for key, store in stores.items():
+            result |= fields.by_key[key].appended(arrays, store, rows)
+        return result | fields.by_key["next_obs"].appended(arrays, last_obs, slice(first, last + 1))
+
+    def _write(self, fields: Fields, sizes: dict[str, int], appended: Arrays) -> None:
+        self._has_written = True
+        for file in fields.files:
+            file.write(self._folder, sizes[file.name], appended[file.name])
+            sizes[file.name] += len(appended[file.name])
+
+    def _list(
+        self, connection: Connection, before: index.Summary, arrays: Arrays, part: Array, cells: list[tuple[Any, ...]]
+    ) -> tuple[int, ...]:
+        """Enter these episodes in the index, and give the row of the last."""
+        steps = self._contents.steps
+        chunks, stops = steps.chunks.chosen(part), steps.stops[part] + before.rows
+        facts = [part + before.episodes, stops - chunks.lengths - chunks.lookbacks, *chunks]
+        rows = zip(*[column.astype("int64").tolist() for column in facts], strict=True)
+        episodes, labelled = [], []
+        for row, stop, place in zip(rows, stops.tolist(), part.tolist(), strict=True):
+            checksum = before.fields.checksum(arrays, row[0], row[1], stop, index.checksum_of(row + cells[place]))
+            episodes.append((*row, checksum))
+            labelled.append((row[0], *cells[place]))
+        index.insert(connection, "episodes", episodes)
+        index.insert(connection, "labels", labelled)
+        return episodes[-1]
+
+    def _tidy(self, connection: Connection) -> None:
+        """Take back what does not count, so that a full disk has its room again."""
+        summary = index.checked_summary(connection, self._folder, self._name)
+        for file in summary.fields.files:
+            file.end_at(self._folder, summary.sizes[file.name])
+        _remove_others(self._folder, summary.fields)
+
+
+def _remove_others(folder: str, *kept: Fields) -> None:
+    """Delete the files of fields that were never committed."""
+    for name in set(os.listdir(folder)) - {file.name for fields in kept for file in fields.files}:
+        if FILE_NAME.fullmatch(name):
+            os.unlink(os.path.join(folder, name))
+
+
+def _commit(connection: Connection, last: tuple[int, ...], afterwards: Write) -> None:
+    """If an error leaves it open whether the commit took effect, the row of the last episode tells."""
+    try:
+        finish(connection)
+        commit(afterwards)
+    except BaseException:
+        with suppress(sqlite3.Error):
+            if not connection.in_transaction:
+                found = patiently(connection, "SELECT * FROM episodes WHERE number = ?", last[0]).fetchall()
+                if found == [last]:
+                    commit(afterwards)
+        raise

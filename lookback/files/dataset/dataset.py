@@ -1,0 +1,158 @@
+"""`Dataset`: the reads of `Episodes`, on a folder that only grows."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, NoReturn
+
+from lookback.arguments import flag, path_name, shown, warn
+from lookback.commits import Write, assigning, locked, nothing, together
+from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.files.dataset.appending import Addition
+from lookback.files.dataset.connections import LOCK
+from lookback.files.dataset.folders import check_exists, make_writable
+from lookback.files.dataset.snapshots import Snapshot, snapshot_of
+from lookback.items.values import Array
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.contents import Contents, contents_of
+from lookback.storage.compressed import lz4_block
+from lookback.text import printable
+
+
+class Dataset(EpisodeCollection):
+    """Episodes in a folder, which may be larger than memory. It reads as `Episodes` does.
+
+    What `add` has returned from is kept, whatever comes next. Any number of threads and processes on one machine may
+    add and read at once. A pickle reopens the same episodes, read-only.
+
+    Args:
+        mode: "r" reads. "a" also appends, and creates the dataset if need be.
+        compress: Whether a new dataset keeps observation leaves of 1 kB or more compressed, losslessly.
+    """
+
+    __slots__ = ("_added", "_chosen", "_compress", "_contents", "_folder", "_is_selection", "_mode", "_snapshot")
+
+    _snapshot: Snapshot | None  # None once it is closed.
+
+    def __init__(
+        self, folder: str | os.PathLike[str], mode: Literal["r", "a"] = "r", *, compress: bool = False
+    ) -> None:
+        if not isinstance(mode, str) or mode not in ("r", "a"):
+            raise ValueError(f"mode: expected 'r' to read or 'a' to append, found {shown(mode)}")
+        folder, compress = os.path.abspath(path_name(folder, "folder")), flag(compress, "compress")
+        if mode == "r":
+            check_exists(folder)
+        else:
+            if compress:
+                lz4_block()
+            make_writable(folder, compress)
+        snapshot = snapshot_of(folder)
+        if compress and snapshot.count and not snapshot.compress:
+            warn(f"{folder} was begun without compress=True, and stays so; lookback convert --compress makes a copy")
+        self._open(folder, snapshot, None, False)
+        self._mode = mode
+        self._compress = compress
+
+    def add(
+        self, episodes: Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode
+    ) -> None:
+        """Store one episode or many, all or none. Once it returns, they are on the disk.
+
+        The first ones fix the fields, shapes and dtypes. Rewards are float64.
+        """
+        add_to(self, episodes)
+
+    def refresh(self) -> None:
+        """See the episodes that others have added since. A selection stays as it is."""
+        self._current()
+        if not self._is_selection:
+            locked(LOCK, self._read_up_to, None)
+
+    def close(self) -> None:
+        """Let go of the files. No data depends on it."""
+        locked(LOCK, assigning(self, _snapshot=None, _contents=None))
+
+    def __enter__(self) -> Dataset:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __setitem__(self, key: Any, column: Any) -> NoReturn:
+        raise TypeError("the steps of a dataset never change; bring them into memory with Episodes(dataset)")
+
+    def __repr__(self) -> str:
+        return printable(f"Dataset({self._folder!r}, closed)") if self._snapshot is None else super().__repr__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        snapshot = self._caught_up()
+        return reopened, (type(self), self._folder, snapshot.name, snapshot.count, self._chosen, self._is_selection)
+
+    def _open(self, folder: str, snapshot: Snapshot, chosen: Array | None, is_selection: bool) -> Dataset:
+        """Become a reader of the episodes with the `chosen` numbers, or of all."""
+        self._folder = folder
+        self._mode = "r"
+        self._compress = False
+        self._snapshot = snapshot
+        self._added = 0  # The episodes in all after its own last add. They are read when they are needed.
+        self._chosen = chosen
+        self._contents = None if chosen is None else snapshot.contents.selected(chosen)
+        self._is_selection = is_selection
+        return self
+
+    def _opened(self) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is None:
+            raise ValueError(printable(f"the dataset {self._folder} is closed"))
+        return snapshot
+
+    def _caught_up(self) -> Snapshot:
+        if self._opened().count < self._added:
+            locked(LOCK, lambda: self._read_up_to(max(self._added, self._opened().count)))
+        return self._opened()
+
+    def _read_up_to(self, count: int | None) -> None:
+        self._snapshot = snapshot_of(self._folder, self._opened(), count)
+
+    def _current(self) -> Contents:
+        selected = self._contents
+        return self._caught_up().contents if selected is None else selected
+
+    def _selection(self, indices: Array) -> Dataset:
+        chosen = indices if self._chosen is None else self._chosen[indices]
+        return object.__new__(type(self))._open(self._folder, self._caught_up(), chosen, True)
+
+    def _selection_of_all(self) -> Dataset:
+        return object.__new__(type(self))._open(self._folder, self._caught_up(), self._chosen, True)
+
+    def _named_in_repr(self) -> list[str]:
+        return [repr(self._folder)]
+
+
+def reopened(
+    cls: type[Dataset], folder: str, name: str | None, count: int, chosen: Array | None, is_selection: bool
+) -> Dataset:
+    """What a pickle stands for. Pickles name this function, so it stays where it is."""
+    check_exists(folder)
+    return object.__new__(cls)._open(folder, snapshot_of(folder, None, count, name), chosen, is_selection)
+
+
+def check_writable(dataset: Dataset) -> None:
+    dataset._opened()
+    if dataset._mode != "a":
+        raise ValueError(
+            printable(f"expected a dataset that was opened with mode='a', found a reader of {dataset._folder}; ")
+            + "selections and copies are readers too"
+        )
+
+
+def add_to(dataset: Dataset, episodes: Any, afterwards: Write = nothing, skip_unknown: bool = False) -> None:
+    """`Dataset.add`, with a write that is made if, and only if, the episodes are in."""
+    check_writable(dataset)
+    contents = current_of(episodes) if isinstance(episodes, EpisodeCollection) else contents_of(episodes)
+    if not contents.labels.count:
+        return afterwards()
+    addition = Addition(dataset._folder, dataset._opened().name, contents, skip_unknown)
+    addition.run(dataset._compress, lambda count: together([assigning(dataset, _added=count), afterwards]))

@@ -1,0 +1,132 @@
+"""The tables of a dataset's index. docs/datasets.md specifies them."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from itertools import chain
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lookback.episodes.lifecycle import new_id
+from lookback.errors import CorruptFileError
+from lookback.files.dataset.connections import INDEX, JOURNAL, finish
+from lookback.files.dataset.fields import Fields, fields_in
+from lookback.packed.state import checked_chunks
+from lookback.packed.steps import Chunks
+from lookback.text import printable
+
+VERSION = 1
+LABELS = (
+    *("id", "agent_id", "module_id", "multi_agent_episode_id", "observation_space", "action_space", "in_team"),
+    *("is_reset", "env_index", "start_time", "last_step_time", "extras", "custom_data", "infos"),
+)
+_APPLICATION = int.from_bytes(b"lkbk", "big")
+_CHUNKS = "length, lookback, t_started, terminated, truncated"
+EPISODE_COLUMNS = f"number, first_row, {_CHUNKS}, checksum"
+_ROWS_AT_ONCE = 1 << 12
+_TABLES = {
+    "summary": "name, episodes, rows, sizes, fields, checksum",
+    "episodes": f"number INTEGER PRIMARY KEY, first_row, {_CHUNKS}, checksum",
+    "labels": f"number INTEGER PRIMARY KEY, {', '.join(LABELS)}",
+    "spaces": "number INTEGER PRIMARY KEY, packet, checksum",
+}
+
+
+class Summary(NamedTuple):
+    """What the last add has left."""
+
+    name: str  # It tells this dataset from another in the same place.
+    episodes: int
+    rows: int  # Of each field of a step, lookback included.
+    sizes: dict[str, int]  # By file, the rows that count.
+    fields: Fields
+
+
+def checksum_of(row: Any) -> int:
+    """Of values from a table: the CRC-32 of their JSON, in which a blob stands as its own CRC-32."""
+    return zlib.crc32(_JSON.encode(row).encode())
+
+
+def summary_in(connection: Connection, folder: str) -> Summary | None:
+    """None if the dataset has yet to be created."""
+    application, version, tables = (
+        connection.execute(statement).fetchone()[0]
+        for statement in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+    )
+    if not (application or tables or set(os.listdir(folder)) - {INDEX, JOURNAL}):
+        return None
+    if application != _APPLICATION or version < 1:
+        raise CorruptFileError(f"its {INDEX} is damaged, cut off or someone else's")
+    if version > VERSION:
+        raise CorruptFileError(
+            f"it has format version {version}, and this release reads up to {VERSION}; upgrade lookback-rl"
+        )
+    found = connection.execute(f"SELECT {_TABLES['summary']} FROM summary").fetchall()
+    if len(found) != 1 or checksum_of(found[0][:-1]) != found[0][-1]:
+        raise CorruptFileError(f"the summary in its {INDEX} is damaged")
+    name, episodes, rows, sizes, fields, _ = found[0]
+    return Summary(name, episodes, rows, json.loads(sizes), fields_in(fields))
+
+
+def checked_summary(connection: Connection, folder: str, name: str | None) -> Summary:
+    """That of the dataset with this name, or of any for None."""
+    summary = summary_in(connection, folder)
+    if summary is None or name not in (None, summary.name):
+        raise ValueError(printable(f"{folder} no longer holds the dataset that was opened there"))
+    return summary
+
+
+def create(connection: Connection, compress: bool) -> None:
+    connection.execute(f"PRAGMA application_id = {_APPLICATION}")
+    connection.execute(f"PRAGMA user_version = {VERSION}")
+    for table, columns in _TABLES.items():
+        connection.execute(f"CREATE TABLE {table} ({columns})")
+    set_summary(connection, Summary(new_id(), 0, 0, {}, Fields({}, compress)))
+    finish(connection)
+
+
+def set_summary(connection: Connection, summary: Summary) -> None:
+    row = (*summary[:3], json.dumps(summary.sizes), summary.fields.packet)
+    connection.execute("DELETE FROM summary")
+    insert(connection, "summary", [(*row, checksum_of(row))])
+
+
+def insert(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> None:
+    connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+
+def selected(connection: Connection, table: str, columns: str, numbers: range) -> list[tuple[Any, ...]]:
+    """Some columns of the rows with these numbers, which must all be there."""
+    statement = f"SELECT {columns} FROM {table} WHERE number >= ? AND number < ? ORDER BY number"
+    rows = connection.execute(statement, (numbers.start, numbers.stop)).fetchall()
+    if len(rows) != len(numbers):
+        raise CorruptFileError(f"its {INDEX} lacks some of the {table} {numbers.start} to {numbers.stop - 1}")
+    return rows
+
+
+def chunks_in(connection: Connection, numbers: range) -> Chunks:
+    parts = [np.zeros(0, np.int64)]
+    try:
+        for start in numbers[::_ROWS_AT_ONCE]:
+            rows = selected(connection, "episodes", _CHUNKS, range(start, min(start + _ROWS_AT_ONCE, numbers.stop)))
+            parts.append(np.fromiter(chain.from_iterable(rows), np.int64))
+        columns = np.concatenate(parts).reshape(-1, len(Chunks._fields)).T.copy()
+        return checked_chunks(dict(zip(Chunks._fields, columns, strict=True)))
+    except (OverflowError, TypeError, ValueError) as error:
+        raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({error})") from error
+
+
+def space_number(connection: Connection, packet: bytes) -> int:
+    """The number of a space, which is stored if it is new."""
+    checksum = zlib.crc32(packet)
+    found = connection.execute("SELECT number FROM spaces WHERE checksum = ? AND packet = ?", (checksum, packet))
+    for (number,) in found.fetchall():
+        return int(number)
+    return connection.execute("INSERT INTO spaces VALUES (NULL, ?, ?)", (packet, checksum)).lastrowid or 0
+
+
+_JSON = json.JSONEncoder(default=zlib.crc32)

@@ -1,0 +1,98 @@
+"""The labels of episodes as cells of the index, and back."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import chain
+from sqlite3 import Connection
+from typing import Any
+
+import numpy as np
+
+from lookback.errors import CorruptFileError
+from lookback.files.dataset import index
+from lookback.files.dataset.connections import reading
+from lookback.files.packets import packet_of, value_of
+from lookback.items.steps import extras_of
+from lookback.items.values import Array
+from lookback.packed.contents import Contents
+from lookback.packed.labels import DEFAULTS, SPACES, Labels, compact, is_default
+
+
+def cells_of(contents: Contents, skip_unknown: bool) -> dict[str, list[Any]]:
+    """For each label, a cell for each episode. A space's is its packet, until `numbered` has been through."""
+    labels = contents.labels.in_memory()
+    values = {name: labels.values(name) for name in index.LABELS}
+    if not contents.steps.size:  # Episodes with no items need not have the dataset's extras.
+        shared = tuple(extras_of(contents.steps.columns))
+        values["extras"] = [shared if own is None else own for own in values["extras"]]
+    cells = {}
+    for name, own in values.items():
+        # Episodes share their spaces, so each is encoded once. One that has no plain form is no reason to lose steps.
+        owners = dict(zip(map(id, own), zip(own, values["id"], strict=True), strict=True))
+        known = {key: _cell(name, *pair, skip_unknown or name in SPACES) for key, pair in owners.items()}
+        cells[name] = [known[id(value)] for value in own]
+    return cells
+
+
+def numbered(connection: Connection, cells: dict[str, list[Any]]) -> list[tuple[Any, ...]]:
+    """A row for each episode, with numbers for its spaces."""
+    packets = dict.fromkeys(packet for name in SPACES for packet in cells[name] if packet is not None)
+    numbers = {packet: index.space_number(connection, packet) for packet in packets}
+    columns = cells | {name: list(map(numbers.get, cells[name])) for name in SPACES}
+    return list(zip(*columns.values(), strict=True))
+
+
+def _cell(name: str, value: Any, episode_id: Any, skip_unknown: bool) -> Any:
+    """NULL for the default, a value that SQLite keeps exactly as it is, and else a packet."""
+    if is_default(name, value):
+        return None
+    is_number = type(value) in (int, float) and -(1 << 63) <= value < 1 << 63
+    if is_number or (type(value) is str and value.isprintable()):
+        return value
+    return packet_of(value, f"episode {episode_id}: {name}", skip_unknown)
+
+
+class StoredLabels(Labels):
+    """Those of the episodes with these numbers. They stay in the index until they are asked for."""
+
+    def __init__(self, folder: str, name: str, numbers: Array, spaces: dict[Any, Any] | None = None) -> None:
+        super().__init__(len(numbers), {})
+        self.numbers = numbers
+        self._folder = folder
+        self._name = name
+        self._spaces = {} if spaces is None else spaces  # Those that have been read, by number.
+        self._read: dict[str, Array | None] = {}
+
+    def column(self, name: str) -> Array | None:
+        if name not in self._read:
+            self._read[name] = reading(self._folder, partial(self._columns, (name,))).get(name)
+        return self._read[name]
+
+    def chosen(self, indices: Array) -> StoredLabels:
+        return StoredLabels(self._folder, self._name, self.numbers[indices], self._spaces)
+
+    def in_memory(self) -> Labels:
+        return Labels(self.count, reading(self._folder, partial(self._columns, index.LABELS)))
+
+    def _columns(self, names: tuple[str, ...], connection: Connection) -> dict[str, Array]:
+        index.checked_summary(connection, self._folder, self._name)
+        runs = np.split(self.numbers, np.flatnonzero(np.diff(self.numbers) != 1) + 1) if self.count else []
+        parts = (index.selected(connection, "labels", ", ".join(names), range(run[0], run[-1] + 1)) for run in runs)
+        columns = {}
+        for name, cells in zip(names, zip(*chain.from_iterable(parts), strict=True), strict=False):
+            if any(cell is not None for cell in cells):
+                columns[name] = compact([self._value(connection, name, cell) for cell in cells])
+        return columns
+
+    def _value(self, connection: Connection, name: str, cell: Any) -> Any:
+        if cell is None:
+            return DEFAULTS[name]
+        if name not in SPACES:
+            return value_of(cell) if isinstance(cell, bytes) else cell
+        if cell not in self._spaces:
+            found = connection.execute("SELECT packet FROM spaces WHERE number = ?", (cell,)).fetchall()
+            if not found:
+                raise CorruptFileError(f"its index lacks the space {cell!r}")
+            self._spaces[cell] = value_of(found[0][0])
+        return self._spaces[cell]

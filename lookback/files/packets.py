@@ -1,0 +1,49 @@
+"""One value as bytes, with no pickle: the columns of a checkpoint without its ZIP. docs/datasets.md specifies them."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from typing import Any
+
+from lookback.errors import CorruptFileError
+from lookback.files.archive import OpenMember, checked_member
+from lookback.files.decoding import Decoder
+from lookback.files.encoding import encoded
+
+
+def packet_of(value: Any, name: str, skip_unknown: bool = False) -> bytes:
+    """`name` is what an error calls the value."""
+    if type(value) in (str, bool):
+        return json.dumps(value).encode()
+    encoder = encoded(value, skip_unknown, name, "remove it (record with infos=False if it is in an info)")
+    members = encoder.members()
+    manifest = {"members": [member.described() for member in members], "columns": encoder.columns}
+    data = [part.tobytes() for member in members for part in member.parts]
+    return b"".join([json.dumps(manifest, separators=(",", ":")).encode(), b"\n", *data])
+
+
+def value_of(packet: bytes) -> Any:
+    try:
+        return Decoder(_Reader(packet)).column(1)[0] if packet.startswith(b"{") else json.loads(packet)
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CorruptFileError(f"a stored value is damaged ({str(error)[:200]})") from error
+
+
+class _Reader:
+    def __init__(self, packet: bytes) -> None:
+        head, _, data = packet.partition(b"\n")
+        self.manifest = json.loads(head)
+        self._unread = {}
+        start = 0
+        for name, code, sizes in self.manifest["members"]:
+            dtype, shape = checked_member(name, code, sizes)
+            stop = start + dtype.itemsize * math.prod(shape)
+            self._unread[name] = OpenMember(io.BytesIO(data[start:stop]), dtype, math.prod(shape), None)
+            start = stop
+        if start != len(data):
+            raise ValueError(f"expected {start} bytes of arrays, found {len(data)}")
+
+    def open(self, name: str) -> OpenMember:
+        return self._unread.pop(name)

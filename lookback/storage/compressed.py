@@ -1,0 +1,159 @@
+"""A store whose large leaves are compressed with lz4, each row by itself.
+
+Frames of one env have much in common. So every 256th row stays as it is, and serves the following ones as lz4's
+dictionary: their key. A row is held as a pair of its bytes and its key, or 0 if it is one.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import optional_module
+from lookback.errors import CorruptFileError
+from lookback.items.accessors import Leaf
+from lookback.items.dtypes import OBJECT
+from lookback.items.layout import Layout, layout_for
+from lookback.items.values import Array, object_array
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.store import Rows, Store
+
+ROWS_PER_KEY = 256
+_LEAST_BYTES = 1000
+_BYTES_AT_ONCE = 1 << 22
+_ROWS_AT_ONCE = 1 << 12
+_PAIR = Leaf(OBJECT, (2,))
+
+
+def lz4_block() -> Any:
+    return optional_module("lz4.block", "lz4")
+
+
+def row_bytes(leaf: Leaf) -> int:
+    return leaf.dtype.itemsize * math.prod(leaf.shape)
+
+
+def is_large(leaf: Leaf) -> bool:
+    """Whether a leaf is one to compress."""
+    return leaf.dtype.kind != "O" and row_bytes(leaf) >= _LEAST_BYTES
+
+
+@lru_cache(maxsize=64)
+def inner_layout(layout: Layout) -> Layout:
+    """The layout with a pair in place of each large leaf."""
+    return layout_for(layout.structure, tuple(_PAIR if is_large(leaf) else leaf for leaf in layout.leaves))
+
+
+def pairs_from(blobs: Sequence[Any], keys: Sequence[Any]) -> Array:
+    return np.stack([object_array(blobs), object_array(keys)], 1)
+
+
+class Compressor:
+    """Turns the rows of one leaf into pairs. `key` has served `uses` rows so far, its own included."""
+
+    def __init__(self, key: Any = b"", uses: int = 0) -> None:
+        self._key = key
+        self._uses = uses
+        self._compress = lz4_block().compress
+
+    def pairs(self, rows: Array) -> Array:
+        pairs = np.zeros((len(rows), 2), object)
+        for index, row in enumerate(rows):
+            if self._uses % ROWS_PER_KEY:
+                pairs[index, 0] = self._compress(row.tobytes(), store_size=False, dict=self._key)
+                pairs[index, 1] = self._key
+            else:
+                pairs[index, 0] = self._key = row.tobytes()
+            self._uses += 1
+        return pairs
+
+
+class Compressed(list[Array]):
+    """Leaves as `inner` takes them."""
+
+
+class CompressedStore(Store):
+    """`inner` holds the rows, in the `inner_layout`. A row that was never put is two zeros there."""
+
+    __slots__ = ("_compressors", "_lz4", "inner")
+
+    def __init__(self, layout: Layout, inner: Store) -> None:
+        self.layout = layout
+        self.size = inner.size
+        self.inner = inner
+        self._lz4 = lz4_block()
+        self._compressors = {index: Compressor() for index, leaf in enumerate(layout.leaves) if is_large(leaf)}
+
+    @staticmethod
+    def zeros(layout: Layout, size: int) -> Store:
+        """A plain store, if no leaf is large."""
+        inner = ArrayStore.zeros(inner_layout(layout), size)
+        return CompressedStore(layout, inner) if any(map(is_large, layout.leaves)) else inner
+
+    def take(self, rows: Array) -> list[Array]:
+        leaves = self.inner.take(rows)
+        for index in self._compressors:
+            leaves[index] = self._expanded(leaves[index], self.layout.leaves[index])
+        return leaves
+
+    def view(self, rows: slice) -> list[Array]:
+        return self.take(np.arange(*rows.indices(self.size)))
+
+    def prepared(self, leaves: list[Array]) -> list[Array]:
+        result = Compressed(leaves)
+        for index, compressor in self._compressors.items():
+            result[index] = compressor.pairs(leaves[index].astype(self.layout.dtypes[index], copy=False))
+        return result
+
+    def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
+        self.inner.put(rows, leaves if isinstance(leaves, Compressed) else self.prepared(list(leaves)))
+
+    def grown(self, size: int) -> CompressedStore:
+        return CompressedStore(self.layout, self.inner.grown(size))
+
+    def cast(self, layout: Layout) -> Store:
+        result = CompressedStore.zeros(layout, self.size)
+        for rows in self._rows_in_use():
+            result.put(rows, self.take(rows))
+        return result
+
+    @property
+    def nbytes(self) -> int:
+        total = self.inner.nbytes
+        keys: set[bytes] = set()
+        for start in range(0, self.size, _ROWS_AT_ONCE):
+            leaves = self.inner.view(slice(start, start + _ROWS_AT_ONCE))
+            pairs = [pair for index in self._compressors for pair in leaves[index].tolist()]
+            total += sum(sys.getsizeof(blob) for blob, key in pairs if key)
+            keys.update(key or blob for blob, key in pairs if blob)
+        return total + sum(sys.getsizeof(key) for key in keys)
+
+    def _values_of(self, index: int) -> Array:
+        if index not in self._compressors:
+            return self.inner.view(slice(self.size))[index]
+        values = np.zeros(1, self.layout.dtypes[index])
+        for rows in self._rows_in_use():
+            values = np.union1d(values, self.take(rows)[index])
+        return values
+
+    def _rows_in_use(self) -> Iterator[Array]:
+        """A few megabytes of them at a time."""
+        pairs = self.inner.view(slice(self.size))[next(iter(self._compressors))]
+        rows, count = np.flatnonzero(pairs[:, 0]), max(_BYTES_AT_ONCE // self.layout.item_bytes, 1)
+        return (rows[start : start + count] for start in range(0, len(rows), count))
+
+    def _expanded(self, pairs: Array, leaf: Leaf) -> Array:
+        size, decompress = row_bytes(leaf), self._lz4.decompress
+        try:
+            rows = [
+                decompress(blob, size, False, key) if key else blob or bytes(size)
+                for blob, key in pairs.reshape(-1, 2).tolist()
+            ]
+            return np.frombuffer(bytearray().join(rows), leaf.dtype).reshape(*pairs.shape[:-1], *leaf.shape)
+        except (self._lz4.LZ4BlockError, ValueError) as error:
+            raise CorruptFileError(f"a compressed observation is damaged ({error})") from error

@@ -1,0 +1,106 @@
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lookback
+from lookback import Dataset, Episodes
+from lookback.cli import main
+from tests.files.dataset.writers import checked_ids, episode_of
+from tests.plain import plain
+
+COLUMNS = {
+    "observations": np.arange(10.0).reshape(5, 2),
+    "actions": np.arange(5),
+    "terminals": np.array([0, 1, 0, 0, 1]),
+}
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: (main(arguments), "".join(capsys.readouterr()))
+
+
+def test_record_adds_to_a_folder_which_show_and_verify_take(run):
+    for out in ("data/", "data"):
+        assert run("record", "CartPole-v1", "--episodes", "3", "--seed", "0", "--out", out)[0] == 0
+    assert plain(Dataset("data").lengths) == [18, 16, 11] * 2
+    assert run("verify", "data") == (0, "data: ok\n")
+    assert run("show", "data")[1].startswith("data: 6 episodes, 90 steps")
+    assert run("show", "data", "--episode", "-1", "--field", "reward", "--index", "0") == (0, "1.0\n")
+
+
+@pytest.mark.parametrize("name", ["columns.npz", "columns.HDF5", "columns.parquet"])
+def test_convert_takes_files_of_columns(run, name):
+    if name.endswith("npz"):
+        np.savez(name, **COLUMNS)
+    elif name.endswith("HDF5"):
+        with pytest.importorskip("h5py").File(name, "w") as file:
+            file.update(COLUMNS)
+    else:
+        pytest.importorskip("pyarrow")
+        pytest.importorskip("pandas").DataFrame({key: list(own) for key, own in COLUMNS.items()}).to_parquet(name)
+    assert run("convert", name, "data") == (0, "data: 2 episodes, 5 steps\n")
+    assert plain(lookback.transitions(Dataset("data"))) == plain(lookback.transitions(Episodes.from_columns(COLUMNS)))
+    options = "--last", "drop", "--name", "reward=terminals", "--name", "terminated="
+    assert run("convert", name, "other", *options) == (0, "other: 1 episode, 4 steps\n")
+
+
+def test_convert_takes_checkpoints_and_datasets(run):
+    lookback.save("run.npz", {"step": 5, "list": [episode_of(0, 0)], "packed": Episodes(episode_of(0, 1))})
+    os.mkdir("data")
+    assert run("convert", "run.npz", "data")[0] == run("convert", "data", "small", "--compress")[0] == 0
+    assert checked_ids(Dataset("small")) == ["0-0", "0-1"] and any("lz4" in name for name in os.listdir("small"))
+    replay = lookback.ReplayBuffer(9)
+    replay.add(episode_of(0, 2))
+    lookback.save("replay", replay)
+    assert run("convert", "replay", "third") == (0, "third: 1 episode, 3 steps\n")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_converted_minari_dataset_keeps_its_seeds_and_infos(run, tmp_path, monkeypatch):
+    minari, gymnasium = pytest.importorskip("minari"), pytest.importorskip("gymnasium")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", os.fspath(tmp_path / "minari"))
+    env = minari.DataCollector(gymnasium.make("FrozenLake-v1"), record_infos=True)
+    for seed in (3, 4):
+        env.reset(seed=seed)
+        while not any(env.step(1)[2:4]):
+            pass
+    theirs = env.create_dataset("lake-v0")
+    for source, folder in (("lake-v0", "by_id"), ("minari/lake-v0", "by_path")):
+        assert run("convert", source, folder)[0] == 0
+        for seed, ours, own in zip((3, 4), Dataset(folder), theirs.iterate_episodes(), strict=True):
+            assert (ours.custom_data["seed"], plain(ours.get_observations())) == (seed, plain(own.observations))
+            assert [info["prob"] for info in ours.get_infos()] == plain(own.infos["prob"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.npz", "data"], "does not exist"),
+        (["plain", "data"], "expected episodes in plain, found none"),
+        (["plain", "."], "expected a new or empty folder"),
+        (["plain", "data", "--last", "drop"], "for a file of columns"),
+        (["unnamed.npz", "data"], "arr_0"),
+        (["mixed", "data"], "extra fields"),
+    ],
+)
+def test_a_conversion_that_fails_leaves_nothing(run, arguments, message):
+    lookback.save("plain", [1]), np.savez("unnamed.npz", np.zeros(3))
+    lookback.save("mixed", [episode_of(0, 0), Episodes.from_columns(COLUMNS)])
+    status, output = run("convert", *arguments)
+    assert (status, output.count("\n")) == (1, 1) and message in output
+    assert sorted(os.listdir()) == ["mixed", "plain", "unnamed.npz"]
+
+
+def test_long_work_shows_a_bar_on_a_terminal(run):
+    np.savez("columns.npz", **COLUMNS)
+    for arguments in (["convert", "columns.npz", "data"], ["verify", "data"]):
+        ours, theirs = pty.openpty()
+        subprocess.run([sys.executable, "-m", "lookback", *arguments], stderr=theirs, check=True)
+        assert b"/2 episodes" in os.read(ours, 999)
+        os.close(ours), os.close(theirs)

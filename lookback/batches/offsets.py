@@ -43,7 +43,9 @@ class OffsetRead:
         if not self._earlier:
             return None
         is_gone = _around(source, rows, self._earlier) == LOST
-        if not self._repeat and is_gone.any():  # Before the start come zeros, whatever was there.
+        if not np.count_nonzero(is_gone):
+            return None
+        if not self._repeat:  # Before the start come zeros, whatever was there.
             is_gone &= source.fact("t", rows)[:, None] + self._earlier >= 0
         return ~is_gone.any(1)  # type: ignore[no-any-return]
 
@@ -52,8 +54,9 @@ class OffsetRead:
         batch, valid = {}, {}
         for key, offsets in self.by_key.items():
             found = _around(source, rows, offsets)
-            valid[key] = found >= 0 if key == "obs" else (found >= 0) & (found < source.border)
-            blanks: Array | None = np.flatnonzero(~valid[key])
+            # As unsigned numbers, negative rows lie beyond all others.
+            valid[key] = found >= 0 if key == "obs" else found.view(np.uint64) < source.border
+            blanks: Array | None = (~valid[key]).ravel().nonzero()[0]
             if blanks is None or not len(blanks):
                 blanks = None
             elif self._repeat:
@@ -66,10 +69,10 @@ class OffsetRead:
 def _checked(offsets: Any, name: str) -> list[int]:
     if isinstance(offsets, range) and offsets[2 * MAX_PADDING_ITEMS :]:  # Refused before it is spelled out.
         check_padding(MAX_PADDING_ITEMS + 1)
-    result: list[int] = integer_array(offsets, name).clip(-_FAR, _FAR).tolist()
+    result: list[int] = integer_array(offsets, name).tolist()
     if not result:
         raise ValueError(f"{name}: expected at least one offset, found none")
-    return result
+    return result if max(map(abs, result)) < _FAR else [max(-_FAR, min(offset, _FAR)) for offset in result]
 
 
 def _around(source: Source, rows: Array, offsets: list[int]) -> Array:

@@ -84,8 +84,7 @@ class Transitions(Read):
 
     def data(self, source: Source, rows: Array) -> Batch:
         """The batch less `discount`."""
-        looks_ahead = self.keys is None or "next_obs" in self.keys
-        return self._data(source, rows, self._span(source, rows) if looks_ahead else Span([rows], [], rows))
+        return self._data(source, rows, self._span(source, rows))
 
     def _further_keys(self) -> tuple[str, ...]:
         return "next_obs", "id", "weight", "discount", "agent_index", *(() if self.offsets is None else ["valid"])
@@ -137,6 +136,9 @@ class Transitions(Read):
         if "obs" in names or "next_obs" in names:
             obs, next_obs = self._observed(source, rows, span)
             is_padded = self.stack > 1 and blanks_in(obs[:, 0]) is not None  # Else `next_obs` is not either.
+            if self.stack > 1 and not is_padded and "obs" in names and "next_obs" in names:
+                batch["obs"], batch["next_obs"] = stores["obs"].gather_both(obs, next_obs)
+                return batch
             gather = partial(window, stores["obs"]) if is_padded else stores["obs"].gather
             if "obs" in names:
                 batch["obs"] = gather(obs)
@@ -145,6 +147,8 @@ class Transitions(Read):
         return batch
 
     def _span(self, source: Source, rows: Array) -> Span:
+        if self.n_step == 1 and self.keys is not None and "next_obs" not in self.keys:
+            return Span([rows], [], rows)  # Nothing will look at what follows.
         path = [rows]
         reached: list[Array] = []
         after = source.after(rows)

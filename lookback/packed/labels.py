@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -132,7 +134,8 @@ def new_ids(count: int) -> Array:
 
 
 def infos_if_any(infos: list[Any]) -> list[Any] | None:
-    return None if all(type(info) is dict and not info for info in infos) else infos
+    is_empty = all(map(is_, infos, repeat(fields.NO_INFO))) or all(type(info) is dict and not info for info in infos)
+    return None if is_empty else infos
 
 
 def is_default(name: str, value: Any) -> bool:

@@ -138,17 +138,19 @@ class PackedSteps:
         return np.where((rows >= 0) & (rows < self.size), later, END)
 
     def around(self, rows: Array, offsets: Sequence[int]) -> Array:
-        chunk = self.chunk_of(rows)[:, None]
-        wanted = rows[:, None] + np.asarray(offsets)
-        if offsets[-1] > 0:
-            beyond = wanted - self.stops[chunk]
-            wanted = np.where(beyond < 0, wanted, np.where(beyond == 0, self.size + chunk, END))
+        chunk, steps = self.chunk_of(rows), np.asarray(offsets)
+        wanted: Array = rows[:, None] + steps
+        stops = self.stops[chunk]
+        if offsets[-1] > 0 and len(near := (wanted[:, -1] >= stops).nonzero()[0]):
+            beyond = wanted[near] - stops[near, None]
+            wanted[near] = np.where(beyond < 0, wanted[near], np.where(beyond, END, self.size + chunk[near, None]))
         if offsets[0] < 0:
             lookbacks = self.chunks.lookbacks[chunk]
-            missing = np.where(lookbacks >= self.chunks.t_started[chunk], START, LOST)
-            earliest = self.starts[chunk] - lookbacks - rows[:, None]
-            wanted = np.where(np.asarray(offsets) < earliest, missing, wanted)
-        return wanted  # type: ignore[no-any-return]
+            earliest = self.starts[chunk] - lookbacks - rows
+            if len(near := (earliest > offsets[0]).nonzero()[0]):
+                missing = np.where(lookbacks[near] >= self.chunks.t_started[chunk[near]], START, LOST)
+                wanted[near] = np.where(steps < earliest[near, None], missing[:, None], wanted[near])
+        return wanted
 
     def nearest(self, rows: Array, offset: int) -> Array:
         chunk = self.chunk_of(rows)

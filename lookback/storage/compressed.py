@@ -96,9 +96,12 @@ class CompressedStore(Store):
         return CompressedStore(layout, inner) if any(map(is_large, layout.leaves)) else inner
 
     def take(self, rows: Array) -> list[Array]:
-        leaves = self.inner.take(rows)
-        for index in self._compressors:
-            leaves[index] = self._expanded(leaves[index], self.layout.leaves[index])
+        places: dict[int, int] = {}  # Of each distinct row.
+        order = [places.setdefault(row, len(places)) for row in rows.ravel().tolist()]
+        leaves = self.inner.take(np.fromiter(places, np.int64))
+        for index, leaf in enumerate(self.layout.leaves):
+            found = self._expanded(leaves[index], order, leaf) if index in self._compressors else leaves[index][order]
+            leaves[index] = found.reshape(rows.shape + leaf.shape)
         return leaves
 
     def view(self, rows: slice) -> list[Array]:
@@ -147,13 +150,11 @@ class CompressedStore(Store):
         rows, count = np.flatnonzero(pairs[:, 0]), max(_BYTES_AT_ONCE // self.layout.item_bytes, 1)
         return (rows[start : start + count] for start in range(0, len(rows), count))
 
-    def _expanded(self, pairs: Array, leaf: Leaf) -> Array:
+    def _expanded(self, pairs: Array, order: list[int], leaf: Leaf) -> Array:
         size, decompress = row_bytes(leaf), self._lz4.decompress
         try:
-            rows = [
-                decompress(blob, size, False, key) if key else blob or bytes(size)
-                for blob, key in pairs.reshape(-1, 2).tolist()
-            ]
-            return np.frombuffer(bytearray().join(rows), leaf.dtype).reshape(*pairs.shape[:-1], *leaf.shape)
+            rows = [decompress(blob, size, False, key) if key else blob or bytes(size) for blob, key in pairs.tolist()]
+            data = bytearray().join([rows[place] for place in order])
+            return np.frombuffer(data, leaf.dtype).reshape(len(order), *leaf.shape)
         except (self._lz4.LZ4BlockError, ValueError) as error:
             raise CorruptFileError(f"a compressed observation is damaged ({error})") from error

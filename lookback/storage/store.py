@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from lookback.items import dtypes
 from lookback.items.layout import Layout
 from lookback.items.values import Array, own_objects
@@ -62,6 +64,11 @@ class Store(ABC):
                 leaf.reshape(rows.size, *leaf.shape[rows.ndim :])[blanks] = 0
         layout = self.layout
         return layout.build(own_objects(leaves) if layout.has_objects else leaves)
+
+    def gather_both(self, first: Array, second: Array) -> tuple[Any, Any]:
+        """`gather` for two arrays of one shape that share many rows, which a store may then unpack only once."""
+        leaves = own_objects(self.take(np.array([first, second])))
+        return self.layout.build([leaf[0] for leaf in leaves]), self.layout.build([leaf[1] for leaf in leaves])
 
     def layout_for(self, leaves: Sequence[Array], exact: bool = False) -> Layout:
         """The layout that holds these leaves as well. With `exact`, a leaf widens rather than round a float."""

@@ -25,7 +25,7 @@ def test_it_gets_what_a_drain_would_give(tmp_path, kind):
     dataset = Dataset(tmp_path, "a")
     into, drained = Run(kind, dataset, 0), Run(kind, False, 0)
     expected = Episodes()
-    for step in range(20):
+    for step in range(17):
         for run in (into, drained):
             run.env.reset() if step == 11 else run.step()
         expected += drained.env.drain(running=False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from lookback.commits import Write, commit
 from lookback.files.dataset import index, labels
-from lookback.files.dataset.arrays import FILE_NAME
+from lookback.files.dataset.arrays import FILE_NAME, ArrayFile
 from lookback.files.dataset.connections import finish, patiently, writing
 from lookback.files.dataset.fields import Arrays, Fields
 from lookback.files.replacing import sync_folder
@@ -52,13 +52,14 @@ class Addition:
         if steps.size:
             fields.check_extras(extras_of(steps.columns))
         sizes = {file.name: before.sizes.get(file.name, 0) for file in fields.files}
-        arrays, cells = fields.mapped(self._folder, sizes), labels.numbered(connection, self._cells)
+        fields.check_sizes(self._folder, sizes)
+        cells = labels.numbered(connection, self._cells)
         for part in self._contents.parts():
-            self._write(fields, sizes, self._appended(fields, arrays, part))
+            self._write(fields, sizes, self._appended(fields, sizes, part))
             arrays = fields.mapped(self._folder, sizes)
             last = self._list(connection, before._replace(fields=fields), arrays, part, cells)
         for file in fields.files:
-            file.end_at(self._folder, sizes[file.name])
+            file.sync(self._folder)
         if fields is not before.fields:
             _remove_others(self._folder, fields, before.fields)
             sync_folder(self._folder)
@@ -66,8 +67,12 @@ class Addition:
         index.set_summary(connection, index.Summary(before.name, count, before.rows + steps.size, sizes, fields))
         _commit(connection, last, afterwards(count))
 
-    def _appended(self, fields: Fields, arrays: Arrays, part: Array) -> dict[str, Array]:
+    def _appended(self, fields: Fields, sizes: dict[str, int], part: Array) -> dict[str, Array]:
         """By file, the rows of these episodes."""
+
+        def mapped(file: ArrayFile) -> Array:
+            return file.mapped(self._folder, sizes[file.name])
+
         steps, first, last = self._contents.steps, int(part[0]), int(part[-1])
         rows = slice(int(steps.stops[first - 1]) if first else 0, int(steps.stops[last]))
         stores = steps.columns if steps.size else {key: ArrayStore.zeros(own, 0) for key, own in fields.layouts.items()}
@@ -76,8 +81,8 @@ class Addition:
             last_obs = ArrayStore.zeros(fields.layouts["obs"], last_obs.size)
         result: dict[str, Array] = {}
         for key, store in stores.items():
-            result |= fields.by_key[key].appended(arrays, store, rows)
-        return result | fields.by_key["next_obs"].appended(arrays, last_obs, slice(first, last + 1))
+            result |= fields.by_key[key].appended(mapped, store, rows)
+        return result | fields.by_key["next_obs"].appended(mapped, last_obs, slice(first, last + 1))
 
     def _write(self, fields: Fields, sizes: dict[str, int], appended: Arrays) -> None:
         self._has_written = True

@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,43 +25,55 @@ class ArrayFile(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]  # Of one row.
 
-    def mapped(self, folder: str, rows: int, partly: bool = False) -> Array:
-        """Its first rows, read-only. With `partly`, a file that is cut off or missing gives what it has."""
-        start, row_bytes = len(self._header(0)), self._row_bytes()
-        if not rows * row_bytes:
-            return np.zeros((rows, *self.shape), self.dtype)
-        path = os.path.join(folder, self.name)
-        found = max(os.path.getsize(path) - start, 0) // row_bytes if os.path.exists(path) else 0
-        if found < rows:
-            if partly:
-                return self.mapped(folder, found)
+    def check_size(self, folder: str, rows: int) -> None:
+        if (found := self.rows_there(folder, rows)) < rows:
             raise CorruptFileError(f"{self.name} is cut off or missing: expected {rows:,} rows, found {found:,}")
-        with open(path, "rb") as file:
-            memory = mmap.mmap(file.fileno(), start + rows * row_bytes, access=mmap.ACCESS_READ)
-        return np.frombuffer(memory, self.dtype, offset=start).reshape(rows, *self.shape)
+
+    def rows_there(self, folder: str, rows: int) -> int:
+        """How many of so many rows it has."""
+        if not rows * self._row_bytes():
+            return rows
+        try:
+            size = os.path.getsize(os.path.join(folder, self.name))
+        except FileNotFoundError:
+            return 0
+        return min(max(size - self._offset(0), 0) // self._row_bytes(), rows)
+
+    def mapped(self, folder: str, rows: int) -> Array:
+        """Its first rows, read-only."""
+        if not rows * self._row_bytes():
+            return np.zeros((rows, *self.shape), self.dtype)
+        with open(os.path.join(folder, self.name), "rb", buffering=0) as file:
+            memory = mmap.mmap(file.fileno(), self._offset(rows), access=mmap.ACCESS_READ)
+        return np.frombuffer(memory, self.dtype, offset=self._offset(0)).reshape(rows, *self.shape)
 
     def write(self, folder: str, first_row: int, values: Array) -> None:
-        """Put these rows from `first_row` on, over whatever an add that was cut off has left there."""
+        """Make these its rows from `first_row` on, in place of whatever an add that was cut off has left there.
+
+        In this order, the header never promises more than the file has.
+        """
+        rows = first_row + len(values)
         with open(os.path.join(folder, self.name), "r+b" if first_row else "wb") as file:
-            file.seek(len(self._header(0)) + first_row * self._row_bytes())
+            file.seek(self._offset(first_row))
             file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            file.seek(0)
+            file.write(self._header(rows))
+            if file.seek(0, os.SEEK_END) > self._offset(rows):
+                file.truncate(self._offset(rows))
 
     def end_at(self, folder: str, rows: int) -> None:
-        """Make it a whole file of so many rows, and bring it to the disk."""
-        header = self._header(rows)
-        with open(os.path.join(folder, self.name), "r+b") as file:
-            file.write(header)
-            file.flush()
-            size = len(header) + rows * self._row_bytes()
-            if os.fstat(file.fileno()).st_size > size:
-                file.truncate(size)
+        self.write(folder, rows, np.zeros(0))
+
+    def sync(self, folder: str) -> None:
+        """Bring it to the disk."""
+        with open(os.path.join(folder, self.name), "r+b", buffering=0) as file:
             os.fsync(file.fileno())
 
     def has_header(self, folder: str, rows: int) -> bool:
         """Whether its header is right, for at least so many rows. An add that was cut off may have left more."""
         try:
             with open(os.path.join(folder, self.name), "rb") as file:
-                header = file.read(len(self._header(0)))
+                header = file.read(self._offset(0))
                 data_bytes = os.fstat(file.fileno()).st_size - len(header)
         except FileNotFoundError:
             return False
@@ -71,5 +84,13 @@ class ArrayFile(NamedTuple):
     def _header(self, rows: int) -> bytes:
         return npy_header(self.dtype, f"({rows:{_DIGITS}},{','.join(map(str, self.shape))})")
 
+    def _offset(self, row: int) -> int:
+        return _header_size(self) + row * self._row_bytes()
+
     def _row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
+
+
+@lru_cache(maxsize=1024)
+def _header_size(file: ArrayFile) -> int:
+    return len(file._header(0))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from lookback.files.dataset.arrays import ArrayFile
 from lookback.files.dataset.leaves import CompressedLeaf, LeafStore, ObjectLeaf, PlainLeaf
 from lookback.files.encoding import label_of
 from lookback.files.packets import packet_of, value_of
@@ -50,8 +51,8 @@ class Field:
             return CompressedStore(self.layout, LeafStore(inner_layout(self.layout), readers, size))
         return LeafStore(self.layout, readers, size)
 
-    def appended(self, arrays: Arrays, store: Store, rows: slice) -> dict[str, Array]:
-        """By file, what to add to it for these rows of a store."""
+    def appended(self, mapped: Callable[[ArrayFile], Array], store: Store, rows: slice) -> dict[str, Array]:
+        """By file, what to add to it for these rows of a store. `mapped` gives what a file has so far."""
         result: dict[str, Array] = {}
         given = self.layout.aligned(store.layout, store.view(rows), self._label)
         for leaf, values, dtype, path in zip(self.leaves, given, self.layout.dtypes, self.layout.paths, strict=True):
@@ -61,7 +62,7 @@ class Field:
                     f"{name}: expected a value that {dtype} holds, as the dataset's first episodes fixed it; "
                     f"found {dtypes.first_not_held(dtype, values, exact=True)}"
                 )
-            more = leaf.appended(_own(leaf, arrays), values.astype(dtype, copy=False), name)
+            more = leaf.appended(mapped, values.astype(dtype, copy=False), name)
             result |= {file.name: own for file, own in zip(leaf.files, more, strict=True)}
         return result
 
@@ -103,8 +104,12 @@ class Fields:
         if set(names) != set(extras_of(self.layouts)):
             raise ValueError(f"expected the dataset's extra fields, {extras_of(self.layouts)}; found {names}")
 
-    def mapped(self, folder: str, sizes: Mapping[str, int], partly: bool = False) -> dict[str, Array]:
-        return {file.name: file.mapped(folder, sizes.get(file.name, 0), partly) for file in self.files}
+    def check_sizes(self, folder: str, sizes: Mapping[str, int]) -> None:
+        for file in self.files:
+            file.check_size(folder, sizes.get(file.name, 0))
+
+    def mapped(self, folder: str, sizes: Mapping[str, int]) -> dict[str, Array]:
+        return {file.name: file.mapped(folder, sizes[file.name]) for file in self.files}
 
     def checksum(self, arrays: Arrays, number: int, start: int, stop: int, before: int) -> int:
         """The CRC-32 of the episode with this number and these rows, going on from that of what came `before`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from functools import partial
 from itertools import chain
 from sqlite3 import Connection
@@ -13,10 +14,14 @@ from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
 from lookback.files.dataset.connections import reading
 from lookback.files.packets import packet_of, value_of
+from lookback.items import spaces
 from lookback.items.steps import extras_of
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
 from lookback.packed.labels import DEFAULTS, SPACES, Labels, compact, is_default
+
+_MOST_RECENT_SPACES = 16
+_RECENT_SPACES: dict[bytes, bytes] = {}
 
 
 def cells_of(contents: Contents, skip_unknown: bool) -> dict[str, list[Any]]:
@@ -50,18 +55,30 @@ def _cell(name: str, value: Any, episode_id: Any, skip_unknown: bool) -> Any:
     is_number = type(value) in (int, float) and -(1 << 63) <= value < 1 << 63
     if is_number or (type(value) is str and value.isprintable()):
         return value
+    if name in SPACES and all(spaces.has_plain_form(part) for _, part in spaces.parts_of(value)):
+        return _space_packet(value)
     return packet_of(value, f"episode {episode_id}: {name}", skip_unknown)
+
+
+def _space_packet(space: Any) -> bytes:
+    """Each add brings the same spaces, and encoding them would be a fifth of its time."""
+    content = pickle.dumps(spaces.to_plain(space))  # A key that is cheap and exact. It is never loaded.
+    packet = _RECENT_SPACES.get(content) or packet_of(space, "space")
+    if len(_RECENT_SPACES) >= _MOST_RECENT_SPACES:
+        _RECENT_SPACES.clear()
+    _RECENT_SPACES[content] = packet
+    return packet
 
 
 class StoredLabels(Labels):
     """Those of the episodes with these numbers. They stay in the index until they are asked for."""
 
-    def __init__(self, folder: str, name: str, numbers: Array, spaces: dict[Any, Any] | None = None) -> None:
+    def __init__(self, folder: str, name: str, numbers: Array, read: dict[Any, Any] | None = None) -> None:
         super().__init__(len(numbers), {})
         self.numbers = numbers
         self._folder = folder
         self._name = name
-        self._spaces = {} if spaces is None else spaces  # Those that have been read, by number.
+        self._spaces = {} if read is None else read  # Those that have been read, by number.
         self._read: dict[str, Array | None] = {}
 
     def column(self, name: str) -> Array | None:

@@ -16,16 +16,17 @@ from lookback.items.values import Array, object_array
 from lookback.storage.compressed import ROWS_PER_KEY, Compressor, pairs_from
 from lookback.storage.derived import ReadOnlyStore
 
+Mapped = Callable[[ArrayFile], Array]
 Take = Callable[[Array], Array]
 
 
 class PlainLeaf:
-    """One file, of its rows. In all methods, `arrays` has what each of its `files` holds."""
+    """One file, of its rows. `arrays` has what each of its `files` holds."""
 
     def __init__(self, stem: str, leaf: Leaf) -> None:
         self.files = [ArrayFile(f"{stem}.npy", leaf.dtype, leaf.shape)]
 
-    def appended(self, arrays: list[Array], values: Array, name: str) -> list[Array]:
+    def appended(self, mapped: Mapped, values: Array, name: str) -> list[Array]:
         """What to add to each file for these rows."""
         return [values]
 
@@ -54,8 +55,8 @@ class _VaryingLeaf(PlainLeaf):
         own = data[stops[start - 1] if start else 0 : stops[stop - 1]]
         return zlib.crc32(own.data, zlib.crc32(stops[start:stop].data, before))
 
-    def _after(self, arrays: list[Array], blobs: list[bytes]) -> list[Array]:
-        stops = len(arrays[1]) + np.cumsum([len(blob) for blob in blobs], dtype=np.int64)
+    def _after(self, start: int, blobs: list[bytes]) -> list[Array]:
+        stops = start + np.cumsum([len(blob) for blob in blobs], dtype=np.int64)
         return [stops.astype("<i8"), np.frombuffer(b"".join(blobs), np.uint8)]
 
     def _blobs(self, arrays: list[Array], rows: Array) -> list[memoryview]:
@@ -70,11 +71,12 @@ class CompressedLeaf(_VaryingLeaf):
     def __init__(self, stem: str, leaf: Leaf) -> None:
         super().__init__(stem, leaf, "lz4")
 
-    def appended(self, arrays: list[Array], values: Array, name: str) -> list[Array]:
+    def appended(self, mapped: Mapped, values: Array, name: str) -> list[Array]:
+        arrays = list(map(mapped, self.files))
         count = len(arrays[0])
         uses = count % ROWS_PER_KEY
         key = bytes(self._blobs(arrays, np.array([count - uses]))[0]) if uses else b""
-        return self._after(arrays, Compressor(key, uses).pairs(values)[:, 0].tolist())
+        return self._after(len(arrays[1]), Compressor(key, uses).pairs(values)[:, 0].tolist())
 
     def reader(self, arrays: list[Array]) -> Take:
         def take(rows: Array) -> Array:
@@ -94,8 +96,8 @@ class ObjectLeaf(_VaryingLeaf):
     def __init__(self, stem: str, leaf: Leaf) -> None:
         super().__init__(stem, leaf, "packets")
 
-    def appended(self, arrays: list[Array], values: Array, name: str) -> list[Array]:
-        return self._after(arrays, [packet_of(row, name) for row in values])
+    def appended(self, mapped: Mapped, values: Array, name: str) -> list[Array]:
+        return self._after(len(mapped(self.files[1])), [packet_of(row, name) for row in values])
 
     def reader(self, arrays: list[Array]) -> Take:
         def take(rows: Array) -> Array:

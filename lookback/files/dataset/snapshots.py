@@ -51,6 +51,7 @@ def _contents(folder: str, summary: index.Summary, chunks: Chunks) -> Contents:
     count, rows = len(chunks.lengths), int(chunks.lengths.sum() + chunks.lookbacks.sum())
     if rows > summary.rows or (count == summary.episodes and rows != summary.rows):
         raise CorruptFileError(f"the episodes in its {INDEX} have {rows:,} rows, and its files {summary.rows:,}")
+    summary.fields.check_sizes(folder, summary.sizes)
     arrays = summary.fields.mapped(folder, summary.sizes)
     stores = {
         key: field.store(arrays, count if key == "next_obs" else rows) for key, field in summary.fields.by_key.items()

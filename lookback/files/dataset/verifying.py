@@ -27,7 +27,7 @@ def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda
     if summary is None:
         return
     fields, hit = summary.fields, []
-    arrays = fields.mapped(folder, summary.sizes, partly=True)
+    arrays = fields.mapped(folder, {f.name: f.rows_there(folder, summary.sizes[f.name]) for f in fields.files})
     for start in range(0, summary.episodes, _EPISODES_AT_ONCE):
         numbers = range(start, min(start + _EPISODES_AT_ONCE, summary.episodes))
         for number, (row, cells) in zip(numbers, reading(folder, partial(_rows, numbers)), strict=True):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from lookback import errors as errors
 from lookback import moved as _moved  # noqa: F401
 from lookback.batches.advantages import gae
+from lookback.batches.hindsight import Hindsight
 from lookback.batches.minibatches import minibatches
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.display.plotting import plot
@@ -38,6 +39,7 @@ __all__ = [
     "Dataset",
     "EnvRecorder",
     "Episodes",
+    "Hindsight",
     "InfiniteLookbackBuffer",
     "MultiAgentEpisode",
     "ReplayBuffer",

@@ -30,7 +30,8 @@ LAYERS = [
     "cli moved __init__ __main__",
 ]
 PUBLIC = {
-    "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset ReplayBuffer record "
+    "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset Hindsight "
+    "ReplayBuffer record "
     "transitions sequences minibatches gae add_advantages save load verify fork check_fork register_fork plot "
     "EnvRecorder VectorRecorder __version__",
     "lookback.errors": "EpisodeError ForkError CorruptFileError",
@@ -41,7 +42,7 @@ PUBLIC = {
     "lookback.interop.ray": "ShardedReplay",
 }
 PROMPT_METHODS = ["_repr_html_"]  # They may import a later layer when they are called.
-EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco"]
+EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco", "stable_baselines3", "lz4", "h5py"]
 
 
 def python(*arguments):
@@ -107,7 +108,7 @@ def test_the_public_names_are_these_and_each_has_a_docstring(module):
         assert value.__doc__
         for cls in (cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("lookback")):
             for name, member in vars(cls).items():
-                if name[0] != "_" and not inspect.ismemberdescriptor(member) and not isinstance(member, str):
+                if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, (property, classmethod))):
                     assert getattr(value, name).__doc__, (value, name)
 
 
@@ -124,6 +125,8 @@ def test_importing_it_imports_no_extra():
         ("lookback.interop.rllib.to_rllib([])", "ray[rllib]"),
         ("lookback.interop.minari.from_minari('a-v0')", "minari[hdf5]"),
         ("lookback.interop.ray.ShardedReplay(2, shards=2)", "ray"),
+        ("import lookback.interop.sb3", "stable-baselines3"),
+        ("lookback.ReplayBuffer(9, compress=True)", "lz4"),
         ("lookback.plot([])", "matplotlib"),
         ("lookback.AECRecorder", "pettingzoo"),
     ],

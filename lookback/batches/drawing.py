@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,16 @@ def sampled(source: Source, read: Read, count: int, generator: Generator, beta: 
     read.check(source, count)
     if read.takes_any_step:
         return weighted(source, read, source.draw(generator, count), generator, beta)
-    before = generator.bit_generator.state  # A call that fails changes nothing, later draws included.
+    return undone_on_error(
+        generator, lambda: weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
+    )
+
+
+def undone_on_error(generator: Generator, draw: Callable[[], Batch]) -> Batch:
+    """A call that fails changes nothing, later draws included."""
+    before = generator.bit_generator.state
     try:
-        return weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
+        return draw()
     except BaseException:
         generator.bit_generator.state = before
         raise

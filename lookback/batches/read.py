@@ -55,6 +55,10 @@ class Read:
         """The batch from steps that were drawn with this generator."""
         return self.batch(source, rows)
 
+    def frames(self, source: Source, rows: Array) -> Array:
+        """The rows of each step's stack of frames, and then of the frame that it leads to."""
+        return self._filled(source, rows, source.around(rows, range(1 - self.stack, 2)), self.stack - 1)
+
     def _further_keys(self) -> tuple[str, ...]:
         """What `keys` may list beside the fields and facts of the source."""
         raise NotImplementedError

@@ -28,9 +28,7 @@ class Sequences(Read):
 
     def check(self, source: Source, count: int) -> None:
         steps = self.burn_in + self.length
-        check_reach(
-            source.stores.get("obs", source.stores["terminated"]).layout, count * self.stack, steps, source.longest
-        )
+        self._check_padding(source, count, steps)
         super().check(source, count * steps)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
@@ -53,13 +51,20 @@ class Sequences(Read):
             observed = np.where(frames[:, :-depth] == LOST, LOST, observed)
         is_real = observed >= 0
         valid = is_real[:, :-1] & is_real[:, 1:]
-        mask = valid.copy()
-        mask[:, : self.burn_in] = False
         batch = self._fields(source, observed, valid, lambda: self._observations(source, rows, frames, observed))
-        return batch | {"valid": valid, "mask": mask}
+        return batch | {"valid": valid, "mask": self._mask(valid)}
 
     def _further_keys(self) -> tuple[str, ...]:
         return "id", "weight", "valid", "mask", "agent_index"
+
+    def _check_padding(self, source: Source, count: int, steps: int) -> None:
+        layout = source.stores.get("obs", source.stores["terminated"]).layout
+        check_reach(layout, count * self.stack, steps, source.longest)
+
+    def _mask(self, valid: Array) -> Array:
+        mask = valid.copy()
+        mask[:, : self.burn_in] = False
+        return mask
 
     def _fields(self, source: Source, observed: Array, valid: Array, observations: Callable[[], Any]) -> Batch:
         """The data at these rows, of which only `obs` has the last column."""

@@ -197,10 +197,6 @@ class Transitions(Read):
             later = self.frames(source, span.path[-1])
         return frames[:, :-1], later[:, 1:]
 
-    def frames(self, source: Source, rows: Array) -> Array:
-        """The rows of each step's stack of frames, and then of the frame that it leads to."""
-        return self._filled(source, rows, source.around(rows, range(1 - self.stack, 2)), self.stack - 1)
-
 
 _remembered = lru_cache(maxsize=64)(Transitions)
 

@@ -5,17 +5,53 @@ Ray runs an actor's calls one at a time, so they need no lock.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from lookback.batches import drawing
 from lookback.batches.ids import check_known
 from lookback.batches.read import Read
-from lookback.batches.source import Batch
+from lookback.batches.source import Batch, Source
 from lookback.commits import commit
 from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
-from lookback.replay.buffer import ReplayBuffer, generator_of, plan_add, prepare_masses, ring_of
+from lookback.replay.buffer import ReplayBuffer, plan_add, prepare_masses, ring_of
+from lookback.replay.ring import Ring
+from lookback.replay.updating import prepare_update
 from lookback.storage.fields import FieldStores
+
+
+class Request(NamedTuple):
+    place: tuple[int, int]  # The shard's own number, and how many there are.
+    seed: int
+    batch_size: int
+    draws: int
+    limit: int
+    is_exact: bool  # Draw only among the steps that can be read, which takes a list of them all.
+
+
+class Drawn(NamedTuple):
+    total: float  # The mass of all steps that the draws were among.
+    batch: Batch  # Of the draws that can be read,
+    masses: Array
+    places: Array  # and their places among the draws.
+
+
+class _Renumbered:
+    """A ring whose steps and episodes have numbers that no other shard's have."""
+
+    def __init__(self, ring: Ring, index: int, shards: int) -> None:
+        self._ring = ring
+        self._index = index
+        self._shards = shards
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ring, name)
+
+    def fact(self, name: str, rows: Array) -> Array:
+        values = self._ring.fact(name, rows)
+        return values if name == "t" else values * self._shards + self._index
 
 
 class Shard:
@@ -34,25 +70,31 @@ class Shard:
     def add(self, episodes: list[Any]) -> None:
         self._replay.add(episodes)
 
-    def mass(self, read: Read, count: int, exact: bool) -> float:
-        """The total mass of its steps or, if `exact`, of those that can be read."""
-        ring = ring_of(self._replay)
+    def draw(self, read: Read, request: Request) -> Drawn:
+        """The first `limit` of some draws. They are the same whatever the limit, so the client can ask for more."""
+        ring, generator = ring_of(self._replay), np.random.default_rng(request.seed)
+        nothing = np.zeros(0, np.int64)
         if not ring.size:
-            return 0.0
-        read.check(ring, count)
-        if exact:
-            return float(drawing.masses_of(ring, drawing.candidates(ring, read)).sum())
-        return ring.size if ring.priorities is None else ring.priorities.total()
-
-    def draw(self, read: Read, count: int, exact: bool) -> tuple[Batch, Array]:
-        """The rows and masses of those of `count` draws that can be read."""
-        ring, generator = ring_of(self._replay), generator_of(self._replay)
-        if exact and len(candidates := drawing.candidates(ring, read)):
-            slots = drawing.draw_among(ring, generator, count, candidates)
+            return Drawn(0.0, {}, nothing, nothing)
+        read.check(ring, request.batch_size)
+        if request.is_exact:
+            candidates = drawing.candidates(ring, read)
+            total = drawing.masses_of(ring, candidates).sum()
+            slots = drawing.draw_among(ring, generator, request.draws, candidates) if total else nothing
         else:
-            slots = drawing.allowed_among(ring, ring.draw(generator, count), read)
-        batch = read.batch(ring, slots) | {"id": ring.ids_of(slots)} if len(slots) else {}
-        return batch, drawing.masses_of(ring, slots)
+            total = ring.size if ring.priorities is None else ring.priorities.total()
+            slots = ring.draw(generator, request.draws)
+        allowed = read.allowed(ring, slots := slots[: request.limit])
+        places = np.arange(len(slots)) if allowed is None else allowed.nonzero()[0]
+        slots, source = slots[places], cast(Source, _Renumbered(ring, *request.place))
+        batch = read.drawn_batch(source, slots, generator) | {"id": source.fact("step_id", slots)} if len(slots) else {}
+        return Drawn(float(total), batch, drawing.masses_of(ring, slots), places)
+
+    def check_fields(self, ids: Array, fields: dict[str, Any]) -> None:
+        prepare_update(ring_of(self._replay), ids, fields)
+
+    def update_fields(self, ids: Array, fields: dict[str, Any]) -> None:
+        self._replay.update(ids, **fields)
 
     def check_update(self, ids: Array, masses: Array) -> float:
         """The highest mass that the update would leave on record."""

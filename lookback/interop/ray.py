@@ -6,30 +6,32 @@ import contextlib
 import math
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lookback.arguments import integer, number, optional_module
-from lookback.batches.drawing import nothing_to_draw, weights
+from lookback.arguments import flag, integer, number, optional_module
+from lookback.batches.across import sequences_read
+from lookback.batches.drawing import generator_from, undone_on_error
+from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import checked_ids
 from lookback.batches.read import Read
-from lookback.batches.sequences import Sequences
-from lookback.batches.source import Batch
-from lookback.batches.transitions import Transitions
+from lookback.batches.source import Batch, Offsets, Pad, Seed
 from lookback.episodes.selection import episode_list
 from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
+from lookback.interop._sharded_draws import ShardedDraw
 from lookback.items.spaces import Space, check_space
-from lookback.items.trees import map_together
+from lookback.items.values import copy_value
 from lookback.replay.priorities import checked_masses
+from lookback.replay.updating import ids_of_any_shape
+from lookback.storage.compressed import lz4_block
 
 __all__ = ["ShardedReplay"]
 
 _INDEX = "index.npz"
-_REDRAWS = 5  # After so many rounds, each twice as greedy, the shards list the steps that can be read.
 
 
 class _Load:
@@ -57,17 +59,19 @@ class ShardedReplay:
         shards: int,
         alpha: float = 0.0,
         seed: int | None = None,
+        compress: bool = False,
     ) -> None:
         shards = integer(shards, "shards", 1)
         self._alpha = number(alpha, "alpha", most=math.inf)
         self._capacity = capacity = integer(capacity, "capacity", shards)
         spaces = check_space(observation_space, "observation_space"), check_space(action_space, "action_space")
+        if flag(compress, "compress"):
+            lz4_block()
         self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
         actor = _ray().remote(num_cpus=0, scheduling_strategy="SPREAD")(Shard)
-        self._shards = [
-            actor.remote((capacity + index) // shards, *spaces, alpha=self._alpha, seed=seed)
-            for index, seed in enumerate(self._generator.integers(1 << 62, size=shards).tolist())
-        ]
+        settings = {"alpha": self._alpha, "compress": compress}
+        self._shards = [actor.remote((capacity + index) // shards, *spaces, **settings) for index in range(shards)]
+        self._odds = np.ones(shards)  # Until a draw has told them, any shard may have all steps.
         len(self)  # Waits until they have started.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -94,11 +98,16 @@ class ShardedReplay:
         gamma: float = 0.99,
         summed: Iterable[str] = (),
         stack: int = 1,
-        pad: str = "zeros",
+        pad: Pad = "zeros",
         beta: float = 0.4,
+        keys: Iterable[str] | None = None,
+        offsets: Mapping[str, Offsets] | None = None,
+        hindsight: Hindsight | None = None,
+        rng: Seed = None,
     ) -> Batch:
         """As `ReplayBuffer.sample`. Ids are unique, but not in the order of adding."""
-        return self._sample(Transitions(n_step, gamma, summed, stack, pad), batch_size, beta)
+        read = sampling_read(hindsight, n_step, gamma, summed, stack, pad, keys, offsets)
+        return self._sample(read, batch_size, beta, rng)
 
     def sample_sequences(
         self,
@@ -107,12 +116,27 @@ class ShardedReplay:
         *,
         burn_in: int = 0,
         full: bool = False,
+        across: bool = False,
         stack: int = 1,
-        pad: str = "zeros",
+        pad: Pad = "zeros",
         beta: float = 0.4,
+        keys: Iterable[str] | None = None,
+        rng: Seed = None,
     ) -> Batch:
-        """As `ReplayBuffer.sample_sequences`."""
-        return self._sample(Sequences(length, burn_in, full, stack, pad), batch_size, beta)
+        """As `ReplayBuffer.sample_sequences`. With `across`, a row goes on with the next episode of its shard."""
+        return self._sample(sequences_read(length, burn_in, full, across, stack, pad, keys), batch_size, beta, rng)
+
+    def update(self, ids: Any, /, **fields: Any) -> None:
+        """As `ReplayBuffer.update`. If any shard refuses its part, none changes."""
+        given = ids_of_any_shape(ids)
+        local, owners = np.divmod(given, len(self._shards))
+        shared = _ray().put(copy_value(fields, keep_objects=True))
+        is_own = [(owners == index) & (given != -1) for index in range(len(self._shards))]
+        parts = [(np.where(own, local, -1), shared) if own.any() else None for own in is_own]
+        if (given < -1).any():
+            raise KeyError(f"step {given.min()} is not stored; an id is 0 or more, or -1 for none")
+        self._call("check_fields", parts)
+        self._call("update_fields", parts)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """As `ReplayBuffer.update_priorities`."""
@@ -168,30 +192,13 @@ class ShardedReplay:
         replay._generator.bit_generator.state = index["generator"]
         return replay
 
-    def _sample(self, read: Read, batch_size: int, beta: float) -> Batch:
-        """Draws over all steps, and again for those that cannot be read: what is left is fair among those that can."""
-        missing, beta = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf)
-        batches, masses, count, attempt = [], [], len(self._shards), 0
-        while missing > 0:
-            is_exact, attempt = attempt >= _REDRAWS, attempt + 1
-            if is_exact or attempt == 1:
-                totals = np.array(self._call("mass", [(read, batch_size, is_exact)] * count), float)
-            if not totals.any():
-                raise (
-                    nothing_to_draw(len(self), read)
-                    if is_exact
-                    else ValueError("the replay buffer is empty; add steps first")
-                )
-            asked = missing if is_exact or attempt == 1 else (missing + 8) << attempt
-            shares = self._generator.multinomial(asked, totals / totals.sum()).tolist()
-            for index, drawn in enumerate(self._call("draw", [(read, n, is_exact) if n else None for n in shares])):
-                if drawn is not None and len(drawn[1]):
-                    batches.append(drawn[0] | {"id": drawn[0]["id"] * count + index})
-                    masses.append(drawn[1])
-                    missing -= len(drawn[1])
-        order = self._generator.permutation(batch_size - missing)[:batch_size]
-        batch = map_together(lambda leaves: np.concatenate(leaves)[order], batches)
-        return batch | {"weight": weights(np.concatenate(masses)[order], beta)}  # type: ignore[no-any-return]
+    def _sample(self, read: Read, batch_size: int, beta: float, rng: Seed) -> Batch:
+        count, beta = integer(batch_size, "batch_size", 1), number(beta, "beta", most=math.inf)
+        generator = self._generator if rng is None else generator_from(rng)
+        draw = ShardedDraw(self._call, self._odds, read, count, generator)
+        batch = undone_on_error(generator, partial(draw.batch, beta))
+        self._odds = draw.odds
+        return batch
 
     def _call(self, method: str, arguments: Any) -> list[Any]:
         """Call each shard whose arguments are not None, all at once."""

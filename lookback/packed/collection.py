@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 
 from lookback.arguments import integer, is_integer, shown
+from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
-from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, returns_of, table_of
@@ -102,10 +103,12 @@ class EpisodeCollection:
         pad: Pad = "zeros",
         keys: Iterable[str] | None = None,
         offsets: Mapping[str, Offsets] | None = None,
+        hindsight: Hindsight | None = None,
         rng: Seed = None,
     ) -> Batch:
         """Draw transitions evenly, as `ReplayBuffer.sample` does. Without `rng`, each call draws afresh."""
-        return self._sample(Transitions(n_step, gamma, summed, stack, pad, keys, offsets), batch_size, rng)
+        read = sampling_read(hindsight, n_step, gamma, summed, stack, pad, keys, offsets)
+        return self._sample(read, batch_size, rng)
 
     def sample_sequences(
         self,
@@ -114,13 +117,14 @@ class EpisodeCollection:
         *,
         burn_in: int = 0,
         full: bool = False,
+        across: bool = False,
         stack: int = 1,
         pad: Pad = "zeros",
         keys: Iterable[str] | None = None,
         rng: Seed = None,
     ) -> Batch:
         """Draw steps evenly, each with those around it, as `ReplayBuffer.sample_sequences` does."""
-        return self._sample(Sequences(length, burn_in, full, stack, pad, keys), batch_size, rng)
+        return self._sample(sequences_read(length, burn_in, full, across, stack, pad, keys), batch_size, rng)
 
     def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
         """The `mean`, `std`, `min`, `max` and `quantiles` of one key over all steps, each nested as the key is."""

@@ -14,6 +14,7 @@ from lookback.batches.drawing import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.steps import FLAGS
 from lookback.items.values import Array
+from lookback.packed.lineup import PackedLineup
 from lookback.storage.derived import Marks
 from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
@@ -92,6 +93,13 @@ class PackedSteps:
     def id_stops(self) -> Array:
         """For each chunk, the number of steps up to its end. Lookback does not count."""
         return self.chunks.lengths.cumsum() if self.has_lookback else self.stops
+
+    def lineup(self) -> PackedLineup:
+        return self._lineup
+
+    @cached_property
+    def _lineup(self) -> PackedLineup:
+        return PackedLineup(self.starts, self.chunks.lengths)
 
     def own_rows(self) -> Array:
         """The rows of all steps but those of lookback."""

@@ -14,15 +14,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lookback.arguments import flag, integer, number, warn
+from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled, uniform, weighted
+from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
-from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, table_of
-from lookback.batches.transitions import Transitions, transitions_read
+from lookback.batches.transitions import Transitions
 from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
 from lookback.episodes.single import SingleAgentEpisode
@@ -38,6 +39,7 @@ from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
 from lookback.replay.runs import Run, Runs
 from lookback.replay.unpacking import episodes_of, outline_of
+from lookback.replay.updating import ids_of_any_shape, prepare_update
 from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
 from lookback.replay.writers import StepWriter
 from lookback.states import Stateful, restored
@@ -238,6 +240,7 @@ class ReplayBuffer(Stateful):
         beta: float = 0.4,
         keys: Iterable[str] | None = None,
         offsets: Mapping[str, Offsets] | None = None,
+        hindsight: Hindsight | None = None,
         rng: Seed = None,
     ) -> Batch:
         """Draw transitions, with replacement. The target is always `reward + discount * V(next_obs)`.
@@ -249,9 +252,10 @@ class ReplayBuffer(Stateful):
             beta: The exponent of the importance weights, which come as `weight`.
             keys: The data to read, which may include `t`, `episode` and `step_id`. By default, all fields.
             offsets: As in `{"action": range(16)}`, keys to give at t + k for each k. `valid` says which are real.
+            hindsight: Gives some rows a goal that their episode reached, with the rewards that follow.
             rng: A NumPy generator or a seed, to draw with in place of the buffer's own.
         """
-        read = transitions_read(n_step, gamma, summed, stack, pad, keys, offsets)
+        read = sampling_read(hindsight, n_step, gamma, summed, stack, pad, keys, offsets)
         return locked(self._lock, self._sample, read, batch_size, beta, rng)
 
     @_atomic
@@ -262,14 +266,20 @@ class ReplayBuffer(Stateful):
         *,
         burn_in: int = 0,
         full: bool = False,
+        across: bool = False,
         stack: int = 1,
         pad: Pad = "zeros",
         beta: float = 0.4,
         keys: Iterable[str] | None = None,
         rng: Seed = None,
     ) -> Batch:
-        """Draw steps, each with those around it, in the form of `sequences`. With `full`, all have `length` steps."""
-        return self._sample(Sequences(length, burn_in, full, stack, pad, keys), batch_size, beta, rng)
+        """Draw steps, each with those around it, in the form of `sequences`.
+
+        Args:
+            full: Draw only steps that have `length` steps from them on. Rows then seldom hold the end of an episode.
+            across: Fill each row by going on into the next episode. `first` says where one begins.
+        """
+        return self._sample(sequences_read(length, burn_in, full, across, stack, pad, keys), batch_size, beta, rng)
 
     @_atomic
     def get(
@@ -295,6 +305,15 @@ class ReplayBuffer(Stateful):
         """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
         ids = checked_ids(ids)
         commit(prepare_masses(self._ring, ids, checked_masses(priorities, len(ids), self._alpha)))
+
+    @_atomic
+    def update(self, ids: Any, /, **fields: Any) -> None:
+        """Write extra fields of stored steps, such as a recurrent state where `step_id` says.
+
+        Each value has the shape of `ids`, and then the field's. An id of -1 or of an evicted step is passed over, and
+        of one that is repeated the last value counts.
+        """
+        commit(prepare_update(self._ring, ids_of_any_shape(ids), fields))
 
     @_atomic
     def ids(self) -> Array:
@@ -469,7 +488,6 @@ class ReplayBuffer(Stateful):
 
 lock_of: Callable[[ReplayBuffer], Any] = attrgetter("_lock")
 ring_of: Callable[[ReplayBuffer], Ring] = attrgetter("_ring")
-generator_of: Callable[[ReplayBuffer], np.random.Generator] = attrgetter("_generator")
 
 
 def atomically(replay: ReplayBuffer, function: Callable[..., T], *args: Any) -> T:

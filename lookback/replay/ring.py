@@ -6,6 +6,7 @@ observation of one run of linked steps. So the next observation of any step is t
 
 from __future__ import annotations
 
+import weakref
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,6 +21,7 @@ from lookback.batches.source import END, LOST, START
 from lookback.items.layout import Layout
 from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extras_of
 from lookback.items.values import Array
+from lookback.replay.lineup import RingLineup, earliest_linked
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import CompressedStore
@@ -55,6 +57,7 @@ class Ring:
         self.capacity = self.border = capacity
         self.count = 0
         self.compress = False
+        self._lineup: RingLineup | None = None
         self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
         self.next[capacity:] = END
         self.next[-len(NO_ROWS) :] = NO_ROWS
@@ -84,7 +87,8 @@ class Ring:
     @property
     def nbytes(self) -> int:
         arrays = [self.next, self.prev, self.t, self.episodes, *(self.priorities.levels if self.priorities else ())]
-        return self.fields.nbytes + sum(array.nbytes for array in arrays)
+        parts: list[Any] = [self.fields, *arrays, *([] if self._lineup is None else [self._lineup])]
+        return sum(part.nbytes for part in parts)
 
     def next_with(self, tails: int) -> Array:
         """A copy of `next` for that many tails. Slots that were never used stay untouched, and take no memory."""
@@ -96,11 +100,7 @@ class Ring:
 
     def heads(self) -> Array:
         """For each slot, that of the oldest stored step of its run."""
-        prev = self.prev[: self.size]
-        heads = np.where(prev >= 0, prev, np.arange(self.size))
-        while not np.array_equal(further := heads[heads], heads):
-            heads = further
-        return heads
+        return earliest_linked(self.prev[: self.size])
 
     # The fields.
 
@@ -156,6 +156,15 @@ class Ring:
 
     def after(self, rows: Array) -> Array:
         return self.next[rows]
+
+    def lineup(self) -> RingLineup:
+        lineup, self._lineup = self._lineup, None  # One that is interrupted is not used again.
+        if lineup is None or not lineup.catch_up():
+            del lineup  # Its memory is free for the new one.
+            lineup = RingLineup(weakref.proxy(self))  # A cycle would keep gigabytes until the next collection.
+            lineup.catch_up()
+        self._lineup = lineup
+        return lineup
 
     def rows_of(self, ids: Array) -> Array:
         return ids % self.capacity

@@ -5,16 +5,20 @@ from itertools import cycle
 
 import cpprb
 import flashbax
+import gymnasium
 import jax
 import numpy as np
 import torch
 import torchrl.data as rl
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers as sb3
+from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict import TensorDict
 from tianshou import data as tianshou
 
 import lookback
+from lookback.interop.torch import to_torch
 from tests.benchmarks.timing import header, limit_row, limits_header, race, row
 
 SIZE, ENVS, BATCH, LENGTH = 100_000, 16, 256, 1000
@@ -35,9 +39,9 @@ def vector_steps():
 STEPS = vector_steps()
 
 
-def filled(add, size=SIZE):
+def filled(add, size=SIZE, steps=STEPS):
     """Fills a buffer past its wrap through `add`, and gives the function that adds the next step."""
-    steps = cycle(STEPS)
+    steps = cycle(steps)
     for _ in range(size // ENVS + 10):
         add(*next(steps))
     return lambda: add(*next(steps))
@@ -162,8 +166,9 @@ def flat_rows():
         np.arange(64) * ENVS,
     )
     jobs = {"ours": lambda: mine.sample_sequences(32, 64), "TorchRL": lambda: slices.sample(32 * 64)}
-    jobs["Flashbax"] = rows.sample
     row("32 sequences of 64", race(jobs | {"floor": lambda: floor.sample((32, 1), offsets)}), 4)
+    jobs = {"ours": lambda: mine.sample_sequences(32, 64, across=True), "Flashbax": rows.sample}
+    row("the same across episodes, beside a peer that knows of none", race(jobs))
 
 
 def prioritized_row():
@@ -206,12 +211,55 @@ def atari_row():
     return mine.nbytes / len(mine) / (84 * 84)
 
 
+def hindsight_rows():
+    """Goals of 3 numbers, as in a robot's reach. Each is timed alone, and after a step of each env."""
+    goals = {key: spaces.Box(-9, 9, (3,), np.float32) for key in ("achieved_goal", "desired_goal")}
+    space, infos = spaces.Dict({"observation": OBS, **goals}), [{}] * ENVS
+
+    def reward(achieved, goal, info=None):
+        return -(np.linalg.norm(achieved - goal, axis=-1) > 0.05).astype(np.float32)
+
+    class Env(gymnasium.Env):
+        observation_space, action_space, compute_reward = space, ACTION, staticmethod(reward)
+
+    def as_dict(obs):
+        return {"observation": obs, "achieved_goal": obs[:, :3], "desired_goal": obs[:, 3:6]}
+
+    def jobs(length):
+        mine, hindsight = lookback.ReplayBuffer(SIZE, space, ACTION, num_envs=ENVS), lookback.Hindsight(reward)
+        theirs = HerReplayBuffer(SIZE, space, ACTION, DummyVecEnv([Env] * ENVS), "cpu", ENVS)
+        steps = [
+            (as_dict(o), a, r, as_dict(n), (t + np.arange(ENVS) * 61) % length == 0)
+            for t, (o, a, r, n, *_) in enumerate(STEPS)
+        ]
+        calls = {
+            "ours": (
+                lambda o, a, r, n, d: mine.add_step(o, a, r, n, d, d),
+                lambda: to_torch(mine.sample(BATCH, hindsight=hindsight)),
+            ),
+            "Stable-Baselines3": (lambda o, a, r, n, d: theirs.add(o, n, a, r, d, infos), lambda: theirs.sample(BATCH)),
+        }
+        return {name: (filled(add, steps=steps), sample) for name, (add, sample) in calls.items()}
+
+    for length in (50, 1000):
+        both = jobs(length)
+        row(
+            f"sample with hindsight, as tensors, episodes of {length:,}",
+            race({n: job[1] for n, job in both.items()}),
+            3,
+        )
+        row(
+            "the same after each step", race({name: lambda job=job: (job[0](), job[1]()) for name, job in both.items()})
+        )
+
+
 def main():
     torch.set_num_threads(1)
     logging.getLogger("torchrl").setLevel(logging.ERROR)
     header("Replay")
     flat_rows()
     prioritized_row()
+    hindsight_rows()
     frames_per_step = atari_row()
     limits_header("Replay at size")
     limit_row("frames of memory per Atari step", frames_per_step, 1.1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import ray
 
-from lookback import Dataset, ReplayBuffer, SingleAgentEpisode
+from lookback import Dataset, Episodes, Hindsight, ReplayBuffer, SingleAgentEpisode
 from lookback.errors import CorruptFileError, EpisodeError
 from lookback.interop._shard import Shard
 from lookback.interop.ray import ShardedReplay
@@ -126,6 +126,56 @@ def test_episodes_cross_the_object_store_without_a_copy():
     assert np.shares_memory(first.observations.data, second.observations.data)
     first.set_observations(new_data=np.zeros(10_000), at_indices=0)
     assert second == episode != first
+
+
+def count_trips(sharded):
+    trips, call = [], sharded._call
+    sharded._call = lambda method, arguments: trips.append(method) or call(method, arguments)
+    return trips
+
+
+def test_the_usual_draw_is_one_round_trip_and_old_odds_change_no_batch():
+    sharded, _ = unequally_filled(alpha=0.5)
+    trips = count_trips(sharded)
+    batches = [plain(sharded.sample(256, stack=stack, rng=0)) for stack in (1, 1, 1, 2)]
+    assert trips == ["draw"] * 4 and batches[0] == batches[1]
+    sharded._odds = np.array([0.0, 1.0])
+    assert plain(sharded.sample(256, rng=0)) == batches[0] and len(trips) == 6
+    drawn = []
+    for odds in [0.0, 0.1, 1.0] * 40:
+        sharded._odds = np.array([odds, 1 - odds])
+        drawn += plain(sharded.sample(50)["action"])
+    assert_drawn_as(np.array(drawn), dict.fromkeys(range(36), 1))
+
+
+def test_the_new_reads_and_update():
+    sharded = ShardedReplay(100, shards=2, seed=0, compress=True)
+    for shard in range(2):
+        numbers = np.arange(5) + 10 * shard
+        columns = {"obs": {"n": numbers, "goal": -numbers, "wide": np.ones((5, 200))}, "action": numbers, "v": [0] * 5}
+        (episode,) = Episodes.from_columns(columns)
+        episode.id_ = IDS[shard][0]
+        sharded.add(episode)
+    batch = sharded.sample_sequences(50, 6, across=True, keys=["action", "step_id", "episode"])
+    assert plain(batch["step_id"][:, 0]) == plain(batch["id"]) and (batch["step_id"][~batch["valid"]] == -1).all()
+    assert len(set(batch["episode"][:, 0])) == 2 and batch["first"].any(1).all()
+    sharded.update(batch["step_id"], v=batch["action"] + 0.5)
+    with pytest.raises(KeyError, match="not stored"):
+        sharded.update([0, 999], v=[1, 1])
+    with pytest.raises(ValueError, match="extra fields"):
+        sharded.update([0, 1], reward=[1, 1])
+    batch = sharded.sample(50, keys=["v"], offsets={"action": [0, 9]})
+    assert plain(batch["v"]) == plain(batch["action"][:, 0] + 0.5) and plain(batch["valid"]["action"][0]) == [
+        True,
+        False,
+    ]
+    hindsight = Hindsight(lambda n, goal: goal - n, ratio=1, strategy="final", goal="goal", achieved="n")
+    batch = sharded.sample(50, hindsight=hindsight)
+    assert plain(batch["reward"]) == plain(3 - batch["action"] % 10)
+    before = sharded._generator.bit_generator.state
+    with pytest.raises(ValueError, match="the result of reward"):
+        sharded.sample(9, hindsight=Hindsight(lambda n, goal: 0.0, ratio=1, goal="goal", achieved="n"))
+    assert sharded._generator.bit_generator.state == before
 
 
 def test_tasks_add_to_one_dataset_and_read_from_it(tmp_path):

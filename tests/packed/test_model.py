@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import lookback
 from lookback import Dataset, Episodes, ReplayBuffer
 from lookback.errors import EpisodeError
-from tests.list_model import KEYS, SEQUENCES, episode_lists, steps_in, transition_options
+from tests.list_model import GONE, KEYS, SEQUENCES, episode_lists, stacked, steps_in, transition_options
 from tests.plain import plain, rows, scramble
 from tests.strategies import FIXED, multi_played, multi_trace
 
@@ -66,6 +66,31 @@ def test_sample_sequences(given_list, options, full):
             continue
         batch = source.sample_sequences(9, **options, full=full, rng=0)
         assert rows(batch) == [expected[id_] for id_ in batch["id"]]
+
+
+@given(LISTS, SEQUENCES)
+def test_rows_across_episodes(given_list, options):
+    back, stack, pad = options.get("burn_in", 0), options.get("stack", 1), options.get("pad", "zeros")
+    for source, numbers in sources(*given_list):
+        steps = expected_steps(given_list[0], numbers)
+        if all(model.frames(t, stack, pad) is GONE for model, t in steps):
+            continue
+        circle = [(model, t) for model in dict(steps) for t in range(model.start, model.stop + 1)]
+        for row in rows(source.sample_sequences(5, **options | {"keys": KEYS}, across=True, rng=0)):
+            drawn = circle.index(steps[row["id"]])
+            positions = [circle[(drawn + k) % len(circle)] for k in range(-back, options["length"] + 1)]
+            frames, blank = [model.frames(t, stack, pad) for model, t in positions], steps[0][0].blank
+            nothing = blank if stack == 1 else stacked([blank] * stack, blank)
+            assert row["obs"] == stacked([nothing if own is GONE else own for own in frames], blank)
+            assert row["first"] == [t == model.start for model, t in positions]
+            assert row["valid"] == [
+                t < m.stop and own is not GONE for (m, t), own in zip(positions, frames[:-1], strict=False)
+            ]
+            for key in KEYS[1:]:
+                pairs = zip(positions, row["valid"], strict=False)
+                assert row[key] == [
+                    model.fields[key][t] if is_real else model.zero(key) for (model, t), is_real in pairs
+                ]
 
 
 @given(episode_lists(), transition_options(one_step=True), SEQUENCES)

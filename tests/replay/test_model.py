@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lookback import ReplayBuffer, SingleAgentEpisode
+from lookback import Hindsight, ReplayBuffer, SingleAgentEpisode
 from tests.plain import plain, rows, scramble
 from tests.strategies import ENDS
 
@@ -26,11 +26,15 @@ class Episode:
 
 
 def observation(number):
-    return {"n": np.int64(number), "x": np.full(WIDE, number, np.float64)}
+    return {"n": np.int64(number), "goal": np.int64(-number), "x": np.full(WIDE, number, np.float64)}
 
 
 def seen(numbers):
-    return {"n": numbers, "x": plain(np.repeat(np.array(numbers)[..., None], WIDE, -1))}
+    return {
+        "n": numbers,
+        "goal": plain(-np.array(numbers)),
+        "x": plain(np.repeat(np.array(numbers)[..., None], WIDE, -1)),
+    }
 
 
 class ReplayMachine(RuleBasedStateMachine):
@@ -39,6 +43,7 @@ class ReplayMachine(RuleBasedStateMachine):
         self.replay = ReplayBuffer(capacity, num_envs=ENVS, alpha=alpha, seed=0, compress=compress)
         self.capacity = capacity
         self.steps, self.count = [], 0  # An episode and a time for each id.
+        self.costs = {}  # By id, those that `update` has set.
         self.lanes, self.writers = [None] * ENVS, [None] * 2
 
     def current(self, episodes, index, restart):
@@ -66,7 +71,9 @@ class ReplayMachine(RuleBasedStateMachine):
         for index in np.flatnonzero(mask):
             episode = self.current(self.lanes, index, envs[index][1])
             first[index], numbers[index], episode.flags = not episode.ids, self.push(episode), envs[index][2]
-        obs, after = ({"n": n, "x": np.repeat(n[:, None], WIDE, 1).astype(np.float64)} for n in (numbers, numbers + 1))
+        obs, after = (
+            {"n": n, "goal": -n, "x": np.repeat(n[:, None], WIDE, 1).astype(np.float64)} for n in (numbers, numbers + 1)
+        )
         step = [obs, numbers.copy(), numbers % 7.0, after, *np.array([env[2] for env in envs]).T]
         self.replay.add_step(
             *step, mask=None if everyone else mask, first=first if announce else None, cost=numbers % 3
@@ -140,6 +147,14 @@ class ReplayMachine(RuleBasedStateMachine):
     def flags(self, episode, t):
         return episode.flags if t == len(episode.ids) - 1 else (False, False)
 
+    def cost(self, episode, t):
+        return self.costs.get(episode.ids[t], (episode.base + t) % 3)
+
+    def runs(self):
+        """The episode, first time and length of each stretch of stored steps, in the order of their oldest."""
+        steps = (self.steps[id_] for id_ in self.live())
+        return [(episode, t, self.ahead(episode, t, 10**4)) for episode, t in steps if not self.has(episode, t - 1)]
+
     def transition(self, id_, n_step, stack, pad):
         episode, t = self.steps[id_]
         m = self.ahead(episode, t, n_step)
@@ -151,7 +166,7 @@ class ReplayMachine(RuleBasedStateMachine):
             "next_obs": seen(self.frames(episode, t + m, stack, pad)),
             "terminated": terminated,
             "truncated": truncated,
-            "cost": sum(0.5**k * ((episode.base + t + k) % 3) for k in range(m)),
+            "cost": sum(0.5**k * self.cost(episode, t + k) for k in range(m)),
             "discount": 0 if terminated else 0.5**m,
             "id": id_,
         }
@@ -200,16 +215,92 @@ class ReplayMachine(RuleBasedStateMachine):
             assert row["mask"] == [start <= t < stop for t in times[:-1]]
             assert row["terminated"] == [t in real and self.flags(episode, t)[0] for t in times[:-1]]
 
+    @precondition(lambda self: self.steps)
+    @rule(length=st.integers(1, 9), burn_in=st.integers(0, 5), **STACKS)
+    def sample_across(self, length, burn_in, stack, pad):
+        if not any(self.has_frames(*self.steps[id_], stack) for id_ in self.live()):
+            return
+        circle = [
+            (episode, t, start, start + m) for episode, start, m in self.runs() for t in range(start, start + m + 1)
+        ]
+        keys = ["obs", "cost", "terminated", "step_id", "t"]
+        for row in rows(
+            self.replay.sample_sequences(4, length, burn_in=burn_in, across=True, stack=stack, pad=pad, keys=keys)
+        ):
+            drawn = next(
+                at
+                for at, (*step, _, stop) in enumerate(circle)
+                if tuple(step) == self.steps[row["id"]] and step[1] < stop
+            )
+            positions = [circle[(drawn + k) % len(circle)] for k in range(-burn_in, length + 1)]
+            is_seen = [not start or t + 1 - stack >= start for _, t, start, _ in positions]
+            blank = [0] * stack if stack > 1 else 0
+            steps = [
+                (e, t) if t < stop and own else None
+                for (e, t, _, stop), own in zip(positions[:-1], is_seen, strict=False)
+            ]
+            assert row == {
+                "obs": seen(
+                    [
+                        self.frames(*at[:2], stack, pad) if own else blank
+                        for at, own in zip(positions, is_seen, strict=True)
+                    ]
+                ),
+                "cost": [self.cost(*step) if step else 0 for step in steps],
+                "terminated": [bool(step) and self.flags(*step)[0] for step in steps],
+                "step_id": [step[0].ids[step[1]] if step else -1 for step in steps],
+                "t": [step[1] if step else 0 for step in steps],
+                "valid": [bool(step) for step in steps],
+                "mask": [bool(step) and at >= burn_in for at, step in enumerate(steps)],
+                "first": [t == start for _, t, start, _ in positions],
+                "id": row["id"],
+                "weight": 1,
+            }
+            assert row["step_id"][burn_in] == row["id"]
+
+    @precondition(lambda self: self.steps)
+    @rule(strategy=st.sampled_from(["future", "final"]), ends=st.booleans(), **READS)
+    def sample_with_hindsight(self, strategy, ends, n_step, stack, pad):
+        if not any(self.has_frames(*self.steps[id_], stack) for id_ in self.live()):
+            return
+        hindsight = Hindsight(
+            np.subtract, terminated=np.equal if ends else None, ratio=0.7, strategy=strategy, goal="goal", achieved="n"
+        )
+        for row in rows(
+            self.replay.sample(8, n_step=n_step, stack=stack, pad=pad, gamma=0.5, summed=["cost"], hindsight=hindsight)
+        ):
+            (episode, t), goal = self.steps[row["id"]], np.max(row["obs"]["goal"])
+            if goal <= 0:
+                assert row == self.transition(row["id"], n_step, stack, pad) | {"weight": 1}
+                continue
+            away, left = goal - episode.base - t, self.ahead(episode, t, 10**4)
+            assert away == left if strategy == "final" else 1 <= away <= left
+            m = min(n_step, away if ends else left)
+            expected = self.transition(row["id"], m, stack, pad) | {"weight": 1}
+            expected["reward"] = sum(0.5**k * (k + 1 - away) for k in range(m))
+            expected["obs"]["goal"] = expected["next_obs"]["goal"] = goal if stack == 1 else [goal] * stack
+            if ends:
+                expected["truncated"] |= expected["terminated"] and m != away
+                expected |= {"terminated": m == away, "discount": 0 if m == away else 0.5**m}
+            assert row == expected
+
+    @precondition(lambda self: self.steps)
+    @rule(data=st.data())
+    def update(self, data):
+        ids, costs = st.integers(-1, len(self.steps) - 1), st.sampled_from([7, 8, 0.5])
+        pairs = data.draw(st.lists(st.tuples(ids, costs), min_size=4, max_size=4))
+        self.replay.update(
+            np.reshape([id_ for id_, _ in pairs], (2, 2)), cost=np.reshape([cost for _, cost in pairs], (2, 2))
+        )
+        self.costs.update(pairs)
+
     @invariant()
     def holds_the_newest_steps_as_episodes(self):
         assert (plain(self.replay.ids()), len(self.replay)) == (list(self.live()), len(self.live()))
-        expected = []
-        for episode, t in (self.steps[id_] for id_ in self.live()):
-            if not self.has(episode, t - 1):
-                m = self.ahead(episode, t, 10**4)
-                expected.append(
-                    (t, list(range(episode.base + t, episode.base + t + m + 1)), *self.flags(episode, t + m - 1))
-                )
+        expected = [
+            (t, list(range(episode.base + t, episode.base + t + m + 1)), *self.flags(episode, t + m - 1))
+            for episode, t, m in self.runs()
+        ]
         found = [
             (e.t_started, plain(e.get_observations()["n"]), e.is_terminated, e.is_truncated)
             for e in self.replay.episodes()

@@ -1,0 +1,166 @@
+"""Hindsight: some sampled rows get a goal that their episode did reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any, Literal
+
+import numpy as np
+from numpy.random import Generator
+
+from lookback.arguments import number, shown
+from lookback.batches.advantages import floats
+from lookback.batches.source import Batch, Source
+from lookback.batches.transitions import Span, Transitions, transitions_read
+from lookback.items import dtypes
+from lookback.items.layout import Layout
+from lookback.items.values import Array, own_objects
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """How `sample(..., hindsight=)` gives rows another goal. The stored data never changes.
+
+    Args:
+        reward: From M achieved goals and M goals, the M rewards.
+        terminated: Likewise, whether each step ends its episode. It replaces the stored flag.
+        ratio: The chance that a row is relabelled.
+        strategy: "future" takes what a step achieved that is drawn evenly from this one to the newest stored of its
+            episode. "final" takes what that newest step achieved.
+        goal, achieved: The keys of the two in an observation.
+    """
+
+    reward: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    terminated: Callable[[Any, Any], Any] | None = None
+    ratio: float = 0.8
+    strategy: Literal["future", "final"] = "future"
+    goal: Any = "desired_goal"
+    achieved: Any = "achieved_goal"
+
+    def __post_init__(self) -> None:
+        for name, function in (("reward", self.reward), ("terminated", self.terminated)):
+            if not callable(function) and (name == "reward" or function is not None):
+                raise TypeError(f"{name}: expected a function of (achieved, goal), found {shown(function)}")
+        number(self.ratio, "ratio")
+        if not isinstance(self.strategy, str) or self.strategy not in ("future", "final"):
+            raise ValueError(f"strategy: expected 'future' or 'final', found {shown(self.strategy)}")
+        if self.goal == self.achieved:
+            raise ValueError(f"expected two keys for goal and achieved, found {self.goal!r} for both")
+
+
+class Relabelled(Transitions):
+    """Transitions of which some have another goal, and with it other rewards and flags."""
+
+    def __init__(self, hindsight: Hindsight, *options: Any) -> None:
+        super().__init__(*options)
+        if not isinstance(hindsight, Hindsight):
+            raise TypeError(f"hindsight: expected a Hindsight, found {shown(hindsight)}")
+        if self.offsets is not None:
+            raise ValueError("offsets give stored values, and hindsight changes them; use one of the two")
+        self.takes_any_step = self.is_local = False  # The user's functions may fail.
+        self._hindsight = hindsight
+
+    def check(self, source: Source, count: int) -> None:
+        super().check(source, count)
+        layout, goal, achieved = source.stores["obs"].layout, self._hindsight.goal, self._hindsight.achieved
+        if layout.structure.kind is not dict or not {goal, achieved} <= set(layout.structure.keys):
+            raise ValueError(
+                f"hindsight: expected observations with the keys {goal!r} and {achieved!r}, found {layout}; "
+                "name yours with goal= and achieved="
+            )
+        if _shapes_under(layout, goal) != _shapes_under(layout, achieved):
+            raise ValueError(f"hindsight: expected {goal!r} and {achieved!r} to have the same shape, found {layout}")
+
+    def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:
+        chances, fractions = generator.random((len(rows), 2)).T
+        chosen = (chances < self._hindsight.ratio).nonzero()[0]
+        span = self._span(source, rows)
+        if not len(chosen):
+            return self._batch(source, rows, span)
+        goals = self._goal_rows(source, rows[chosen], fractions[chosen])
+        rewards, ends = self._outcomes(source, span, chosen, goals)
+        if ends is not None and span.reached:
+            span = _stopped(source, span, chosen, ends)
+        terminated = source.stores["terminated"].gather(span.path[-1])
+        stored = terminated[chosen]
+        own = Span([], [reached[chosen] for reached in span.reached], chosen)
+        if ends is not None:
+            terminated[chosen] = ends.any(0)
+        batch = self._data(source, rows, span, terminated) | {"discount": self._discount(span, terminated)}
+        if "truncated" in batch:
+            batch["truncated"][chosen] |= stored & ~terminated[chosen]
+        if "reward" in batch:
+            batch["reward"][chosen] = self._sums(rewards, own) if own.reached else rewards[0]
+        self._put_goals(source, batch, chosen, goals)
+        return batch
+
+    def _goal_rows(self, source: Source, rows: Array, fractions: Array) -> Array:
+        """Those of the observations that have the new goals."""
+        lineup = source.lineup()
+        runs, indices = lineup.places(rows)
+        left = lineup.lengths(runs) - indices
+        ahead = left - 1 if self._hindsight.strategy == "final" else (fractions * left).astype(np.int64)
+        return source.after(lineup.rows_at(runs, indices + ahead))
+
+    def _outcomes(self, source: Source, span: Span, chosen: Array, goals: Array) -> tuple[Array, Array | None]:
+        """For each hop and each chosen row: the new reward, and whether it now terminates."""
+        hindsight, obs = self._hindsight, source.stores["obs"]
+        is_reached = np.array([np.ones(len(span.after), bool), *span.reached])[:, chosen]
+        hops, places = is_reached.nonzero()
+        compared = np.array([source.after(np.array(span.path)[hops, chosen[places]]), goals[places]])
+
+        def called(function: Callable[[Any, Any], Any], name: str, shape: tuple[int, ...]) -> Array:
+            achieved, goal = (own[hindsight.achieved] for own in obs.gather_both(*compared))
+            values = floats(
+                function(achieved, goal), f"the result of {name}", len(hops), () if shape == (1,) else shape
+            )
+            result = np.zeros(is_reached.shape + shape)
+            result[hops, places] = values.reshape(-1, *shape)
+            return result
+
+        rewards = called(hindsight.reward, "reward", source.stores["reward"].layout.leaves[0].shape)
+        if hindsight.terminated is None:
+            return rewards.astype(np.float32), None
+        ends = called(hindsight.terminated, "terminated", ())
+        if not dtypes.holds(np.dtype(bool), ends):
+            found = dtypes.first_not_held(np.dtype(bool), ends)
+            raise ValueError(f"the result of terminated: expected booleans, found {found}")
+        return rewards.astype(np.float32), ends.astype(bool)
+
+    def _put_goals(self, source: Source, batch: Batch, chosen: Array, goal_rows: Array) -> None:
+        store, hindsight = source.stores["obs"], self._hindsight
+        leaves = dict(zip(store.layout.paths, store.take(goal_rows), strict=True))
+        for path, dtype in zip(store.layout.paths, store.layout.dtypes, strict=True):
+            if path[0] != hindsight.goal:
+                continue
+            goals = leaves[(hindsight.achieved, *path[1:])]
+            if not dtypes.holds(dtype, goals):
+                found = dtypes.first_not_held(dtype, goals)
+                raise ValueError(f"hindsight: {hindsight.goal!r} is {dtype}, which cannot hold the achieved {found}")
+            for key in batch.keys() & {"obs", "next_obs"}:
+                (own,) = own_objects([goals])
+                reduce(getitem, path, batch[key])[chosen] = own if self.stack == 1 else own[:, None]
+
+
+def sampling_read(hindsight: Hindsight | None, *options: Any) -> Transitions:
+    """The read for the arguments of `sample`."""
+    return transitions_read(*options) if hindsight is None else Relabelled(hindsight, *options)
+
+
+def _shapes_under(layout: Layout, key: Any) -> dict[Any, tuple[int, ...]]:
+    return {path[1:]: leaf.shape for path, leaf in zip(layout.paths, layout.leaves, strict=True) if path[0] == key}
+
+
+def _stopped(source: Source, span: Span, chosen: Array, ends: Array) -> Span:
+    """The span with each chosen row stopped at the first hop that `ends` it."""
+    path, reached = span.path[:1], []
+    has_ended = np.zeros(len(span.after), bool)
+    for rows, is_reached, is_end in zip(span.path[1:], span.reached, ends, strict=False):
+        has_ended[chosen] |= is_end
+        reached.append(is_reached & ~has_ended)
+        path.append(np.where(reached[-1], rows, path[-1]))
+    return Span(path, reached, source.after(path[-1]))

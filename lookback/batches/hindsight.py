@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import getitem
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -15,9 +15,10 @@ from lookback.arguments import number, shown
 from lookback.batches.advantages import floats
 from lookback.batches.source import Batch, Source
 from lookback.batches.transitions import Span, Transitions, transitions_read
-from lookback.items import dtypes
+from lookback.items import accessors, dtypes
 from lookback.items.layout import Layout
-from lookback.items.values import Array, own_objects
+from lookback.items.structure import Path
+from lookback.items.values import Array, copy_value, own_objects
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,14 @@ class Hindsight:
             raise ValueError(f"expected two keys for goal and achieved, found {self.goal!r} for both")
 
 
+class GoalLeaves(NamedTuple):
+    """Where the goals lie in an observation."""
+
+    achieved: list[int]  # The places of the achieved goal's leaves,
+    paths: list[Path]  # and for each the path of the same leaf of the goal.
+    build: Callable[[list[Array]], Any]
+
+
 class Relabelled(Transitions):
     """Transitions of which some have another goal, and with it other rewards and flags."""
 
@@ -66,14 +75,7 @@ class Relabelled(Transitions):
 
     def check(self, source: Source, count: int) -> None:
         super().check(source, count)
-        layout, goal, achieved = source.stores["obs"].layout, self._hindsight.goal, self._hindsight.achieved
-        if layout.structure.kind is not dict or not {goal, achieved} <= set(layout.structure.keys):
-            raise ValueError(
-                f"hindsight: expected observations with the keys {goal!r} and {achieved!r}, found {layout}; "
-                "name yours with goal= and achieved="
-            )
-        if _shapes_under(layout, goal) != _shapes_under(layout, achieved):
-            raise ValueError(f"hindsight: expected {goal!r} and {achieved!r} to have the same shape, found {layout}")
+        self._goal_leaves(source)
 
     def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:
         chances, fractions = generator.random((len(rows), 2)).T
@@ -81,7 +83,7 @@ class Relabelled(Transitions):
         span = self._span(source, rows)
         if not len(chosen):
             return self._batch(source, rows, span)
-        goals = self._goal_rows(source, rows[chosen], fractions[chosen])
+        goals = self._achieved(source, self._goal_rows(source, rows[chosen], fractions[chosen]))
         rewards, ends = self._outcomes(source, span, chosen, goals)
         if ends is not None and span.reached:
             span = _stopped(source, span, chosen, ends)
@@ -98,6 +100,12 @@ class Relabelled(Transitions):
         self._put_goals(source, batch, chosen, goals)
         return batch
 
+    def _goal_leaves(self, source: Source) -> GoalLeaves:
+        return _goal_leaves(source.stores["obs"].layout, self._hindsight.goal, self._hindsight.achieved)
+
+    def _achieved(self, source: Source, rows: Array) -> list[Array]:
+        return [source.stores["obs"].take_leaf(index, rows) for index in self._goal_leaves(source).achieved]
+
     def _goal_rows(self, source: Source, rows: Array, fractions: Array) -> Array:
         """Those of the observations that have the new goals."""
         lineup = source.lineup()
@@ -106,44 +114,44 @@ class Relabelled(Transitions):
         ahead = left - 1 if self._hindsight.strategy == "final" else (fractions * left).astype(np.int64)
         return source.after(lineup.rows_at(runs, indices + ahead))
 
-    def _outcomes(self, source: Source, span: Span, chosen: Array, goals: Array) -> tuple[Array, Array | None]:
+    def _outcomes(self, source: Source, span: Span, chosen: Array, goals: list[Array]) -> tuple[Array, Array | None]:
         """For each hop and each chosen row: the new reward, and whether it now terminates."""
-        hindsight, obs = self._hindsight, source.stores["obs"]
-        is_reached = np.array([np.ones(len(span.after), bool), *span.reached])[:, chosen]
-        hops, places = is_reached.nonzero()
-        compared = np.array([source.after(np.array(span.path)[hops, chosen[places]]), goals[places]])
+        hindsight, build = self._hindsight, self._goal_leaves(source).build
+        if span.reached:
+            hops, places = np.array([np.ones(len(span.after), bool), *span.reached])[:, chosen].nonzero()
+            achieved = self._achieved(source, source.after(np.array(span.path)[hops, chosen[places]]))
+            goals = [leaf.take(places, 0) for leaf in goals]
+        else:
+            achieved = self._achieved(source, span.after[chosen])
 
         def called(function: Callable[[Any, Any], Any], name: str, shape: tuple[int, ...]) -> Array:
-            achieved, goal = (own[hindsight.achieved] for own in obs.gather_both(*compared))
-            values = floats(
-                function(achieved, goal), f"the result of {name}", len(hops), () if shape == (1,) else shape
-            )
-            result = np.zeros(is_reached.shape + shape)
-            result[hops, places] = values.reshape(-1, *shape)
-            return result
+            given = function(*[build(list(map(copy_value, leaves))) for leaves in (achieved, goals)])
+            values = floats(given, f"the result of {name}", len(goals[0]), () if shape == (1,) else shape)
+            if not span.reached:
+                return values.reshape(1, -1, *shape)
+            by_hop = np.zeros((len(span.path), len(chosen), *shape))
+            by_hop[hops, places] = values.reshape(-1, *shape)
+            return by_hop
 
-        rewards = called(hindsight.reward, "reward", source.stores["reward"].layout.leaves[0].shape)
+        rewards = called(hindsight.reward, "reward", source.stores["reward"].layout.leaves[0].shape).astype(np.float32)
         if hindsight.terminated is None:
-            return rewards.astype(np.float32), None
+            return rewards, None
         ends = called(hindsight.terminated, "terminated", ())
-        if not dtypes.holds(np.dtype(bool), ends):
-            found = dtypes.first_not_held(np.dtype(bool), ends)
-            raise ValueError(f"the result of terminated: expected booleans, found {found}")
-        return rewards.astype(np.float32), ends.astype(bool)
+        if np.count_nonzero(is_odd := (ends != 0) & (ends != 1)):
+            raise ValueError(f"the result of terminated: expected booleans, found {ends[is_odd][0]}")
+        return rewards, ends.astype(bool)
 
-    def _put_goals(self, source: Source, batch: Batch, chosen: Array, goal_rows: Array) -> None:
-        store, hindsight = source.stores["obs"], self._hindsight
-        leaves = dict(zip(store.layout.paths, store.take(goal_rows), strict=True))
-        for path, dtype in zip(store.layout.paths, store.layout.dtypes, strict=True):
-            if path[0] != hindsight.goal:
-                continue
-            goals = leaves[(hindsight.achieved, *path[1:])]
-            if not dtypes.holds(dtype, goals):
-                found = dtypes.first_not_held(dtype, goals)
-                raise ValueError(f"hindsight: {hindsight.goal!r} is {dtype}, which cannot hold the achieved {found}")
+    def _put_goals(self, source: Source, batch: Batch, chosen: Array, goals: list[Array]) -> None:
+        for path, values in zip(self._goal_leaves(source).paths, goals, strict=True):
             for key in batch.keys() & {"obs", "next_obs"}:
-                (own,) = own_objects([goals])
-                reduce(getitem, path, batch[key])[chosen] = own if self.stack == 1 else own[:, None]
+                target = reduce(getitem, path, batch[key])
+                if not dtypes.holds(target.dtype, values):
+                    found = dtypes.first_not_held(target.dtype, values)
+                    raise ValueError(
+                        f"hindsight: {path[0]!r} is {target.dtype}, which cannot hold the achieved {found}"
+                    )
+                (own,) = own_objects([values])
+                target[chosen] = own if self.stack == 1 else own[:, None]
 
 
 def sampling_read(hindsight: Hindsight | None, *options: Any) -> Transitions:
@@ -151,8 +159,21 @@ def sampling_read(hindsight: Hindsight | None, *options: Any) -> Transitions:
     return transitions_read(*options) if hindsight is None else Relabelled(hindsight, *options)
 
 
-def _shapes_under(layout: Layout, key: Any) -> dict[Any, tuple[int, ...]]:
-    return {path[1:]: leaf.shape for path, leaf in zip(layout.paths, layout.leaves, strict=True) if path[0] == key}
+@lru_cache(maxsize=64)
+def _goal_leaves(layout: Layout, goal: Any, achieved: Any) -> GoalLeaves:
+    structure = layout.structure
+    if structure.kind is not dict or not {goal, achieved} <= set(structure.keys):
+        raise ValueError(
+            f"hindsight: expected observations with the keys {goal!r} and {achieved!r}, found {layout}; "
+            "name yours with goal= and achieved="
+        )
+    leaves = list(zip(layout.paths, layout.leaves, strict=True))
+    shapes = [{path[1:]: leaf.shape for path, leaf in leaves if path[0] == key} for key in (goal, achieved)]
+    if shapes[0] != shapes[1] or not shapes[0]:
+        raise ValueError(f"hindsight: expected {goal!r} and {achieved!r} to have the same shape, found {layout}")
+    indices = [layout.paths.index((achieved, *path)) for path in shapes[1]]
+    build = accessors.builder(structure.children[structure.keys.index(achieved)])
+    return GoalLeaves(indices, [(goal, *path) for path in shapes[1]], build)
 
 
 def _stopped(source: Source, span: Span, chosen: Array, ends: Array) -> Span:

@@ -46,6 +46,9 @@ class ArrayStore(Store):
         # Clipping is also faster than the check of bounds that it replaces.
         return [array.take(rows, 0, None, "clip") for array in self._arrays]
 
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._arrays[index].take(rows, 0, None, "clip")
+
     def view(self, rows: slice) -> list[Array]:
         arrays = self._arrays
         return [arrays[0][rows]] if len(arrays) == 1 else [array[rows] for array in arrays]

@@ -104,6 +104,9 @@ class CompressedStore(Store):
             leaves[index] = found.reshape(rows.shape + leaf.shape)
         return leaves
 
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self.take(rows)[index] if index in self._compressors else self.inner.take_leaf(index, rows)
+
     def view(self, rows: slice) -> list[Array]:
         return self.take(np.arange(*rows.indices(self.size)))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -35,13 +35,19 @@ class JoinedStore(Store):
         return JoinedStore(first, ArrayStore(store.layout, store.view(slice(border, store.size)), store.size - border))
 
     def take(self, rows: Array) -> list[Array]:
+        return self._from_both(lambda store, own: store.take(own), rows)
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._from_both(lambda store, own: [store.take_leaf(index, own)], rows)[0]
+
+    def _from_both(self, take: Callable[[Store, Array], list[Array]], rows: Array) -> list[Array]:
         border = self.first.size
         if not border:
-            return self.second.take(rows)
-        leaves = self.first.take(rows)
+            return take(self.second, rows)
+        leaves = take(self.first, rows)
         if rows.size and rows.item(rows.argmax()) >= border:
             places = (rows >= border).nonzero()
-            for leaf, later in zip(leaves, self.second.take(rows[places] - border), strict=True):
+            for leaf, later in zip(leaves, take(self.second, rows[places] - border), strict=True):
                 leaf[places] = later
         return leaves
 

@@ -52,6 +52,10 @@ class Store(ABC):
     def nbytes(self) -> int:
         """The memory that it takes."""
 
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        """One leaf of `take`."""
+        return self.take(rows)[index]
+
     def prepared(self, leaves: list[Array]) -> list[Array]:
         """Leaves for `put`, with whatever work could fail already done."""
         return leaves

@@ -5,12 +5,16 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import lookback
 from lookback.cli import main
 from tests import local_ray
+from tests.plain import plain
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,7 +73,6 @@ def test_links_lead_somewhere():
     [
         ("ppo", "torch", lambda example: example["train"](steps=12_000) > 40),
         ("recurrent_ppo", "torch", lambda example: example["train"](steps=12_300) > 30),  # At random: 22.
-        ("dqn", "torch", lambda example: example["train"](steps=4_000) > 30),
         ("sac", "torch", lambda example: example["train"](steps=8_100, episodes=4) > -700),  # At random: -1,230.
         ("imitation", "torch", lambda example: example["train"](updates=250)[0] > 150),  # At random: 22.
         ("hindsight", "torch", lambda example: example["train"](bits=8, steps=20_000) > 0.8),  # At random: 0.03.
@@ -81,3 +84,15 @@ def test_links_lead_somewhere():
 def test_examples_run_briefly(name, needs, check):
     pytest.importorskip(needs)
     assert check(runpy.run_path(str(ROOT / "docs/examples" / f"{name}.py")))
+
+
+def test_the_dqn_example_is_killed_and_resumes_bit_for_bit(tmp_path):
+    pytest.importorskip("torch")
+    script = ROOT / "docs/examples/dqn.py"
+    with subprocess.Popen([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b"step 2000:")
+        process.kill()
+    train, names = runpy.run_path(str(script))["train"], ["dqn-0.npz", "whole.npz"]
+    assert all(train(steps=4000, path=tmp_path / name) > 30 for name in names)  # At random: 22.
+    resumed, whole = (lookback.load(tmp_path / name) for name in names)
+    assert resumed["replay"] == whole["replay"] and plain(resumed["q"]) == plain(whole["q"])

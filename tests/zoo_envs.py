@@ -1,5 +1,8 @@
 """Small PettingZoo envs whose right values can be worked out by eye."""
 
+import copy
+
+import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
@@ -75,3 +78,39 @@ class Relay(Adding):
         self.agents = [agent for agent in known if not terminations[agent]]
         same = [dict.fromkeys(known, value) for value in (self.now, 1.0, False, {})]
         return same[0], same[1], terminations, same[2], same[3]
+
+
+class Restless(ParallelEnv):
+    """Agents join, die and are truncated at random. Each is paid only for steps in which it acts."""
+
+    def __init__(self, space=None, count=4):
+        self.metadata, self.render_mode = {"name": "restless"}, None
+        self.possible_agents = [f"agent_{index}" for index in range(count)]
+        self.spaces = copy.deepcopy(space or spaces.Box(0, 1, (2,))), spaces.Discrete(3, start=1)
+        self.state_space = spaces.Box(0, 99, (1,))
+
+    def observation_space(self, agent):
+        return self.spaces[0]
+
+    def action_space(self, agent):
+        return self.spaces[1]
+
+    def state(self):
+        return np.float32([self.t])
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.np_random = np.random.default_rng(seed)
+            self.spaces[0].seed(seed)
+        order = self.np_random.permutation(self.possible_agents).tolist()
+        self.t, self.agents, self.waiting = 0, order[:2], order[2:]
+        return {agent: self.spaces[0].sample() for agent in self.agents}, {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        rng, before = self.np_random, self.agents
+        seen = before + ([self.waiting.pop()] if self.waiting and rng.random() < 0.3 else [])
+        terminations, truncations = ({a: a in before and bool(rng.random() < 0.15) for a in seen} for _ in range(2))
+        self.t, self.agents = self.t + 1, [agent for agent in seen if not (terminations[agent] or truncations[agent])]
+        rewards = {agent: float(actions[agent] * rng.integers(4)) if agent in before else 0 for agent in seen}
+        infos = {agent: {"cost": self.t} for agent in seen}
+        return {agent: self.spaces[0].sample() for agent in seen}, rewards, terminations, truncations, infos

@@ -1,6 +1,10 @@
-"""Double DQN with n-step returns and priorities, on CartPole. Run it as `python dqn.py [SEED]`."""
+"""Double DQN with n-step returns and priorities, on CartPole. Run it as `python dqn.py [SEED]`.
+
+Stop it or kill it at any time. The same command goes on from its last checkpoint, just as if it had never stopped.
+"""
 
 import copy
+import os
 import sys
 
 import gymnasium as gym
@@ -25,16 +29,26 @@ def evaluate(q, seed):
     return stats["return"][np.unique(stats["env_index"], return_index=True)[1]].mean()
 
 
-def train(seed=0, steps=200_000, target=475):
+def train(seed=0, steps=200_000, target=475, path=None):
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
     frozen, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), lr=1e-3)
     replay = lookback.ReplayBuffer(50_000, alpha=0.6, seed=seed)
-    env = lookback.record(gym.make_vec("CartPole-v1", ENVS), into=replay)
-    obs, _ = env.reset(seed=seed)
+    env = lookback.record(gym.make_vec("CartPole-v1", ENVS), into=replay, keep_history=True)
+    parts = {"q": q, "frozen": frozen, "optimizer": optimizer}
+    if path is not None and os.path.exists(path):
+        run = lookback.load(path)
+        replay.set_state(run["replay"].get_state())
+        env.set_recording(run["env"])
+        for name, part in parts.items():
+            part.load_state_dict(to_torch(run[name]))
+        rng, obs, step, score = run["rng"], run["obs"], run["step"], run["score"]
+    else:
+        obs, step, score = env.reset(seed=seed)[0], 0, 0
 
-    for step in range(ENVS, steps + 1, ENVS):
+    while step < steps and score < target:
+        step += ENVS
         with torch.no_grad():
             greedy = q(to_torch(obs)).argmax(1).numpy()
         explores = rng.random(ENVS) < max(0.05, 1 - step / 10_000)
@@ -56,11 +70,20 @@ def train(seed=0, steps=200_000, target=475):
             frozen.load_state_dict(q.state_dict())
         if step % 2000 == 0:
             score = evaluate(q, seed + step)
-            print(f"step {step}: mean return of 100 greedy episodes {score:.1f}")
-            if score >= target:
-                break
+            if path is not None:
+                run = {
+                    "env": env.get_recording(),
+                    "replay": replay,
+                    "rng": rng,
+                    "obs": obs,
+                    "step": step,
+                    "score": score,
+                }
+                lookback.save(path, run | {name: part.state_dict() for name, part in parts.items()})
+            print(f"step {step}: mean return of 100 greedy episodes {score:.1f}", flush=True)
     return score
 
 
 if __name__ == "__main__":
-    train(*map(int, sys.argv[1:2]))
+    seed = int(sys.argv[1]) if sys.argv[1:] else 0
+    train(seed, path=f"dqn-{seed}.npz")

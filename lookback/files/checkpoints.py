@@ -25,7 +25,7 @@ _ERRORS_OF_DAMAGE = (None, errno.EINVAL)  # A damaged offset makes zipfile seek 
 
 
 def save(path: PathLike, value: Any, *, compress: bool = False, skip_unknown: bool = False) -> None:
-    """Write a buffer, an episode, a replay buffer, or lists and dicts of these and of plain data.
+    """Write a buffer, an episode, a replay buffer, a NumPy generator, or lists and dicts of these and of plain data.
 
     The write is atomic: if it fails or the process is killed, a file that was at `path` is still whole. What `load`
     would refuse is refused here. Other threads wait to use a replay buffer that is being saved.

@@ -19,6 +19,7 @@ from lookback.files.encoding import MAX_COLUMN_DEPTH
 from lookback.files.kinds import CLASSES, COLLECTIONS
 from lookback.files.members import blank_arrays, shaped, unread_arrays
 from lookback.items import spaces
+from lookback.items.generators import restored_generator
 from lookback.items.values import Array, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
@@ -126,7 +127,10 @@ class Decoder:
         opened, shapes, place = self._reader.open(member), self._shapes(count, ndim), self._place
         if place[:2] == (ReplayBuffer, "ring"):
             return unread_arrays(opened, shapes)
-        is_checked = place[:1] in ((Space,), (ReplayBuffer,)) or place[:2] == (Episodes, "chunks")
+        is_checked = place[:1] in ((Space,), (ReplayBuffer,), (np.random.Generator,)) or place[:2] == (
+            Episodes,
+            "chunks",
+        )
         if self._only_check and not is_checked:
             return blank_arrays(opened, shapes)
         return shaped(opened.read(), shapes)
@@ -138,6 +142,9 @@ class Decoder:
         numbers = self._sizes(count)
         found = [spaces.from_plain(described) for described in self._column_at((Space,), integer(distinct, "distinct"))]
         return [found[number] for number in numbers]
+
+    def _generators(self, count: int) -> list[Any]:
+        return list(map(restored_generator, self._column_at((np.random.Generator,), count)))
 
     def _states(self, count: int, cls: Any) -> list[Any]:
         states = self._column_at((cls,), count)
@@ -168,6 +175,7 @@ _READERS: dict[str, Callable[..., list[Any]]] = {
     "objects": Decoder._objects,
     "scalar": Decoder._scalars,
     "space": Decoder._spaces,
+    "generator": Decoder._generators,
     **{kind: partial(Decoder._collection, cls=cls) for kind, cls in COLLECTIONS.items()},
     **{kind: partial(Decoder._states, cls=cls) for kind, cls in CLASSES.items()},
 }

@@ -13,6 +13,7 @@ import numpy as np
 from lookback.files.archive import Member
 from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of, plain
 from lookback.items import spaces
+from lookback.items.generators import has_plain_state, state_of_generator
 from lookback.items.stand_ins import Stacked
 from lookback.items.values import MAX_DEPTH, Array
 from lookback.states import state_to_save
@@ -140,6 +141,12 @@ class Encoder:
         self.column(described, (*path, None))
         return [len(distinct)]
 
+    def _generators(self, values: list[Any], path: tuple[Any, ...]) -> None:
+        if not all(map(has_plain_state, values)):
+            raise Unsavable
+        self.version = 2
+        self.column(list(map(state_of_generator, values)), (*path, None))
+
     def _states(self, values: list[Any], path: tuple[Any, ...]) -> None:
         states = [value.state if isinstance(value, State) else state_to_save(value) for value in values]
         if not all(map(_KEYS_OF_VERSION_2.isdisjoint, states)):
@@ -211,6 +218,7 @@ _WRITERS: dict[Any, Callable[[Encoder, list[Any], tuple[Any, ...]], list[Any] | 
     "objects": Encoder._objects,
     "scalar": Encoder._scalars,
     "space": Encoder._spaces,
+    "generator": Encoder._generators,
     **dict.fromkeys(COLLECTIONS, Encoder._collection),
     **dict.fromkeys(("set", "frozenset"), Encoder._sets),
     **dict.fromkeys(CLASSES, Encoder._states),

@@ -15,6 +15,7 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.archive import PLAIN_DTYPE
 from lookback.items import spaces
+from lookback.items.generators import has_plain_state
 from lookback.items.stand_ins import Stacked
 from lookback.items.structure import place as place_of
 from lookback.items.values import check_depth, from_tensor, object_array
@@ -46,6 +47,7 @@ _KINDS: dict[str, type] = {
     "deque": deque,
     "graph": GraphInstance,
     "space": Space,
+    "generator": np.random.Generator,
     **COLLECTIONS,
     **CLASSES,
 }
@@ -133,7 +135,8 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
         return GraphInstance(*found) if kind == "graph" else COLLECTIONS[str(kind)](found)
     if kind is None and (array := from_tensor(value)) is not None:
         return array
-    if kind is None or (kind in ("array", "scalar") and not is_plain_dtype(value.dtype)):
+    is_odd_array = kind in ("array", "scalar") and not is_plain_dtype(value.dtype)
+    if kind is None or is_odd_array or (kind == "generator" and not has_plain_state(value)):
         skipped.append(f"{place}, of type {type(value).__name__},")
         return None
     return value

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 import enum
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from lookback.forking.copies import fork, is_env, is_opaque
+from lookback.forking.copies import is_env, is_opaque
+from lookback.forking.outcomes import digest
 from lookback.items.values import IMMUTABLE, equal
 
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
+_GENERATORS = (np.random.Generator, np.random.RandomState)
+# These may differ between two processes that make the same env, and change no result.
+_INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fullpath|path|dir|folder|file)$")
 
 
 def differing_attributes(old: Any, new: Any) -> list[str]:
@@ -50,23 +55,65 @@ def _is_comparable(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or is_env(value) or is_opaque(value))
 
 
+def fingerprints_of(env: Any) -> dict[str, bytes]:
+    """A digest of each attribute of an env or wrapper, for another process. It is empty where none can be taken."""
+    own = {name: _outline(value, _DEPTH) for name, value in vars(env).items() if not _INCIDENTAL.search(name)}
+    return {name: b"" if outline is ... else digest(outline) for name, outline in own.items()}
+
+
+def _outline(value: Any, depth: int) -> Any:
+    """What `_differs` would look at, as plain data, with an ellipsis for the rest."""
+    if not depth or not _is_comparable(value) or isinstance(value, gymnasium.Space):
+        return ...
+    if isinstance(value, dict):
+        has_plain_keys = all(type(key) in IMMUTABLE for key in value)
+        return {key: _outline(entry, depth - 1) for key, entry in value.items()} if has_plain_keys else ...
+    if isinstance(value, (list, tuple, deque)):
+        return [_outline(entry, depth - 1) for entry in value] if all(map(_is_comparable, value)) else ...
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(repr, value))
+    if isinstance(value, enum.Enum):
+        return value.name
+    return _outline(vars(value), depth - 1) if hasattr(value, "__dict__") else value
+
+
+def generators_of(env: Any) -> dict[str, Any]:
+    """Copies of the random generators of an env or wrapper, and of its spaces. A `RandomState` is its state."""
+    own = {
+        name: value.get_state(False) if isinstance(value, np.random.RandomState) else value
+        for name, value in vars(env).items()
+        if isinstance(value, _GENERATORS)
+    }
+    of_spaces = [[part._np_random for part in _within(space)] for space in _spaces_of(env)]
+    return copy.deepcopy({"own": own, "spaces": of_spaces})
+
+
+def set_generators(env: Any, generators: Mapping[str, Any]) -> None:
+    """The reverse of `generators_of`."""
+    generators = copy.deepcopy(generators)
+    for name, value in generators["own"].items():
+        _set_generator(env, name, value)
+    for space, by_part in zip(_spaces_of(env), generators["spaces"], strict=False):
+        for part, generator in zip(_within(space), by_part, strict=False):
+            part._np_random = generator
+
+
 def copy_generators(old: Any, new: Any) -> None:
     """Give an env or wrapper the random state of another, and its spaces that of the other's."""
-    for name, value in vars(old).items():
-        if isinstance(value, (np.random.Generator, np.random.RandomState)):
-            _set_generator(new, name, value)
-    for space, twin in zip(_spaces_of(old), _spaces_of(new), strict=False):
-        for part, twin_part in zip(_within(fork(space)), _within(twin), strict=False):
-            twin_part._np_random = part._np_random
+    set_generators(new, generators_of(old))
 
 
 def _set_generator(owner: Any, name: str, like: Any) -> None:
     """In place if it can be, for the env's parts may hold the generator too."""
     own = vars(owner).get(name)
-    if isinstance(own, np.random.Generator) and type(own.bit_generator) is type(getattr(like, "bit_generator", None)):
+    if isinstance(like, dict):
+        if not isinstance(own, np.random.RandomState):
+            own = vars(owner)[name] = np.random.RandomState()
+        own.set_state(like)
+    elif isinstance(own, np.random.Generator) and type(own.bit_generator) is type(like.bit_generator):
         own.bit_generator.state = like.bit_generator.state
     else:
-        vars(owner)[name] = copy.deepcopy(like)
+        vars(owner)[name] = like
 
 
 def _spaces_of(env: Any) -> list[Any]:

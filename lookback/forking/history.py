@@ -69,10 +69,14 @@ class History:
         self.calls[-1] = self.calls[-1]._replace(digest=digest(outcome(env, method, result)))
         return result
 
+    def all_calls(self) -> list[Call]:
+        self._note_new_generators()
+        return self.calls
+
     def fork(self, original: Any) -> Any:
         """Only the innermost envs come from the replay. Wrappers are copied, for they may have been set by hand."""
         self._note_new_generators()
-        replayed = self._replayed()
+        replayed = self.replayed()
         try:
             pairs = list(zip(_innermost(original), _innermost(replayed), strict=True))
             self._match(original, replayed, [old for old, _ in pairs])
@@ -121,14 +125,14 @@ class History:
                     vars(new)[name] = vars(old)[name]
                     continue
                 if again is None:
-                    again = self._replayed()
+                    again = self.replayed()
                     again.close()
                 # What differs in every run, such as the time of day, was not set by hand.
                 if name not in differing_attributes(new, list(layers_of(again))[place]):
                     raise _set_by_hand(old, new, name)
                 vars(new)[name] = copy.deepcopy(vars(old)[name])
 
-    def _replayed(self) -> Any:
+    def replayed(self) -> Any:
         """A new env that has been through every call, with the recorded result each time."""
         env = self._new_env()
         try:

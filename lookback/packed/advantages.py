@@ -19,12 +19,13 @@ from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import extras_of
 from lookback.items.structure import LEAF
-from lookback.items.values import Array
+from lookback.items.values import Array, as_numbers
 from lookback.packed.choosing import AnyEpisodes, Chosen, chosen_of
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes, set_columns
 from lookback.packed.reads import check_can_read
 from lookback.packed.setting import with_values
+from lookback.packed.teams import presence_in
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
 
@@ -42,7 +43,8 @@ def add_advantages(
 ) -> None:
     """Give each episode the extra fields `advantage` and `value_target`. Only terminated ones do not bootstrap.
 
-    If a reward is an array, so is a value, and so are the two fields.
+    If a reward is an array, so is a value, and so are the two fields. Of a team, each agent's sum ends at its own
+    last step; but given one value per observation, it uses the summed reward.
 
     Args:
         values: A function from a batch of observations to their values, called once for all episodes; the name of an
@@ -57,27 +59,42 @@ def add_advantages(
     read = Transitions(stack=stack if callable(values) else 1, pad=pad)
     needed = [] if values is None else ["obs" if callable(values) else values]
     chosen = chosen_of(episodes, agent_ids, ["reward", *needed], read.stack - 1)
-    rows, chunks = chosen.rows(), chosen.steps.chunks
-    ends = chunks.lengths[chosen.chunks].cumsum() - 1
-    rewards = _column(chosen, rows, "reward", None)
-    shape = rewards.shape[1:]
+    if chosen.agents is None and any("acted" in episode.extra_model_outputs for episode in chosen.episodes):
+        chosen = chosen_of(chosen.episodes, None, ["reward", "acted", "obs", *needed], read.stack - 1)
+    rows = chosen.rows()
+    ends = chosen.steps.chunks.lengths[chosen.chunks].cumsum() - 1
+    rewards = floats(_column(chosen, rows, "reward"), "reward", len(rows), None)
+    team = presence_in(chosen.steps, rows) if len(rows) and rewards.ndim > 1 else None
     if callable(values):
         check_can_read(read, chosen, rows)
-        before, last = _from_critic(values, chosen, rows, ends + 1, read, shape)
-    elif values is None:
-        before, last = np.zeros_like(rewards), np.zeros((len(ends), *shape))
+        given = _from_critic(values, chosen, rows, ends + 1, read)
     else:
-        before = _column(chosen, rows, values, shape)
+        given = np.zeros_like(rewards) if values is None else _column(chosen, rows, values)
+    if team is not None and _is_central(given, rewards):
+        rewards, team = rewards.sum(1), None
+    shape = rewards.shape[1:]
+    if callable(values):
+        every = floats(given, "the result of values", len(rows) + len(ends), shape)
+        lasts = ends + 1 + np.arange(len(ends))
+        before, last = np.delete(every, lasts, 0), every[lasts]
+    elif values is None:
+        before, last = given, np.zeros((len(ends), *shape))
+    else:
+        before = floats(given, values, len(rows), shape)
         last = _last_values(last_values, chosen, shape if len(rows) else None)
     is_last = np.zeros(len(rows), bool)
     is_last[ends] = True
     after = np.empty_like(before)
     after[:-1] = before[1:]
     after[ends] = last.reshape(len(ends), *after.shape[1:])
-    after[ends[chunks.terminated[chosen.chunks]]] = 0
-    columns = dict(
-        zip(("advantage", "value_target"), estimates(rewards, before, after, is_last, gamma, lam), strict=True)
-    )
+    after[ends[chosen.steps.chunks.terminated[chosen.chunks]]] = 0
+    if team is None:
+        found = estimates(rewards, before, after, is_last, gamma, lam)
+    else:
+        if isinstance(values, str):
+            team.check_values(after, is_last, values)
+        found = team.estimates(rewards, before, after, is_last, gamma, lam)
+    columns = dict(zip(("advantage", "value_target"), found, strict=True))
     if isinstance(episodes, Episodes):
         set_columns(episodes, {key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
     else:
@@ -94,31 +111,33 @@ def _check_arguments(episodes: Any, values: Any, last_values: Any) -> None:
         raise ValueError(f"last_values: expected None, because {why}")
 
 
-def _from_critic(
-    critic: Callable[[Any], Any], chosen: Chosen, rows: Array, stops: Array, read: Transitions, shape: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """The values of the observations that steps start from, and of the last ones. The critic sees them in order."""
+def _is_central(values: Any, rewards: Array) -> bool:
+    """Whether a team's values are one per observation, and not one per agent."""
+    array = as_numbers(list(values) if isinstance(values, tuple) else values)
+    return array is not None and array.shape[1:] in (rewards.shape[2:], (*rewards.shape[2:], 1))
+
+
+def _from_critic(critic: Callable[[Any], Any], chosen: Chosen, rows: Array, stops: Array, read: Transitions) -> Any:
+    """The values of all observations, last ones too. The critic sees them in order."""
     steps = chosen.steps
     if not len(rows):
-        return np.zeros(0), np.zeros(0)
+        return np.zeros(0)
     if read.stack == 1:
         frames = np.insert(rows, stops, steps.size + chosen.chunks)
     else:
         frames = read.frames(steps, rows)
         frames = np.insert(frames[:, :-1], stops, frames[stops - 1, 1:], 0)
-    every = floats(critic(window(steps.stores["obs"], frames)), "the result of values", len(frames), shape)
-    lasts = stops + np.arange(len(stops))
-    return np.delete(every, lasts, 0), every[lasts]
+    return critic(window(steps.stores["obs"], frames))
 
 
-def _column(chosen: Chosen, rows: Array, name: str, shape: tuple[int, ...] | None) -> Array:
+def _column(chosen: Chosen, rows: Array, name: str) -> Any:
     columns = chosen.steps.columns
     if not len(rows):
         return np.zeros(0)
     if name not in columns:
         episode = chosen.id_of(int(chosen.chunks[0]))
         raise KeyError(printable(f"episode {episode} has no extra output {name!r}, only {extras_of(columns)}"))
-    return floats(columns[name].gather(rows), name, len(rows), shape)
+    return columns[name].gather(rows)
 
 
 def _last_values(given: Any, chosen: Chosen, shape: tuple[int, ...] | None) -> Array:

@@ -55,6 +55,16 @@ class Backlog(NamedTuple):
     def empty(envs: int) -> Backlog:
         return Backlog([], 0, np.zeros(envs, np.int64), np.zeros(envs, NEW_ID), {})
 
+    def state(self) -> dict[str, Any]:
+        held = {env: [chunk.get_state() for chunk in chunks] for env, chunks in self.held.items()}
+        return self._asdict() | {"endings": [endings._asdict() for endings in self.endings], "held": held}
+
+    @staticmethod
+    def restored(state: Mapping[str, Any]) -> Backlog:
+        held = {env: list(map(SingleAgentEpisode.from_state, chunks)) for env, chunks in state["held"].items()}
+        endings = [Endings(**endings) for endings in state["endings"]]
+        return Backlog(endings, state["first_row"], state["taken"], state["ids"], held)
+
     def renamed(self) -> Backlog:
         """With new ids for the episodes that are running. It is for a new copy, whose held chunks it changes."""
         ids = new_ids(len(self.ids)).copy()

@@ -7,21 +7,25 @@ user can tell the difference.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
+from lookback.arguments import integer_array
 from lookback.commits import Write, locked, nothing
 from lookback.items import dtypes
 from lookback.items.steps import Form, Leaves, Steps
 from lookback.items.values import Array
 from lookback.recording.progress import Advance
+from lookback.recording.resuming import moved_on
 from lookback.recording.tape import Finals, Tape
 from lookback.replay.buffer import ReplayBuffer, lock_of, ring_of
 from lookback.replay.ring import Ring
 from lookback.replay.writers import Writer
 from lookback.storage.fields import FieldStores
+
+_LINKS = ("last", "t", "episodes")
 
 
 class Feed:
@@ -85,6 +89,20 @@ class Feed:
     def prepare_truncation(self, envs: Array) -> Write:
         """End these envs' episodes at their newest steps."""
         return self._writer.prepare_truncation(self._followed(), envs)
+
+    def state(self) -> dict[str, Array]:
+        """Where each env's episode goes on in the buffer."""
+        self._followed()
+        return {name: getattr(self._writer, name) for name in _LINKS}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Give a new feed those links, if the steps that they name are still open."""
+        ring, writer = self._followed(), self._writer
+        for name in _LINKS:
+            setattr(writer, name, np.array(integer_array(state[name], name)).reshape(self._tape.envs))
+        slots = ring.rows_of(writer.last[writer.last >= ring.oldest])
+        if (ring.after(slots) < ring.capacity).any() or ring.stores["truncated"].gather(slots).any():
+            raise moved_on("an episode that was running then has ended since")
 
     def _form_of(self, fields: FieldStores) -> Form:
         known, form = self._form

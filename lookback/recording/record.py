@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium
@@ -30,9 +30,11 @@ def record(  # type: ignore[misc]
     lookback: int = 0,
     infos: bool = True,
     info_fields: Iterable[str] = (),
-    into: ReplayBuffer | Dataset | None = None,
+    into: ReplayBuffer | Dataset | Mapping[Any, ReplayBuffer] | None = None,
     autoreset_mode: AutoresetMode | str | None = None,
     keep_history: bool = False,
+    joint: bool = False,
+    state: bool = False,
 ) -> Any:
     """Wrap a Gymnasium or PettingZoo env so that it records its episodes. Put it outside every other wrapper.
 
@@ -40,9 +42,12 @@ def record(  # type: ignore[misc]
         lookback: The steps of history that a chunk starts with, and that `window` can reach.
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
-        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends.
+        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends. For
+            PettingZoo, it may be a dict with a replay buffer for each agent to record.
         autoreset_mode: For a vector env that does not say how it resets.
-        keep_history: Keep every seed and action, so that `fork` can replay an env that it cannot copy.
+        keep_history: Keep every seed and action, so that `fork` and `set_recording` can replay the env.
+        joint: Record a PettingZoo parallel env as one agent, the team.
+        state: With `joint`, store `env.state()` in each observation.
 
     >>> env = record(gymnasium.make("CartPole-v1"))
     >>> obs, info = env.reset(seed=0)
@@ -51,7 +56,8 @@ def record(  # type: ignore[misc]
     array([0.5])
     """
     settings = {"lookback": lookback, "infos": infos, "info_fields": info_fields, "into": into}
-    return _recorder_for(env)(env, **settings, autoreset_mode=autoreset_mode, keep_history=keep_history)
+    settings |= {"autoreset_mode": autoreset_mode, "keep_history": keep_history, "joint": joint, "state": state}
+    return _recorder_for(env)(env, **settings)
 
 
 def _recorder_for(env: Any) -> Any:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, TypeVar
 
 from gymnasium.utils import EzPickle
 
-from lookback.commits import hand_over
-from lookback.episodes.single import SingleAgentEpisode
+from lookback.commits import Write, all_locked, assigning, commit, hand_over
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
 from lookback.forking.layers import layers_of
-from lookback.items.values import Array
-from lookback.packed.episodes import Episodes
+from lookback.forking.resuming import checked_calls, resumed, state_of_history
+from lookback.items.values import copy_value
+from lookback.recording import resuming
 from lookback.recording.delivery import Drain
-from lookback.recording.recording import Recording
-from lookback.recording.settings import INTERRUPTED, NOT_RESET, PAUSED, REMADE, Settings
+from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, PAUSED, REMADE, RESUMED, Settings
+from lookback.replay.buffer import ReplayBuffer, lock_of, mark_of
 
 R = TypeVar("R", bound="Recorder")
+
+_BLOCKS = {None: None, "not reset": NOT_RESET, "ended": ENDED, "interrupted": INTERRUPTED}  # As a state names them.
 
 
 class Recorder(ForksItself):
@@ -107,8 +110,7 @@ class Recorder(ForksItself):
             if self._history is None:
                 raise
             env = self._history.fork(self.env)
-        settings = copy.copy(self._settings)
-        settings.into = settings.delivery = None
+        settings = self._settings.for_fork()
         result = object.__new__(type(self))
         replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
         vars(result).update(copy.deepcopy(vars(self), replaced | dict.fromkeys(map(id, self._left_out()))))
@@ -116,6 +118,60 @@ class Recorder(ForksItself):
             result._history.watch(env)
         result._branch_off(was_fed=self._settings.into is not None)
         return result
+
+    def get_recording(self) -> dict[str, Any]:
+        """All that `set_recording` needs to go on from here, as plain data that `save` takes.
+
+        That is the steps not yet drained, the windows, the stats and the running episodes' links into replay; and with
+        `keep_history=True`, the way to bring a new env to where this one is. Save it together with the replay buffer.
+        """
+        replays = [replay for replay, _ in self._settings.replays()]
+        return all_locked(map(lock_of, replays), partial(self._recording_state, replays))
+
+    def set_recording(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `get_recording` gave, on a new env that was made and recorded in the same way.
+
+        With `keep_history=True` the env repeats its history, and goes on bit for bit, or that is a `ForkError`. Else
+        the next call must be a reset.
+        """
+        replays = [replay for replay, _ in self._settings.replays()]
+        try:
+            resuming.check_fits(state, self._described_settings(), self._described_spaces(), replays)
+            write = self._prepare_own_state(copy_value(state["own"], keep_objects=True))
+            calls = None if self._history is None else checked_calls(state["history"], self.env)
+            blocked = _BLOCKS[state["blocked"]]
+        except (AttributeError, LookupError) as error:
+            raise ValueError(f"expected what get_recording gave, but that is not whole ({error!r})") from error
+        if self._history is None or calls is None:
+            return commit(write, assigning(self, _blocked=RESUMED))
+        self._blocked = INTERRUPTED
+        history = resumed(self._history, self.env, calls, state["history"])
+        commit(write, assigning(self, _history=history, _blocked=blocked), partial(history.watch, self.env))
+
+    def _recording_state(self, replays: list[ReplayBuffer]) -> dict[str, Any]:
+        return {
+            "recording_version": resuming.VERSION,
+            "settings": copy_value(self._described_settings()),
+            "spaces": {name: resuming.described(space) for name, space in self._described_spaces().items()},
+            "replays": list(map(mark_of, replays)),
+            "blocked": next((name for name, why in _BLOCKS.items() if why == self._blocked), "interrupted"),
+            "own": copy_value(self._own_state(), keep_objects=True),
+            "history": None if self._history is None else state_of_history(self._history, self.env),
+        }
+
+    def _described_settings(self) -> dict[str, Any]:
+        """What must be the same in the recorder that a state is set on."""
+        return self._settings.described()
+
+    def _described_spaces(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def _own_state(self) -> dict[str, Any]:
+        """Plain data, which may share the recorder's memory."""
+        raise NotImplementedError
+
+    def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
+        raise NotImplementedError
 
     def _pause(self) -> bool:
         can_step = not self._blocked
@@ -132,39 +188,3 @@ class Recorder(ForksItself):
     def _branch_off(self, was_fed: bool) -> None:
         """Give the running episodes new ids. Steps that went into a replay buffer count as handed out."""
         raise NotImplementedError
-
-
-class TapeRecorder(Recorder):
-    """A recorder of single-agent episodes, which a `Recording` keeps."""
-
-    _recording: Recording
-
-    @overload
-    def drain(self, *, running: bool = True, packed: Literal[False] = False) -> list[SingleAgentEpisode]: ...
-    @overload
-    def drain(self, *, running: bool = True, packed: Literal[True]) -> Episodes: ...
-    @overload
-    def drain(self, *, running: bool = True, packed: bool) -> list[SingleAgentEpisode] | Episodes: ...
-    def drain(self, *, running: bool = True, packed: bool = False) -> Any:
-        """The episodes that ended since the last drain and, if `running`, chunks of the others; by env, then time.
-
-        They come as a list or, with `packed`, as one `Episodes`, which is many times faster.
-        """
-        return self._drain(running, packed)
-
-    def stats(self) -> dict[str, Array]:
-        """The `return`, `length` and `env_index` of each episode that ended since the last call."""
-        return self._recording.stats()
-
-    def _prepare_drain(self, running: bool, packed: bool) -> Drain:
-        return self._recording.prepare_drain(running, packed)
-
-    def _pause(self) -> bool:
-        return super()._pause() and not len(self._recording.progress().waiting)
-
-    def _left_out(self) -> list[Any]:
-        self._recording.settle()  # What the replay buffer is owed goes to it from the original.
-        return [self._recording.feed]
-
-    def _branch_off(self, was_fed: bool) -> None:
-        self._recording.branch_off(was_fed)

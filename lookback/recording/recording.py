@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from lookback.buffers.writing import Traits
 from lookback.commits import Write, assigning, commit, ending_with, hand_over, locked
 from lookback.episodes.fields import field_name
-from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, extras_of
 from lookback.items.values import Array
 from lookback.packed.episodes import Episodes, holding
@@ -38,13 +37,13 @@ class Recording:
     """
 
     def __init__(
-        self, num_envs: int | None, spaces: dict[str, Space], settings: Settings, resets_in_step: bool = False
+        self, num_envs: int | None, spaces: dict[str, Any], settings: Settings, resets_in_step: bool = False
     ) -> None:
         self.tape = tape = Tape(num_envs)
         self.staging = Staging(tape, spaces, settings)
         self.feed = None if settings.into is None else Feed(settings.into, tape)
         self._settings = settings
-        self._spaces = spaces
+        self.spaces = spaces
         self._resets_in_step = resets_in_step
         self._settled = 0  # The newest row that all of the following knows of.
         self._unusual = 0  # The newest row that may change the replay buffer's fields.
@@ -126,7 +125,7 @@ class Recording:
         shape = self._settings.check_window(k, field, pad, one_hot, extras_of(stores))
         t, places = self.progress().t, tape.places(tape.row)
         recent = Recent(t + 1 if field == "obs" else t, tape.envs)
-        traits = Traits(field_name(field), self._spaces.get(field), True)
+        traits = Traits(field_name(field), self.spaces.get(field), True)
         newest = np.arange(places.start, places.stop)
         return last_values(stores.get(field), newest, recent, shape, traits, tape.has_env_axis)
 
@@ -140,10 +139,10 @@ class Recording:
         rest = cut.rest
         result: Any
         if backlog.held or (is_long and not running):
-            episodes, held = released(with_held(backlog.held, cut.episodes(self._spaces)), running)
+            episodes, held = released(with_held(backlog.held, cut.episodes(self.spaces)), running)
             result, rest = Episodes(episodes) if packed else episodes, rest._replace(held=held)
         else:
-            result = holding(cut.packed(self._spaces)) if packed else cut.episodes(self._spaces)
+            result = holding(cut.packed(self.spaces)) if packed else cut.episodes(self.spaces)
         self.tape.tidy_at = 0
         return Drain(result, self, "_backlog", rest)
 
@@ -157,6 +156,32 @@ class Recording:
             first_row = max(self.tape.row - self._settings.lookback, self.tape.origin)
             self._backlog = self._backlog._replace(first_row=first_row, taken=self._running_t())
         self._backlog = self._backlog.renamed()
+
+    def state(self) -> dict[str, Any]:
+        """Plain data, which shares its memory."""
+        progress = self.progress()
+        first = self._backlog.first_row if self.feed is None else self.tape.row - self._settings.lookback
+        return {
+            "tape": self.tape.state(first),
+            "progress": progress._asdict(),
+            "backlog": self._backlog.state(),
+            "stats": self._stats.columns(progress.returns.shape[1:]),
+            "links": None if self.feed is None else self.feed.state(),
+        }
+
+    def restored(self, state: Mapping[str, Any]) -> Recording:
+        """A recording like this one, with that state, whose memory it keeps."""
+        tape = self.tape
+        result = Recording(tape.envs if tape.has_env_axis else None, self.spaces, self._settings, self._resets_in_step)
+        result.tape.restore(state["tape"])
+        result._settled = result.tape.row
+        result._progress = Progress(**state["progress"])
+        result._backlog = Backlog.restored(state["backlog"])
+        if len(state["stats"]["length"]):
+            commit(result._stats.prepare_add(*(state["stats"][name] for name in ("return", "length", "env_index"))))
+        if result.feed is not None:
+            atomically(result.feed.replay, result.feed.restore, state["links"])
+        return result
 
     def _exclusively(self, function: Callable[..., None], *args: Any) -> None:
         """Call something that may write to the replay buffer."""
@@ -243,4 +268,4 @@ class Recording:
         """Move all steps off the tape, to wait for the next drain."""
         if self._backlog.endings:
             cut = self._cut(running=True)
-            self._backlog = cut.rest._replace(held=with_held(self._backlog.held, cut.episodes(self._spaces)))
+            self._backlog = cut.rest._replace(held=with_held(self._backlog.held, cut.episodes(self.spaces)))

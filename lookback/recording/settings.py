@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -33,20 +34,71 @@ class Settings:
         into: Any = None,
         autoreset_mode: AutoresetMode | str | None = None,
         keep_history: bool = False,
+        joint: bool = False,
+        state: bool = False,
     ) -> None:
         if isinstance(info_fields, str) or not isinstance(info_fields, Iterable):
             raise TypeError(f"info_fields: expected a list of names, such as ['cost'], found {shown(info_fields)}")
-        is_dataset = isinstance(into, EpisodeCollection) and not isinstance(into, Episodes)
-        if not (into is None or is_dataset or isinstance(into, ReplayBuffer)):
-            raise TypeError(f"into: expected a ReplayBuffer or a Dataset, found {shown(into)}")
         self.lookback = integer(lookback, "lookback")
         self.infos = flag(infos, "infos")
         self.info_fields = tuple(dict.fromkeys(info_fields))
-        self.into: ReplayBuffer | None = None if is_dataset else into
-        self.delivery = Delivery(into) if is_dataset else None
+        self._set_into(into)
         self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
         self.keep_history = flag(keep_history, "keep_history")
+        self.joint = flag(joint, "joint")
+        self.state = flag(state, "state")
         check_extra_names(self.info_fields)
+        if self.state and not self.joint:
+            raise ValueError("state=True stores the env's state beside a team's observations; pass joint=True too")
+        if self.joint and self.by_agent:
+            raise ValueError("into: expected one replay buffer or dataset with joint=True, found one for each agent")
+
+    def _set_into(self, into: Any) -> None:
+        """At most one of the three attributes is set."""
+        self.into: ReplayBuffer | None = None
+        self.delivery: Delivery | None = None
+        self.by_agent: dict[Any, ReplayBuffer] = {}
+        if isinstance(into, ReplayBuffer):
+            self.into = into
+        elif isinstance(into, EpisodeCollection) and not isinstance(into, Episodes):
+            self.delivery = Delivery(into)  # type: ignore[arg-type]
+        elif isinstance(into, Mapping) and into and all(isinstance(own, ReplayBuffer) for own in into.values()):
+            self.by_agent = dict(into)
+        elif into is not None:
+            raise TypeError(
+                f"into: expected a ReplayBuffer, a Dataset, or a dict of replay buffers by agent; found {shown(into)}"
+            )
+
+    def for_fork(self) -> Settings:
+        """The same, with nothing to write into."""
+        result = copy.copy(self)
+        result._set_into(None)
+        return result
+
+    def replays(self) -> list[tuple[ReplayBuffer, list[Any] | None]]:
+        """Each replay buffer once, with the agents that it takes; None for all."""
+        if not self.by_agent:
+            return [] if self.into is None else [(self.into, None)]
+        distinct = {id(self.by_agent[agent]): self.by_agent[agent] for agent in sorted(self.by_agent, key=repr)}
+        return [(replay, [a for a, own in self.by_agent.items() if own is replay]) for replay in distinct.values()]
+
+    def described(self) -> dict[str, Any]:
+        """As plain data."""
+        into: Any = "a dataset" if self.delivery else None if self.into is None else "a replay buffer"
+        if self.by_agent:
+            into = {frozenset(agents or ()) for _, agents in self.replays()}
+        names = "lookback", "infos", "info_fields", "keep_history", "joint", "state"
+        return {name: getattr(self, name) for name in names} | {"into": into}
+
+    def check_kind(self, is_zoo: bool = False, is_parallel: bool = False) -> None:
+        """Refuse what is only for another kind of env."""
+        if self.joint and not is_parallel:
+            remedy = "use its parallel_env, or aec_to_parallel" if is_zoo else "leave joint out"
+            raise ValueError(f"joint=True: expected a PettingZoo parallel env, found another kind; {remedy}")
+        if self.by_agent and not is_zoo:
+            raise TypeError("into: expected one ReplayBuffer or Dataset for a Gymnasium env, found a dict")
+        if self.autoreset_mode is not None and is_zoo:
+            raise ValueError("autoreset_mode: only Gymnasium envs have one, found a PettingZoo env")
 
     def check_extras(self, names: Collection[str]) -> None:
         """Refuse the names of extras that would collide with other fields."""
@@ -70,7 +122,7 @@ class Settings:
         return WindowShape(k, repeat, one_hot)
 
     def check_drain(self) -> None:
-        if self.into is not None:
+        if self.replays():
             raise EpisodeError(
                 "this recorder writes into a replay buffer, so it has nothing to drain; see its episodes()"
             )
@@ -127,5 +179,8 @@ def needs_reset(why: str) -> EpisodeError:
 NOT_RESET = "the recorder has not seen one yet"
 ENDED = "the episode has ended"
 INTERRUPTED = "the last call failed, so the next step would not follow from what is recorded"
-REMADE = "this is a copy, and its env was made anew; fork copies an env as it is"
+REMADE = (
+    "this is a copy, and its env was made anew; fork, or get_recording with keep_history=True, keeps an env as it is"
+)
+RESUMED = "the recording was set without the env's history, which keep_history=True would have kept"
 PAUSED = "check_fork is stepping the env"

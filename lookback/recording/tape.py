@@ -7,17 +7,19 @@ as some may have spent the call on a reset, so each episode is found from its en
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.arguments import integer
 from lookback.commits import Write, assigning, commit
 from lookback.episodes.fields import NO_INFO
 from lookback.items.layout import Layout
 from lookback.items.steps import Leaves, Steps
 from lookback.items.values import Array
+from lookback.packed.state import restored_store, state_of_store
 from lookback.recording.vector.infos import VectorInfo
 from lookback.storage.arrays import ArrayStore, row_writer
 from lookback.storage.fields import FieldStores
@@ -146,6 +148,56 @@ class Tape:
         if ends_episode and finals is not None and env in finals.envs:
             sources[-1] = finals.info
         return [NO_INFO if source is None else source.of(env) for source in sources]
+
+    def state(self, first: int) -> dict[str, Any]:
+        """The rows from `first` on, as plain data. They must all be settled, for finals lose their observations."""
+        first = max(first, self.origin)
+        rows = slice(first - self.origin, self.row + 1 - self.origin)
+        places = self.places(first, self.row + 1 - first)
+        stores = {
+            name: ArrayStore(s.layout, s.view(places), places.stop - places.start)
+            for name, s in self.fields.stores.items()
+        }
+        return {
+            "first": first,
+            "fields": {name: state_of_store(store) for name, store in stores.items()},
+            "times": self.times[rows],
+            "notes": [note and self._note_state(note) for note in self._notes[rows]],
+            "resets": {
+                row: [(mask, self._info_state(info)) for mask, info in infos]
+                for row, infos in self._reset_infos.items()
+                if row >= first
+            },
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Fill a new tape."""
+        if not state["fields"]:
+            return
+        kept, self.origin = len(state["times"]), integer(state["first"], "first")
+        self.row = self.origin + kept - 1
+        capacity = 2 * kept + 4
+        stores = {name: restored_store(own, kept * self.envs, str(name)) for name, own in state["fields"].items()}
+        self.fields = FieldStores({name: store.grown(capacity * self.envs) for name, store in stores.items()})
+        self.times = np.resize(np.asarray(state["times"], float), capacity)
+        self._notes = [note and self._restored_note(note) for note in state["notes"]] + [None] * (capacity - kept)
+        self._reset_infos = {
+            row: [(mask, self._restored_info(info)) for mask, info in infos] for row, infos in state["resets"].items()
+        }
+
+    def _info_state(self, info: VectorInfo | None) -> list[Any] | None:
+        return None if info is None else [info.of(env) for env in range(self.envs)]
+
+    def _restored_info(self, state: list[Any] | None) -> VectorInfo | None:
+        return None if state is None else VectorInfo(list(state), self.envs)
+
+    def _note_state(self, note: Note) -> dict[str, Any]:
+        finals = note.finals and (note.finals.envs, self._info_state(note.finals.info))
+        return {"info": self._info_state(note.info), "finals": finals}
+
+    def _restored_note(self, state: Mapping[str, Any]) -> Note:
+        finals = state["finals"] and Finals(state["finals"][0], Steps((), {}), self._restored_info(state["finals"][1]))
+        return Note(self._restored_info(state["info"]), finals)
 
     def _new_store(self, name: Any, layout: Layout) -> ArrayStore:
         return ArrayStore.zeros(layout, len(self.times) * self.envs)

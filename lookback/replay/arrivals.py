@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,10 +53,10 @@ class Arrivals(NamedTuple):
     first_obs: Callable[[int], Any]  # That of the chunk with this index.
 
 
-def arrivals_of(episodes: Any) -> Arrivals:
+def arrivals_of(episodes: Any, agents: Container[Any] | None) -> Arrivals:
     if isinstance(episodes, EpisodeCollection):
         return _of_contents(current_of(episodes))
-    pairs = list(_with_late_rewards(episodes))
+    pairs = list(_with_late_rewards(episodes, agents))
     filled = [episode for episode, _ in pairs if len(episode)]
     stores = [(arrays_of(episode.observations), episode.actions.lookback) for episode in filled]
     return Arrivals(
@@ -68,12 +68,14 @@ def arrivals_of(episodes: Any) -> Arrivals:
     )
 
 
-def _with_late_rewards(episodes: Any) -> Iterator[tuple[SingleAgentEpisode, Any]]:
+def _with_late_rewards(episodes: Any, agents: Container[Any] | None) -> Iterator[tuple[SingleAgentEpisode, Any]]:
     for episode in episode_list(episodes):
         if not isinstance(episode, MultiAgentEpisode):
             yield episode, None
             continue
-        for track in tracks_of(episode).values():
+        for agent, track in tracks_of(episode).items():
+            if agents is not None and agent not in agents:
+                continue
             is_late = track.ended is not None and track.hanging()
             yield track.episode, track.hanging_total() if is_late else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar, cast
@@ -500,15 +500,20 @@ def atomically(replay: ReplayBuffer, function: Callable[..., T], *args: Any) -> 
     return locked(replay._lock, call)
 
 
+def mark_of(replay: ReplayBuffer) -> tuple[str, int]:
+    """What tells it from other buffers, and from itself at other times: its name, and the steps ever added."""
+    return atomically(replay, lambda: (replay._name, replay._ring.count))
+
+
 def defer(replay: ReplayBuffer, writer: Deferred) -> None:
     """Have the buffer call for this writer's steps before it is next used. Those of another come first."""
     if replay._deferred is not writer:
         replay._caught_up()._deferred = writer
 
 
-def plan_add(replay: ReplayBuffer, episodes: Any) -> AddChunks:
-    """What `add` would do."""
-    return AddChunks(replay._ring, replay._runs, arrivals_of(episodes))
+def plan_add(replay: ReplayBuffer, episodes: Any, agents: Container[Any] | None = None) -> AddChunks:
+    """What `add` would do; of multi-agent episodes, with only these agents."""
+    return AddChunks(replay._ring, replay._runs, arrivals_of(episodes, agents))
 
 
 def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:

@@ -6,12 +6,15 @@ from itertools import cycle
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from pettingzoo import ParallelEnv
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode as RllibMulti
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode as RllibEpisode
 
 import lookback
 from tests.benchmarks.episodes import FLAT, STEPS, both
 from tests.benchmarks.timing import header, race, row
+
+ACTIONS = gymnasium.spaces.Discrete(4)
 
 
 def build(cls, count, steps=STEPS):
@@ -87,6 +90,42 @@ def record_with_rllib(env):
     return total
 
 
+class Crowd(ParallelEnv):
+    """Eight agents who take no time, in episodes of 100 steps."""
+
+    def __init__(self):
+        self.metadata, self.possible_agents = {}, [f"agent_{index}" for index in range(8)]
+        self.result = [dict.fromkeys(self.possible_agents, value) for value in (FLAT.sample(), 1.0, False, True, {})]
+
+    def observation_space(self, agent):
+        return FLAT
+
+    def action_space(self, agent):
+        return ACTIONS
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.left = self.possible_agents, 100
+        return self.result[0], self.result[4]
+
+    def step(self, actions):
+        self.left -= 1
+        self.agents = self.agents if self.left else []
+        return *self.result[:3], self.result[2 if self.left else 3], self.result[4]
+
+
+def record_a_crowd(joint):
+    env = lookback.record(Crowd(), joint=joint)
+    actions, values = dict.fromkeys(env.possible_agents, 1), dict.fromkeys(env.possible_agents, 0.5)
+
+    def job():
+        env.reset()
+        while env.agents:
+            env.step(actions, value=values)
+        env.drain()
+
+    return job
+
+
 def main():
     header("Several agents and vector envs")
     classes = {"RLlib": RllibMulti, "ours": lookback.MultiAgentEpisode}
@@ -95,6 +134,8 @@ def main():
     both("8 agents: last observations", episodes, lambda e: lambda: e.get_observations(-1), 2)
     both("8 agents: `cut(4)`", episodes, lambda e: lambda: e.cut(4), 2)
     both("8 agents: slice of 32 steps", episodes, lambda e: lambda: e[500:532], 10)
+    times = race({"ours": record_a_crowd(True), "our plain recorder": record_a_crowd(False)}, per=100)
+    row("8 agents: a step recorded with `joint=True`", times, 1)
     env = Playback(64, 128)
     if record_with_ours(env) != record_with_rllib(env):
         raise RuntimeError("the two recordings differ in their number of steps")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lookback.arguments import mapping, optional_module, shown
+from lookback.arguments import flag, mapping, optional_module, shown
+from lookback.commits import Write, assigning, together
 from lookback.episodes.multi_agent.appending import is_done
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
@@ -19,6 +20,13 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper  # noqa: 
 
 class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[misc]
     """Records a PettingZoo `ParallelEnv`. `record` makes one, and describes the settings."""
+
+    def __new__(cls, env: Any = None, *args: Any, **settings: Any) -> ParallelRecorder:
+        if cls is ParallelRecorder and flag(settings.get("joint", False), "joint"):
+            from lookback.recording.multi_agent.joint import JointRecorder
+
+            return object.__new__(JointRecorder)
+        return object.__new__(cls)
 
     def __init__(self, env: Any, **settings: Any) -> None:
         super().__init__(env)
@@ -53,6 +61,9 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
         step = EnvStep.checked(observations, own_actions, rewards, infos, terminations, truncations, own_extras)
         self._record(step, [agent for agent in self.env.agents if agent not in step.ends])
         return result
+
+    def _described_settings(self) -> dict[str, Any]:
+        return {"kind": "ParallelEnv"} | super()._described_settings()
 
     def _is_outside_space(self, action: Any) -> bool:
         return not all(self.env.action_space(agent).contains(own) for agent, own in action.items())
@@ -96,6 +107,15 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
         if env.terminations.get(agent) or env.truncations.get(agent):
             return action is not None
         return not env.action_space(agent).contains(action)
+
+    def _described_settings(self) -> dict[str, Any]:
+        return {"kind": "AECEnv"} | super()._described_settings()
+
+    def _own_state(self) -> dict[str, Any]:
+        return super()._own_state() | {"views": self._views}
+
+    def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
+        return together([super()._prepare_own_state(state), assigning(self, _views=state["views"])])
 
     def _remove(self, agent: Any, action: Any) -> None:
         """The step of a finished agent only takes it out of the game, and pays nothing. The next agent may observe."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from lookback.buffers import writing
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
-from lookback.commits import Write, assigning, commit, hand_over
+from lookback.commits import Write, all_locked, assigning, commit, hand_over
 from lookback.episodes import fields
 from lookback.episodes.access import buffer_at
 from lookback.episodes.lifecycle import new_id
@@ -27,8 +27,11 @@ from lookback.recording.delivery import Drain
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
 from lookback.recording.windows import Recent, WindowShape, last_values
-from lookback.replay.buffer import ReplayBuffer, atomically, plan_add, ring_of
+from lookback.replay.buffer import ReplayBuffer, atomically, lock_of, plan_add, ring_of
 from lookback.storage.arrays import ArrayStore
+from lookback.text import printable
+
+_PLAIN_ATTRIBUTES = ("returns", "last_fields", "last_extras", "ended")
 
 
 class Undrained(NamedTuple):
@@ -42,8 +45,11 @@ class AgentsRecorder(Recorder):
     """What the two PettingZoo recorders share."""
 
     def _start(self, settings: Settings) -> None:
-        if settings.autoreset_mode is not None:
-            raise ValueError("autoreset_mode: only Gymnasium envs have one, found a PettingZoo env")
+        settings.check_kind(is_zoo=True)
+        possible = getattr(self.env, "possible_agents", settings.by_agent)  # Some envs make agents up as they go.
+        for agent in settings.by_agent:
+            if agent not in possible:
+                raise ValueError(printable(f"into: expected possible_agents, {list(possible)}; found {agent!r}"))
         super()._start(settings)
         self._undrained = Undrained(None, [])
         self._returns: dict[Any, Any] = {}
@@ -177,14 +183,16 @@ class AgentsRecorder(Recorder):
         for given in extras.values():
             settings.check_extras(given)
         prepare_env_step(episode, step._replace(later=settings.info_fields), episode.env_t + 1)
-        if settings.into is not None:
-            atomically(settings.into, self._check_fit, settings.into, step)
+        for replay, agents in settings.replays():
+            atomically(replay, self._check_fit, replay, agents, step)
         return copy_value(step.actions), copy_value(extras)
 
-    def _check_fit(self, replay: ReplayBuffer, step: EnvStep) -> None:
+    def _check_fit(self, replay: ReplayBuffer, agents: list[Any] | None, step: EnvStep) -> None:
         """Refuse now what the replay buffer would refuse once these agents' steps close."""
         ring = ring_of(replay)
         for agent, action in step.actions.items():
+            if agents is not None and agent not in agents:
+                continue
             if agent not in self._checks:
                 self._checks[agent] = StepCheck(None, {"action": self.env.action_space(agent)})
             try:
@@ -211,14 +219,20 @@ class AgentsRecorder(Recorder):
             step = step._replace(later=settings.info_fields, closing=partial(self._closing_fields, step))
         if not settings.infos:
             step = step._replace(infos={})
-        if settings.into is None:
+        replays = settings.replays()
+        if not replays:
             commit(prepare_env_step(episode, step, now), self._prepare_totals(episode, step, blocked_if_done))
             return self._deliver() if episode.is_done else None
         episode = episode.fork()  # The replay buffer may still refuse the step.
         commit(prepare_env_step(episode, step, now))
         forget = assigning(self, _undrained=Undrained(self._going_on(episode, end_of(episode, settings.lookback)), []))
         writes = forget, self._prepare_totals(episode, step, blocked_if_done)
-        atomically(settings.into, lambda replay: commit(plan_add(replay, episode).write, *writes), settings.into)
+
+        def add() -> None:
+            plans = [atomically(replay, plan_add, replay, episode, agents) for replay, agents in replays]
+            commit(*[plan.write for plan in plans], *writes)
+
+        all_locked([lock_of(replay) for replay, _ in replays], add)
 
     def _prepare_totals(self, episode: MultiAgentEpisode, step: EnvStep, blocked_if_done: str) -> Write:
         """What the recorder itself notes of a step, once the episode has it."""
@@ -231,7 +245,7 @@ class AgentsRecorder(Recorder):
             self._last_extras.update(extras)
             if episode.is_done:
                 self._ended[ended:] = [(self._returns, episode.env_t)]
-            if episode.is_done and self._settings.into is None:
+            if episode.is_done and not self._settings.replays():
                 self._undrained.finished[finished:] = [episode]
             self._blocked = blocked_if_done if episode.is_done else None
 
@@ -251,6 +265,32 @@ class AgentsRecorder(Recorder):
             if agent not in episode.action_space and not is_done(episode, agent):
                 episode.observation_space[agent] = self.env.observation_space(agent)
                 episode.action_space[agent] = self.env.action_space(agent)
+
+    def _described_spaces(self) -> dict[Any, Any]:
+        env = self.env
+        kinds = {"observations": env.observation_space, "actions": env.action_space}
+        agents = getattr(env, "possible_agents", ())
+        return {f"the {kind} of {agent!r}": space_of(agent) for agent in agents for kind, space_of in kinds.items()}
+
+    def _own_state(self) -> dict[str, Any]:
+        newest, finished = self._undrained
+        episodes = finished if newest is None or (finished and finished[-1] is newest) else [*finished, newest]
+        return {
+            "episodes": [episode.get_state() for episode in episodes],  # The last is the newest.
+            "finished": len(finished),
+            "left": {agent: track.state(True) for agent, track in self._left.items()},
+            **{name: getattr(self, f"_{name}") for name in _PLAIN_ATTRIBUTES},
+        }
+
+    def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
+        episodes = list(map(MultiAgentEpisode.from_state, state["episodes"]))
+        return assigning(
+            self,
+            _undrained=Undrained(episodes[-1] if episodes else None, episodes[: state["finished"]]),
+            _left={agent: Track.restored(track, True) for agent, track in state["left"].items()},
+            _checks={},
+            **{f"_{name}": state[name] for name in _PLAIN_ATTRIBUTES},
+        )
 
     def _branch_off(self, was_fed: bool) -> None:
         newest = self._undrained.newest

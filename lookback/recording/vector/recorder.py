@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lookback.arguments import warn
-from lookback.commits import nothing
+from lookback.commits import Write, assigning, nothing, together
 from lookback.items.values import Array, copy_value, equal
-from lookback.recording.recorder import TapeRecorder
 from lookback.recording.recording import Recording
-from lookback.recording.settings import PAUSED, Settings, needs_reset
+from lookback.recording.settings import PAUSED, RESUMED, Settings, needs_reset
 from lookback.recording.tape import Finals
+from lookback.recording.tape_recorder import TapeRecorder
 from lookback.recording.vector import autoreset, infos
 from lookback.recording.vector.info_fields import InfoFields
 from lookback.recording.vector.infos import VectorInfo
@@ -28,6 +29,7 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
         VectorWrapper.__init__(self, env)
         checked = Settings(**settings)
+        checked.check_kind()
         self._mode = autoreset.autoreset_mode(env, checked.autoreset_mode)
         self._start(checked)
         spaces = {"obs": env.single_observation_space, "action": env.single_action_space}
@@ -54,11 +56,12 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
             mask = self._flags(options["reset_mask"], "reset_mask").copy()
             if self._blocked and not mask.all():
                 raise needs_reset(f"{self._blocked}; it must reset all envs")
+        is_new = self._blocked == RESUMED  # Then no env is due for a reset of its own.
         observations, info = result = self._reset_env(seed, options)
         if not mask.all() and not autoreset.has_taken_mask(self.env, options or {}):
             mask = self._really_reset(mask, observations)
         waiting = self._recording.progress().waiting
-        if mask[waiting].any() and not autoreset.resets_again(self.env, self._mode):
+        if mask[waiting].any() and (is_new or not autoreset.resets_again(self.env, self._mode)):
             waiting = waiting[~mask[waiting]]
         self._recording.restart(mask, observations, self._own(info), waiting)
         self._deliver()
@@ -98,6 +101,16 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         if "_settings" in vars(self):
             self._settings.delivery = None
             getattr(super(), "__del__", nothing)()
+
+    def _described_settings(self) -> dict[str, Any]:
+        own = {"kind": "VectorEnv", "num_envs": int(self.num_envs), "autoreset_mode": self._mode.value}
+        return own | super()._described_settings()
+
+    def _own_state(self) -> dict[str, Any]:
+        return super()._own_state() | {"game_starts": self._game_starts}
+
+    def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
+        return together([super()._prepare_own_state(state), assigning(self, _game_starts=state["game_starts"])])
 
     def _record_with_infos(
         self, staged: FieldStores, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Any

@@ -1,4 +1,4 @@
-"""Episodes, recording, replay and checkpoints for reinforcement learning.
+"""Episodes, recording, replay, datasets and checkpoints for reinforcement learning.
 
 The public names are those in `__all__` here, in `lookback.errors` and in the modules of `lookback.interop`. Every other
 module is internal.
@@ -32,7 +32,7 @@ if _TYPE_CHECKING:
     from lookback.recording.multi_agent.pettingzoo import AECRecorder as AECRecorder
     from lookback.recording.multi_agent.pettingzoo import ParallelRecorder as ParallelRecorder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
 __all__ = [

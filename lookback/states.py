@@ -32,6 +32,11 @@ class Stateful:
         """Raise what `_restore` would, in little memory. The object is thrown away."""
         self._restore(state, False)
 
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> Stateful | None:
+        """The object of a state in RLlib's form; None if it is in no such form."""
+        return None
+
     def _check_state(self) -> None:
         """Raise what `_restore` would. Users can assign to public attributes, so a save asks this first."""
 
@@ -45,7 +50,11 @@ class Stateful:
 
     @classmethod
     def from_state(cls: type[T], state: Mapping[str, Any]) -> T:
-        """An equal of the object that gave `state`."""
+        """An equal of the object that gave `state`. That may be a buffer or an episode of RLlib's own."""
+        if isinstance(state, Mapping) and (converted := cls._from_rllib(state)) is not None:
+            result = cls.__new__(cls)
+            result._become(converted)
+            return result
         return restored(cls, state, True)
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -9,11 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lookback
 from lookback.cli import main
-from tests import local_ray
+from tests import local_ray, reference
 from tests.plain import plain
 
 ROOT = Path(__file__).parent.parent
@@ -64,8 +65,16 @@ def test_commands(tmp_path, monkeypatch, capsys):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-").lower() for t in titles], anchor
+
+
+def test_the_reference_is_what_the_code_says():
+    pytest.importorskip("pettingzoo"), pytest.importorskip("stable_baselines3")
+    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run: python -m tests.reference"
 
 
 @pytest.mark.parametrize(
@@ -76,6 +85,7 @@ def test_links_lead_somewhere():
         ("sac", "torch", lambda example: example["train"](steps=8_100, episodes=4) > -700),  # At random: -1,230.
         ("imitation", "torch", lambda example: example["train"](updates=250)[0] > 150),  # At random: 22.
         ("hindsight", "torch", lambda example: example["train"](bits=8, steps=20_000) > 0.8),  # At random: 0.03.
+        ("mappo", "mpe2", lambda example: np.subtract(*example["train"](steps=25_000, trial=2000)) > 1.5),
         ("self_play", "pettingzoo", lambda example: example["train"](games=1500)[0] > 0.6),
         ("planning", "gymnasium", lambda example: example["run"]() == 500),
     ],

@@ -41,7 +41,12 @@ PUBLIC = {
     "lookback.interop.minari": "to_minari from_minari",
     "lookback.interop.ray": "ShardedReplay",
 }
-PROMPT_METHODS = ["_repr_html_"]  # They may import a later layer when they are called.
+PROMPT_METHODS = [
+    "_repr_html_",
+    "_from_rllib",
+    "_column",
+    "table",
+]  # They may import a later layer when they are called.
 EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco", "stable_baselines3", "lz4", "h5py"]
 
 
@@ -97,7 +102,7 @@ def test_no_module_reaches_into_anothers_private_attributes():
     ]
     # In adding a step and reading the newest observation, a function call for each would cost a tenth of the time.
     hot = ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
-    assert reaches == [*hot, "interop/rllib.py: _agent_to_module_mapping"]  # That one is RLlib's.
+    assert reaches == [*hot, "interop/_from_rllib.py: _agent_to_module_mapping"]  # That one is RLlib's.
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -34,7 +34,7 @@ def play(env, actor, steps):
     return env.stats()["return"].mean()
 
 
-def train(seed=0, steps=60_000):
+def train(seed=0, steps=60_000, trial=5000):
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     actor, critic = network(18, 5), network(54, 3)
@@ -61,9 +61,9 @@ def train(seed=0, steps=60_000):
             optimizer.step()
 
     scores = []
-    for team in (actor, lambda obs: torch.zeros(3, 5)):  # From the same 200 starts.
+    for team in (actor, lambda obs: torch.zeros(3, 5)):
         env.reset(seed=1000 + seed)
-        scores.append(play(env, team, 5000))
+        scores.append(play(env, team, trial))
     print(f"mean return: {scores[0]:.1f}; a random team's: {scores[1]:.1f}")
     return scores
 

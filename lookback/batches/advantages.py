@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, number, shown
+from lookback.batches.source import Numbers
 from lookback.items.values import Array, as_numbers
 
 
-def gae(rewards: Any, values: Any, *, terminated: bool, gamma: float, lam: float) -> tuple[Array, Array]:
+def gae(rewards: Numbers, values: Numbers, *, terminated: bool, gamma: float, lam: float) -> tuple[Array, Array]:
     """Generalized advantage estimates and value targets, as float32, for T rewards and T + 1 values.
 
     The last value stands for what follows, unless the episode `terminated`. If a reward is an array, so is a value.
@@ -19,12 +20,12 @@ def gae(rewards: Any, values: Any, *, terminated: bool, gamma: float, lam: float
     >>> targets.tolist()
     [4.0, 6.0]
     """
-    rewards = floats(rewards, "rewards", None, None)
-    values = floats(values, "values", len(rewards) + 1, rewards.shape[1:] if len(rewards) else None)
-    after = values[1:].copy()
+    paid = floats(rewards, "rewards", None, None)
+    every = floats(values, "values", len(paid) + 1, paid.shape[1:] if len(paid) else None)
+    after = every[1:].copy()
     if flag(terminated, "terminated"):
         after[-1:] = 0
-    return estimates(rewards.reshape(after.shape), values[:-1], after, np.zeros(len(rewards), bool), gamma, lam)
+    return estimates(paid.reshape(after.shape), every[:-1], after, np.zeros(len(paid), bool), gamma, lam)
 
 
 def estimates(
@@ -62,6 +63,8 @@ def _sums_ahead(terms: Array, factors: Array) -> Array:
 def floats(given: Any, name: str, count: int | None, shape: tuple[int, ...] | None) -> Array:
     """So many entries of this shape, as float64; None allows any. Shape (1,), as a critic gives it, is a number."""
     array = as_numbers(list(given) if isinstance(given, tuple) else given)
+    if array is None and hasattr(given, "__array__"):  # Such as a buffer, or a column of pandas.
+        array = as_numbers(np.asanyarray(given))
     if array is None:
         raise TypeError(f"{name}: expected numbers, found {shown(given)}")
     found = array.shape

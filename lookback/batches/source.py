@@ -16,9 +16,18 @@ from numpy.random import BitGenerator, Generator, SeedSequence
 from lookback.items.values import Array
 from lookback.storage.store import Store
 
+
+class SupportsArray(Protocol):
+    """An array of NumPy, torch or JAX."""
+
+    def __array__(self) -> Any: ...
+
+
+Numbers: TypeAlias = "Sequence[Any] | SupportsArray"
 Batch: TypeAlias = dict[Any, Any]
 Pad: TypeAlias = Literal["zeros", "repeat"]
 Offsets: TypeAlias = "Sequence[int] | Array"
+Ids: TypeAlias = "Sequence[int] | SupportsArray"
 Seed: TypeAlias = "int | Sequence[int] | Array | SeedSequence | BitGenerator | Generator | None"
 
 FACTS = ("t", "episode", "step_id")  # Keys that a source works out. A stored field of such a name wins.

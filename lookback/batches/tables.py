@@ -101,10 +101,10 @@ def _are_finite(source: Source, outline: Outline) -> Array:
         if not _may_be_infinite(store.layout):
             continue
         for rows, leaves in Column(source, key).blocks():
-            finite[outline.owners(rows[~_finite_rows(leaves)])] = False
+            finite[outline.owners(rows[~finite_rows(leaves)])] = False
         for part in blocks_of(range(len(finite)), store.layout) if key == "obs" else ():
             own = slice(part.start, part.stop)
-            finite[own] &= _finite_rows(store.take(outline.last_rows[own]))
+            finite[own] &= finite_rows(store.take(outline.last_rows[own]))
     return finite
 
 
@@ -112,7 +112,8 @@ def _may_be_infinite(layout: Layout) -> bool:
     return any(dtype.kind in "fcO" for dtype in layout.dtypes)
 
 
-def _finite_rows(leaves: list[Array]) -> Array:
+def finite_rows(leaves: list[Array]) -> Array:
+    """Which rows have no NaN and no infinity."""
     finite = np.ones(len(leaves[0]), bool)
     for leaf in leaves:
         if leaf.dtype.kind == "O":

@@ -12,17 +12,21 @@ import numpy as np
 
 from lookback.arguments import flag, integer, shown
 from lookback.buffers import reading, writing
-from lookback.buffers.indexing import resolve
+from lookback.buffers.indexing import Indices, resolve
 from lookback.buffers.writing import BufferStore, Traits
 from lookback.commits import Write, commit
 from lookback.items import spaces
-from lookback.items.layout import layout_of_arrays
+from lookback.items.describing import cell
+from lookback.items.layout import Layout, layout_before_items, layout_of_arrays, layout_of_item
 from lookback.items.spaces import Space
 from lookback.items.structure import flatten, leaves_of, structure_of, with_opaque
 from lookback.items.values import Array, as_numbers, copy_value, equal
 from lookback.states import Stateful
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
+from lookback.text import printable
+
+_EDGE_ITEMS = 3  # Of each end, in a repr.
 
 
 class InfiniteLookbackBuffer(Stateful):
@@ -42,7 +46,7 @@ class InfiniteLookbackBuffer(Stateful):
     """
 
     __slots__ = ("_lookback", "_store", "_traits")
-    __array_ufunc__ = None
+    __array_priority__ = 100  # With an array on the left, `+` and `==` are still the buffer's, and not elementwise.
 
     _lookback: int
     _store: BufferStore
@@ -82,6 +86,18 @@ class InfiniteLookbackBuffer(Stateful):
     def finalized(self) -> bool:
         """Whether a read of many items gives arrays, and not a list."""
         return self._traits.finalized
+
+    @property
+    def shape(self) -> Any:
+        """That of all items but the lookback, time first, and nested as they are."""
+        layout = self._layout()
+        return layout.build([(len(self), *leaf.shape) for leaf in layout.leaves])
+
+    @property
+    def dtype(self) -> Any:
+        """That of the items, nested as they are."""
+        layout = self._layout()
+        return layout.build(layout.dtypes)
 
     def len_incl_lookback(self) -> int:
         """The number of items, those of the lookback included."""
@@ -124,14 +140,14 @@ class InfiniteLookbackBuffer(Stateful):
 
     def get(
         self,
-        indices: Any = None,
+        indices: Indices = None,
         *,
         neg_index_as_lookback: bool = False,
         fill: Any = None,
         one_hot_discrete: bool = False,
         copy: bool = True,
     ) -> Any:
-        """One item for an integer; many for a slice, a list or an array of integers; all but the lookback for None.
+        """One item for an integer; many for a slice, integers or a mask; all but the lookback for None.
 
         Args:
             neg_index_as_lookback: Count negative indices back from index 0, not from the end.
@@ -141,7 +157,7 @@ class InfiniteLookbackBuffer(Stateful):
         """
         return read_buffer(self, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
-    def set(self, new_data: Any, *, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set(self, new_data: Any, *, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
         """Overwrite the items that `get` gives for these indices: one item for an integer, else as many as it gives."""
         commit(prepare_set(self, new_data, at_indices, neg_index_as_lookback))
 
@@ -158,11 +174,19 @@ class InfiniteLookbackBuffer(Stateful):
             yield self._store.item(position)
             position += 1
 
-    def __getitem__(self, indices: Any) -> Any:
+    def __getitem__(self, indices: Indices) -> Any:
         return read_buffer(self, indices, False, None, False, True)
 
-    def __setitem__(self, indices: Any, new_data: Any) -> None:
+    def __setitem__(self, indices: Indices, new_data: Any) -> None:
         self.set(new_data, at_indices=indices)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("NumPy gets a copy of a buffer's items; for a view, call get(copy=False)")
+        layout = self._layout()
+        if not (layout.is_array and isinstance(self._store, ArrayStore)):
+            return np.array(list(self), dtype)
+        return np.array(self._store.view(slice(self._lookback, self._store.size))[0], dtype)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, InfiniteLookbackBuffer):
@@ -190,12 +214,31 @@ class InfiniteLookbackBuffer(Stateful):
 
     def __repr__(self) -> str:
         phase = "finalized" if self.finalized else "list"
-        return f"InfiniteLookbackBuffer(len={len(self)}, lookback={self._lookback}, {phase}, {summary_of(self)})"
+        edges = (
+            range(len(self)) if len(self) <= 2 * _EDGE_ITEMS else [*range(_EDGE_ITEMS), None, *range(-_EDGE_ITEMS, 0)]
+        )
+        items = ", ".join("..." if index is None else cell(self[index]) for index in edges)
+        facts = f"len={len(self)}, lookback={self._lookback}, {phase}, {summary_of(self)}"
+        return printable(f"InfiniteLookbackBuffer([{items}], {facts})")
+
+    def _layout(self) -> Layout:
+        """Infos, and items that differ in structure, are objects."""
+        if isinstance(self._store, ArrayStore):
+            return self._store.layout
+        return layout_before_items(self.space) if writing.is_unset(self._store) else layout_of_item(None)
 
     def _repr_html_(self) -> str:
         from lookback.display.rows import html_of
 
         return html_of(self)
+
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> Stateful | None:
+        if "length" in state or not {"data", "lookback", "finalized", "space"} <= state.keys():
+            return None
+        from lookback.interop._rllib_states import buffer_of
+
+        return buffer_of(state)
 
     def _fork(self, share: bool) -> InfiniteLookbackBuffer:
         store = self._store.fork() if share else self._store.part(0, self._store.size)

@@ -5,6 +5,7 @@ A buffer holds `size` items, of which the first `lookback` lie before index 0. A
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from lookback.arguments import integer, integer_array, is_integer, shown
 from lookback.items.padding import MAX_PADDING_ITEMS, check_padding
 
+Indices: TypeAlias = "int | np.integer[Any] | slice | Sequence[int] | NDArray[np.integer[Any] | np.bool_] | None"
 Positions: TypeAlias = "range | NDArray[np.int64]"
 Places: TypeAlias = "slice | NDArray[np.bool_]"
 
@@ -61,6 +63,10 @@ def _of_slice(indices: slice, size: int, lookback: int, origin: int, padded: boo
 
 
 def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) -> NDArray[np.int64]:
+    if _is_mask(indices):
+        if len(indices) != size - lookback:
+            raise IndexError(f"expected a mask with an entry for each of {size - lookback} items, found {len(indices)}")
+        return np.flatnonzero(indices) + lookback
     entries = integer_array(indices, "indices")
     if not len(entries):
         return entries
@@ -74,6 +80,12 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
         if not 0 <= positions[worst] < size:
             raise _out_of_range(int(indices[int(worst)]), size, lookback)
     return positions
+
+
+def _is_mask(indices: Any) -> bool:
+    if isinstance(indices, list):
+        return bool(indices) and all(isinstance(entry, (bool, np.bool_)) for entry in indices)
+    return isinstance(indices, np.ndarray) and indices.dtype.kind == "b" and indices.ndim == 1
 
 
 def split_padding(positions: Positions, size: int) -> tuple[Positions, Places, int]:

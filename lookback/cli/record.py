@@ -17,10 +17,10 @@ import numpy as np
 
 import lookback
 from lookback.cli.progress import Bar
-from lookback.display.tables import cell
 from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.dataset.dataset import add_to
+from lookback.items.describing import cell
 from lookback.text import counted, printable
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"

@@ -13,14 +13,13 @@ import numpy as np
 
 import lookback
 from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.cli import summary
 from lookback.cli.sources import ENTRIES, HOLDERS, Entries, minari_dataset, parts_of
 from lookback.display.rows import table_of
-from lookback.display.tables import Row, Table, cell, shown_positions
-from lookback.episodes.lifecycle import status_of
-from lookback.episodes.multi_agent.access import env_lookback_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop.minari import from_minari
+from lookback.items.describing import cell
 from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
@@ -39,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file", metavar="FILE", help="a saved file, the folder of a dataset, or the id of a local Minari dataset"
     )
     parser.add_argument("--episode", type=int, metavar="N", help="show this episode's steps; -1 is the last")
+    parser.add_argument("--sort", choices=["return", "length"], help="list the episodes from the lowest to the highest")
     parser.add_argument("--field", metavar="NAME", help="read one field: obs, action, reward, info or an extra")
     parser.add_argument("--index", type=_indices, help="which items of it: 3, 0,2,5 or a slice, as in --index=-4:")
     parser.add_argument("--fill", type=_number, metavar="X", help="pad with this where there is no item")
@@ -63,9 +63,11 @@ def run(options: argparse.Namespace) -> int:
         result = _read(chosen, options)
         print(_json(result) if options.json else "\n".join(map(printable, _lines(result))))
     elif options.json:
-        print(_json(_facts(chosen) | _fields(chosen)))
+        print(_json(summary.facts_of(chosen) | _fields(chosen)))
     else:
         print(printable(repr(chosen)), table_of(chosen, everything=True).text(), sep="\n")
+        if places := ", ".join(summary.not_finite(chosen)):
+            print(printable(f"NaN or infinity: {places}"))
     return 0
 
 
@@ -86,44 +88,29 @@ def _choose(entries: Entries, number: int | None) -> Entry:
 
 def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], entries: Entries) -> None:
     others = {place or "value": value for place, value in found if not isinstance(value, ENTRIES)}
-    steps = entries.steps
+    facts = summary.all_facts(entries)
+    numbers = summary.sorted_numbers(facts, options.sort)
     if options.json:
-        print(_json({"file": options.file, "steps": steps, "episodes": list(map(_facts, entries)), "other": others}))
+        episodes = [{"number": number} | facts[number] for number in numbers]
+        print(_json({"file": options.file, "steps": entries.steps, "episodes": episodes, "other": others}))
         return
-    noun = "buffer" if entries and all(isinstance(entry, InfiniteLookbackBuffer) for entry in entries) else "episode"
-    print(printable(f"{options.file}: {counted(len(entries), noun)}, {steps} steps"))
+    noun = "buffer" if facts and all("id" not in own for own in facts) else "episode"
+    print(printable(f"{options.file}: {counted(len(entries), noun)}, {entries.steps} steps"))
     for place, value in list(others.items())[:40]:
         print(printable(f"{place}: {value!r}" if isinstance(value, HOLDERS) else f"{place}: {cell(value)}"))
     if entries:
         print(printable(f"first: {entries[0]!r}"))
-        table = Table([noun, "steps", "lookback", "return", "ended"], [])
-        for number in shown_positions(0, len(entries), False):
-            if number is None:
-                table.add_gap()
-                continue
-            facts = [_facts(entries[number]).get(key, "") for key in table.header[1:]]
-            table.rows.append(Row([str(number), *(fact if isinstance(fact, str) else cell(fact) for fact in facts)]))
-        print(table.text())
-
-
-def _facts(entry: Entry) -> dict[str, Any]:
-    if isinstance(entry, InfiniteLookbackBuffer):
-        return {"steps": len(entry), "lookback": entry.lookback}
-    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": status_of(entry)}
-    if isinstance(entry, MultiAgentEpisode):
-        return facts | {
-            "lookback": env_lookback_of(entry),
-            "t_started": entry.env_t_started,
-            "agents": list(entry.agent_episodes),
-        }
-    return facts | {"lookback": entry.actions.lookback, "t_started": entry.t_started}
+        print(*map(printable, summary.summary_lines(entries, facts, noun)), sep="\n")
+        print(summary.table_of_facts(facts, numbers, noun).text())
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, InfiniteLookbackBuffer):
         return {"items": list(entry)}
     if isinstance(entry, MultiAgentEpisode):
-        return {"by_agent": {agent: _facts(own) | _fields(own) for agent, own in entry.agent_episodes.items()}}
+        return {
+            "by_agent": {agent: summary.facts_of(own) | _fields(own) for agent, own in entry.agent_episodes.items()}
+        }
     fields = {name: list(getattr(entry, name)) for name in ("observations", "actions", "rewards", "infos")}
     return {**fields, "extras": {key: list(buffer) for key, buffer in entry.extra_model_outputs.items()}}
 

@@ -12,7 +12,7 @@ from lookback.arguments import optional_module
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.selection import episode_list
+from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.structure import place
 from lookback.items.values import Array
@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
     x: Array
 
 
-def plot(episodes: Any) -> Figure:
+def plot(episodes: AnyEpisodes) -> Figure:
     """A figure of rewards, actions and observations over time, with the episodes side by side.
 
     Images show as a strip of frames, and each agent has a lane. It needs the `plot` extra, and opens no window: show

@@ -1,21 +1,31 @@
-"""A buffer or an episode as a table with a row per item or step."""
+"""Any of our objects as a table, with a row per item, step or episode."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from lookback.batches.tables import returns_of
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
-from lookback.display.tables import Row, Table, cell, shown_positions
+from lookback.display.tables import Row, Table, shown_positions
+from lookback.episodes.lifecycle import status
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.describing import cell
+from lookback.items.steps import CORE
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.replay.buffer import ReplayBuffer, ring_of
 
 _MOST_AGENT_CHARACTERS = 40
 
 
 def html_of(value: Any) -> str:
     """What a notebook shows."""
-    return table_of(value, everything=False).html(repr(value))
+    if isinstance(value, EpisodeCollection):
+        return _collection_table(value).html(repr(value))
+    return (_replay_table(value) if isinstance(value, ReplayBuffer) else table_of(value, False)).html(repr(value))
 
 
 def table_of(value: InfiniteLookbackBuffer | SingleAgentEpisode | MultiAgentEpisode, everything: bool) -> Table:
@@ -25,6 +35,40 @@ def table_of(value: InfiniteLookbackBuffer | SingleAgentEpisode | MultiAgentEpis
     if isinstance(value, SingleAgentEpisode):
         return _single_table(value, everything)
     return _multi_table(value, everything)
+
+
+def _collection_table(episodes: EpisodeCollection) -> Table:
+    numbers = shown_positions(0, len(episodes), False)
+    chosen = np.array([number for number in numbers if number is not None], np.int64)
+    steps, labels = current_of(episodes).selected(chosen)  # So only their rewards are read.
+    returns = returns_of(steps, steps.chunk_of, len(chosen))
+    facts = zip(labels.values("id"), labels.values("agent_id"), returns, *steps.chunks, strict=True)
+    has_agents = any(agent is not None for agent in labels.values("agent_id"))
+    table = Table(["episode", "steps", "return", "ended", "t", "id", *(["agent"] if has_agents else [])], [])
+    for number in numbers:
+        if number is None:
+            table.add_gap()
+            continue
+        id_, agent, total, length, _, start, *flags = next(facts)
+        cells = [str(number), str(length), cell(total), status(*flags), f"{start}..{start + length}", cell(id_)]
+        table.rows.append(Row([*cells, cell(agent)] if has_agents else cells))
+    return table
+
+
+def _replay_table(replay: ReplayBuffer) -> Table:
+    """Its oldest and its newest steps."""
+    ring = ring_of(replay)
+    keys = [key for key in dict.fromkeys([*CORE, *ring.stores]) if key in ring.stores]
+    table = Table(["id", "episode", "t", *map(str, keys)], [])
+    for position in shown_positions(0, ring.size, False):
+        if position is None:
+            table.add_gap()
+            continue
+        row = ring.rows_of(np.array([ring.oldest + position]))
+        facts = [str(ring.fact(name, row)[0]) for name in ("step_id", "episode", "t")]
+        values = [store.layout.read(store.take(row), 0) for store in map(ring.stores.__getitem__, keys)]
+        table.rows.append(Row([*facts, *map(cell, values)]))
+    return table
 
 
 def _buffer_table(buffer: InfiniteLookbackBuffer, everything: bool) -> Table:

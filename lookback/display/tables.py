@@ -1,17 +1,11 @@
-"""Tables for people, as text or HTML. Whatever came from a user is shortened and escaped here."""
+"""Tables for people, as text or HTML. Whatever came from a user is escaped here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from itertools import islice
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from lookback.text import printable
 
-_MOST_ENTRIES = 6
-_MOST_CHARACTERS = 70
 _EDGE_ROWS = 8
 _CELL = "padding:2px 10px;text-align:left;white-space:nowrap"
 
@@ -70,29 +64,3 @@ def shown_positions(lookback: int, size: int, everything: bool) -> list[int | No
             positions.append(None)
         positions.append(position)
     return positions
-
-
-def cell(value: Any) -> str:
-    """Any value in a few characters."""
-    text = _short(value)
-    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, (np.ndarray, np.generic)):
-        if value.size > _MOST_ENTRIES:
-            return f"{value.dtype.name}{list(value.shape)}"
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        entries = [f"{key}: {cell(value[key])}" for key in islice(value, _MOST_ENTRIES)]
-        return f"{{{_listed(entries, len(value))}}}"
-    if isinstance(value, (list, tuple)):
-        listed = _listed(list(map(cell, value[:_MOST_ENTRIES])), len(value))
-        return f"[{listed}]" if isinstance(value, list) else f"({listed})"
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return repr(value[:_MOST_CHARACTERS] if isinstance(value, str) else value)
-
-
-def _listed(entries: list[str], total: int) -> str:
-    return ", ".join(entries if len(entries) == total else [*entries, "..."])

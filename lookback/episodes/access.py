@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, Protocol, cast
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_set, read_buffer, traits_of
+from lookback.buffers.indexing import Indices
 from lookback.commits import Write, commit
 from lookback.episodes import fields
 from lookback.episodes.lifecycle import Episode
@@ -15,15 +17,55 @@ from lookback.items.spaces import Space
 _LAST = -1  # Any other -1 than CPython's one shared object takes the general way, to the same result.
 
 
+class Field(Protocol):
+    """An attribute that reads as a buffer, and takes a buffer or its items."""
+
+    def __get__(self, episode: Any, owner: Any = None) -> InfiniteLookbackBuffer: ...
+    def __set__(self, episode: Any, value: Any) -> None: ...
+
+
+def _field(name: str) -> Field:
+    def assign(episode: FieldAccess, value: Any) -> None:
+        if isinstance(value, InfiniteLookbackBuffer):
+            setattr(episode, f"_{name}", value)
+            if name == "actions" and isinstance(episode.extra_model_outputs, ExtraFields):
+                episode.extra_model_outputs.actions = value
+        else:
+            commit(prepare_set(getattr(episode, name), value, None, False))
+
+    doc = f"The buffer of {name}. Assigning a list or an array of its length sets the items, and keeps the lookback."
+    return cast(Field, property(attrgetter(f"_{name}"), assign, doc=doc))
+
+
+class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
+    """`extra_model_outputs`: buffers by key, which take a list or an array as the other fields do."""
+
+    __slots__ = ("actions",)
+
+    actions: InfiniteLookbackBuffer  # The episode's, for its length, lookback and phase.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(value, InfiniteLookbackBuffer):
+            super().__setitem__(key, value)
+        elif key in self:
+            commit(prepare_set(self[key], value, None, False))
+        else:
+            super().__setitem__(key, _new_extra(self.actions, key, value))
+
+
 class FieldAccess(Episode):
     """The getters and setters of `SingleAgentEpisode`. Their arguments are those of the buffer's `get` and `set`."""
 
-    __slots__ = ("actions", "extra_model_outputs", "infos", "observations", "rewards", "t", "t_started")
+    __slots__ = ("_actions", "_infos", "_observations", "_rewards", "extra_model_outputs", "t", "t_started")
 
-    observations: InfiniteLookbackBuffer
-    infos: InfiniteLookbackBuffer
-    actions: InfiniteLookbackBuffer
-    rewards: InfiniteLookbackBuffer
+    _observations: InfiniteLookbackBuffer
+    _infos: InfiniteLookbackBuffer
+    _actions: InfiniteLookbackBuffer
+    _rewards: InfiniteLookbackBuffer
+    observations = _field("observations")
+    infos = _field("infos")
+    actions = _field("actions")
+    rewards = _field("rewards")
     extra_model_outputs: dict[Any, InfiniteLookbackBuffer]
     t: int
     t_started: int
@@ -31,36 +73,36 @@ class FieldAccess(Episode):
     @property
     def is_reset(self) -> bool:
         """Whether the episode has its first observation."""
-        return self.observations.len_incl_lookback() > 0
+        return self._observations.len_incl_lookback() > 0
 
     @property
     def is_finalized(self) -> bool:
         """Whether reads of many items give arrays, and not lists."""
-        return traits_of(self.observations).finalized
+        return traits_of(self._observations).finalized
 
     is_numpy = is_finalized
 
     @property
     def observation_space(self) -> Space | None:
         """The space of `observations`, or None."""
-        return self.observations.space
+        return self._observations.space
 
     @observation_space.setter
     def observation_space(self, space: Space | None) -> None:
-        self.observations.space = space
+        self._observations.space = space
 
     @property
     def action_space(self) -> Space | None:
         """The space of `actions`, or None."""
-        return self.actions.space
+        return self._actions.space
 
     @action_space.setter
     def action_space(self, space: Space | None) -> None:
-        self.actions.space = space
+        self._actions.space = space
 
     def get_observations(
         self,
-        indices: Any = None,
+        indices: Indices = None,
         *,
         neg_index_as_lookback: bool = False,
         fill: Any = None,
@@ -69,20 +111,20 @@ class FieldAccess(Episode):
     ) -> Any:
         """Observations by index. There is one more of them than there are steps."""
         if indices is _LAST and copy and not neg_index_as_lookback and not one_hot_discrete:
-            store = self.observations._store  # An actor asks for this on every step.
+            store = self._observations._store  # An actor asks for this on every step.
             if store.size:
                 return store.newest()
-        return read_buffer(self.observations, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+        return read_buffer(self._observations, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
     def get_infos(
-        self, indices: Any = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
     ) -> Any:
         """Infos by index, one for each observation. Many come as a list in either phase."""
-        return read_buffer(self.infos, indices, neg_index_as_lookback, fill, False, copy)
+        return read_buffer(self._infos, indices, neg_index_as_lookback, fill, False, copy)
 
     def get_actions(
         self,
-        indices: Any = None,
+        indices: Indices = None,
         *,
         neg_index_as_lookback: bool = False,
         fill: Any = None,
@@ -90,36 +132,44 @@ class FieldAccess(Episode):
         copy: bool = True,
     ) -> Any:
         """Actions by index. Action i leads from observation i to observation i + 1."""
-        return read_buffer(self.actions, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+        return read_buffer(self._actions, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
     def get_rewards(
-        self, indices: Any = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
     ) -> Any:
         """Rewards by index, one for each action."""
-        return read_buffer(self.rewards, indices, neg_index_as_lookback, fill, False, copy)
+        return read_buffer(self._rewards, indices, neg_index_as_lookback, fill, False, copy)
 
     def get_extra_model_outputs(
-        self, key: Any, indices: Any = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
+        self,
+        key: Any,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        copy: bool = True,
     ) -> Any:
         """The extra field `key` by index, one value for each action."""
         if key not in self.extra_model_outputs:
             raise KeyError(no_extra(self, key))
         return read_buffer(self.extra_model_outputs[key], indices, neg_index_as_lookback, fill, False, copy)
 
-    def set_observations(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_observations(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
         """Overwrite observations; by default all but the lookback."""
-        commit(prepare_set(self.observations, new_data, at_indices, neg_index_as_lookback))
+        commit(prepare_set(self._observations, new_data, at_indices, neg_index_as_lookback))
 
-    def set_actions(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_actions(self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
         """Overwrite actions; by default all but the lookback."""
-        commit(prepare_set(self.actions, new_data, at_indices, neg_index_as_lookback))
+        commit(prepare_set(self._actions, new_data, at_indices, neg_index_as_lookback))
 
-    def set_rewards(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_rewards(self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
         """Overwrite rewards; by default all but the lookback."""
-        commit(prepare_set(self.rewards, new_data, at_indices, neg_index_as_lookback))
+        commit(prepare_set(self._rewards, new_data, at_indices, neg_index_as_lookback))
 
     def set_extra_model_outputs(
-        self, *, key: Any, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False
+        self, *, key: Any, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
     ) -> None:
         """Overwrite an extra field. A new key with no `at_indices` adds a field, whose lookback reads as zeros."""
         commit(prepare_set_extra(self, key, new_data, at_indices, neg_index_as_lookback))
@@ -131,10 +181,10 @@ class FieldAccess(Episode):
 def buffers_of(episode: FieldAccess) -> list[InfiniteLookbackBuffer]:
     """Observations and infos, which have one more item than there are steps, and then the other fields."""
     return [
-        episode.observations,
-        episode.infos,
-        episode.actions,
-        episode.rewards,
+        episode._observations,
+        episode._infos,
+        episode._actions,
+        episode._rewards,
         *episode.extra_model_outputs.values(),
     ]
 
@@ -152,13 +202,16 @@ def prepare_set_extra(episode: FieldAccess, key: Any, new_data: Any, indices: An
         return prepare_set(episode.extra_model_outputs[key], new_data, indices, from_lookback)
     if indices is not None:
         raise EpisodeError(f"{no_extra(episode, key)}; to add it, give a value for every step and no at_indices")
-    name, steps = fields.extra_name(key), len(episode.actions)
-    field = fields.new_field(name, new_data, None, episode.observations.finalized)
-    if len(field) != steps:
-        raise IndexError(f"{name}: expected {steps} items, one for each step, found {len(field)}")
-    if episode.actions.lookback:
-        field = fields.after_zeros(field, episode.actions.lookback)
-    return partial(episode.extra_model_outputs.__setitem__, key, field)
+    return partial(episode.extra_model_outputs.__setitem__, key, _new_extra(episode.actions, key, new_data))
+
+
+def _new_extra(actions: InfiniteLookbackBuffer, key: Any, items: Any) -> InfiniteLookbackBuffer:
+    """A field beside these actions, whose lookback is zeros."""
+    name = fields.extra_name(key)
+    field = fields.new_field(name, items, None, actions.finalized)
+    if len(field) != len(actions):
+        raise IndexError(f"{name}: expected {len(actions)} items, one for each step, found {len(field)}")
+    return fields.after_zeros(field, actions.lookback) if actions.lookback else field
 
 
 def no_extra(episode: FieldAccess, key: Any) -> str:

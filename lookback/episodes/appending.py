@@ -12,7 +12,7 @@ from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_append, prep
 from lookback.buffers.writing import is_unset
 from lookback.commits import Write, assigning, commit, together
 from lookback.episodes import fields
-from lookback.episodes.access import FieldAccess
+from lookback.episodes.access import ExtraFields, FieldAccess
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.lifecycle import refused_step
 from lookback.items.steps import check_same_extras
@@ -54,8 +54,8 @@ class Appending(FieldAccess):
         if self.is_terminated or self.is_truncated:
             raise refused_step(self)
         if terminated is False and truncated is False and extra_model_outputs is None and not self.extra_model_outputs:
-            o, a, r = self.observations._store, self.actions._store, self.rewards._store
-            i, stage = self.infos._store, self._stage
+            o, a, r = self._observations._store, self._actions._store, self._rewards._store
+            i, stage = self._infos._store, self._stage
             if stage is not None and stage(o, a, r, i, observation, action, reward, info):
                 self._last_step_time = time()
                 # No interrupt can split one statement that calls nothing, so this is its own commit.
@@ -73,8 +73,8 @@ class Appending(FieldAccess):
         self._last_step_time = time()
 
     def _renew_stage(self) -> None:
-        stores = [store_of(buffer) for buffer in (self.observations, self.actions, self.rewards)]
-        arrays, infos = [store for store in stores if isinstance(store, ArrayStore)], store_of(self.infos)
+        stores = [store_of(buffer) for buffer in (self._observations, self._actions, self._rewards)]
+        arrays, infos = [store for store in stores if isinstance(store, ArrayStore)], store_of(self._infos)
         self._stage = (
             joint_stager(arrays, infos) if len(arrays) == len(stores) and isinstance(infos, ObjectList) else None
         )
@@ -82,8 +82,10 @@ class Appending(FieldAccess):
 
 def hold(episode: Appending, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, t: int) -> None:
     """Give a new object its fields, in the order of `buffers_of`."""
-    episode.observations, episode.infos, episode.actions, episode.rewards = buffers[:4] if extra_keys else buffers
-    episode.extra_model_outputs = dict(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else {}
+    episode._observations, episode._infos, episode._actions, episode._rewards = buffers[:4] if extra_keys else buffers
+    extras = ExtraFields(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else ExtraFields()
+    extras.actions = buffers[2]
+    episode.extra_model_outputs = extras
     episode.t_started = t_started
     episode.t = t
     episode._stage = None
@@ -92,15 +94,15 @@ def hold(episode: Appending, buffers: list[InfiniteLookbackBuffer], extra_keys: 
 def prepare_observation(episode: Appending, observation: Any, info: Any) -> Write:
     """Add the first observation."""
     info = NO_INFO if info is None else info
-    return together([prepare_append(episode.observations, observation), prepare_append(episode.infos, info)])
+    return together([prepare_append(episode._observations, observation), prepare_append(episode._infos, info)])
 
 
 def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any, info: Any, extras: Any) -> Write:
     """Add a step, whose `info` is already the episode's own."""
-    o = episode.observations._store
-    a = episode.actions._store
-    r = episode.rewards._store
-    i: Any = episode.infos._store
+    o = episode._observations._store
+    a = episode._actions._store
+    r = episode._rewards._store
+    i: Any = episode._infos._store
     stage = episode._stage
     if stage is not None and stage(o, a, r, i, observation, action, reward, info):
         show = partial(episode._show_step, o, a, r, i, (o.size + 1, a.size + 1, r.size + 1, i.size + 1), episode.t + 1)
@@ -113,9 +115,9 @@ def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any,
     fields.summand(reward)  # Refuses what is not a number.
     writes = [
         prepare_action(episode, action, extras),
-        prepare_append(episode.observations, observation),
-        prepare_append(episode.rewards, reward),
-        prepare_store(episode.infos, i.extended([info])),
+        prepare_append(episode._observations, observation),
+        prepare_append(episode._rewards, reward),
+        prepare_store(episode._infos, i.extended([info])),
         assigning(episode, t=episode.t + 1, _last_step_time=time()),
     ]
     return together([*writes, episode._renew_stage])
@@ -123,7 +125,7 @@ def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any,
 
 def _made_room(episode: Appending) -> bool:
     """If observations are out of room, grow the other fields with them. Nobody can see that, so it is done at once."""
-    buffers = episode.observations, episode.actions, episode.rewards
+    buffers = episode._observations, episode._actions, episode._rewards
     stores: list[Any] = list(map(store_of, buffers))
     if not all(type(store) is ArrayStore for store in stores) or stores[0].spare or not stores[0].layout.leaves:
         return False
@@ -138,10 +140,10 @@ def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[An
     extras = mapping(extras, "extra_model_outputs")
     keys = {**extras, **dict.fromkeys(later)} if later else extras
     buffers = episode.extra_model_outputs
-    if not buffers and is_unset(store_of(episode.actions)):  # The first step ever says which extras there are.
+    if not buffers and is_unset(store_of(episode._actions)):  # The first step ever says which extras there are.
         buffers = fields.new_extras(keys, episode.is_finalized)
     check_same_extras(buffers, keys, f"step {episode.t}")
-    writes = [prepare_append(episode.actions, action), *(prepare_append(buffers[key], extras[key]) for key in extras)]
+    writes = [prepare_append(episode._actions, action), *(prepare_append(buffers[key], extras[key]) for key in extras)]
     return together([*writes, partial(episode.extra_model_outputs.update, buffers)])
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import time
 from typing import Any
+
+import numpy as np
 
 from lookback.arguments import flag, mapping
 from lookback.commits import Write
 from lookback.errors import EpisodeError
-from lookback.items.values import copy_value, equal
+from lookback.items.describing import cell
+from lookback.items.values import Array, as_one_object, copy_value, equal
 from lookback.states import Stateful
 
 ID_BYTES = 16
@@ -38,6 +41,9 @@ class Episode(Stateful):
     def get_duration_s(self) -> float:
         """The seconds from the start of this chunk to its last step."""
         return 0.0 if self._last_step_time is None else max(0.0, self._last_step_time - self._start_time)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return as_one_object(self, dtype)
 
     def _repr_html_(self) -> str:
         from lookback.display.rows import html_of
@@ -100,9 +106,22 @@ def clock_of(episode: Episode) -> tuple[float, float | None]:
 
 
 def status_of(episode: Episode) -> str:
-    """How the episode ended, or "running"."""
-    flags = {"terminated": episode.is_terminated, "truncated": episode.is_truncated}
+    return status(episode.is_terminated, episode.is_truncated)
+
+
+def status(terminated: Any, truncated: Any) -> str:
+    """How an episode ended, or "running"."""
+    flags = {"terminated": terminated, "truncated": truncated}
     return " and ".join(name for name, is_set in flags.items() if is_set) or "running"
+
+
+def shown_return(get_return: Callable[[], Any]) -> str:
+    """For a repr, which must work even while rewards differ in shape."""
+    try:
+        with np.errstate(all="ignore"):
+            return cell(get_return())
+    except (OverflowError, TypeError, ValueError):
+        return "?"
 
 
 def refused_step(episode: Episode) -> EpisodeError:

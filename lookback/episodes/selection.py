@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lookback.arguments import shown, warn
 from lookback.episodes.fields import summand
@@ -11,6 +11,8 @@ from lookback.episodes.multi_agent.access import env_lookback_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+
+AnyEpisodes: TypeAlias = "Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode"
 
 
 def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:

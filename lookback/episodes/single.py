@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from lookback.arguments import flag, integer, mapping, shown
+from lookback.arguments import flag, integer, is_integer, mapping, shown
 from lookback.buffers.buffer import (
     InfiniteLookbackBuffer,
     part_of,
@@ -26,12 +26,12 @@ from lookback.episodes.access import buffers_of
 from lookback.episodes.appending import Appending, hold
 from lookback.episodes.fields import NO_INFO, new_field
 from lookback.episodes.joining import prepare_join
-from lookback.episodes.lifecycle import begin, new_id, set_clock, status_of
+from lookback.episodes.lifecycle import begin, new_id, set_clock, shown_return, status_of
 from lookback.errors import EpisodeError
 from lookback.items.spaces import Space
-from lookback.items.values import copy_value
+from lookback.items.values import Array, copy_value
 from lookback.states import fork_of, restored, state_of
-from lookback.text import printable
+from lookback.text import counted, printable
 
 LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
 _FIELDS = ("observations", "infos", "actions", "rewards")
@@ -75,7 +75,7 @@ class SingleAgentEpisode(Appending):
         truncated: bool = False,
         extra_model_outputs: Mapping[Any, Any] | None = None,
         t_started: int | None = None,
-        len_lookback_buffer: int | str = "auto",
+        len_lookback_buffer: int | Literal["auto"] = "auto",
         agent_id: Any = None,
         module_id: Any = None,
         multi_agent_episode_id: Any = None,
@@ -113,7 +113,7 @@ class SingleAgentEpisode(Appending):
         for buffer in buffers:
             if not isinstance(buffer, InfiniteLookbackBuffer):
                 raise EpisodeError(f"episode {self.id_}: expected a buffer for each field, found {shown(buffer)}")
-        steps, lookback, is_reset = len(self), self.actions.lookback, self.is_reset
+        steps, lookback, is_reset = len(self), self._actions.lookback, self.is_reset
         for index, buffer in enumerate(buffers):
             size = store_of(buffer).size
             has_one_more = index < 2
@@ -142,7 +142,7 @@ class SingleAgentEpisode(Appending):
         steps = self.t - self.t_started
         start, stop = step_bounds(slice_, steps)
         if len_lookback_buffer is None:
-            lookback = self.actions.lookback
+            lookback = self._actions.lookback
         else:
             lookback = integer(len_lookback_buffer, "len_lookback_buffer")
         holds_the_end = stop == steps and (start < stop or not steps)
@@ -158,9 +158,9 @@ class SingleAgentEpisode(Appending):
         """An independent equal, with the same id. The two share memory until one of them changes an item."""
         return self._fork_with_attributes()
 
-    def get_return(self) -> Any:
+    def get_return(self) -> float | Any:
         """The sum of this chunk's rewards, without the lookback and undiscounted."""
-        return fields.total(self.rewards)
+        return fields.total(self._rewards)
 
     def get_data_dict(self) -> dict[Any, Any]:
         """One row per step, under RLlib's column names."""
@@ -174,8 +174,8 @@ class SingleAgentEpisode(Appending):
         if self.is_finalized:
             dtypes = {"terminateds": bool, "truncateds": bool, "t": int}
             rows = {key: np.array(values, dtypes.get(key)) for key, values in rows.items()}
-        rows.update(obs=self.observations[:steps], infos=self.infos[:steps])
-        rows.update(actions=self.actions.get(), rewards=self.rewards.get())
+        rows.update(obs=self._observations[:steps], infos=self._infos[:steps])
+        rows.update(actions=self._actions.get(), rewards=self._rewards.get())
         return rows | {key: buffer.get() for key, buffer in self.extra_model_outputs.items()}
 
     def env_steps(self) -> int:
@@ -184,8 +184,34 @@ class SingleAgentEpisode(Appending):
 
     agent_steps = env_steps
 
-    def __getitem__(self, item: builtins.slice) -> SingleAgentEpisode:
-        return self.slice(item)
+    def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
+        """A dict of flat columns with a row per step, for pandas, polars or pyarrow."""
+        from lookback.packed.episodes import Episodes
+
+        return Episodes(self).table(per)
+
+    @overload
+    def __getitem__(self, item: builtins.slice) -> SingleAgentEpisode: ...
+    @overload
+    def __getitem__(self, item: int | np.integer[Any]) -> dict[Any, Any]: ...
+    @overload
+    def __getitem__(self, item: str) -> Any: ...
+    def __getitem__(self, item: Any) -> Any:
+        if isinstance(item, builtins.slice):
+            return self.slice(item)
+        if isinstance(item, str):
+            return self._column(item)
+        if not is_integer(item):
+            raise TypeError(f"expected a key, the index of a step, or a slice of steps; found {shown(item)}")
+        if not -len(self) <= item < len(self):
+            raise IndexError(f"index {item} is out of range for {counted(len(self), 'step')}")
+        return self._step(int(item) % len(self))
+
+    def __iter__(self) -> Iterator[dict[Any, Any]]:
+        return map(self._step, range(len(self)))
+
+    def __hash__(self) -> int:
+        return hash(self.id_)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SingleAgentEpisode):
@@ -198,12 +224,39 @@ class SingleAgentEpisode(Appending):
         if len(extras) > _MOST_EXTRAS_SHOWN:
             extras[_MOST_EXTRAS_SHOWN:] = ["..."]
         return printable(
-            f"SingleAgentEpisode(len={len(self)}, lookback={self.actions.lookback}, t={self.t_started}..{self.t}, "
-            f"{status_of(self)}, {'finalized' if self.is_finalized else 'list'}, obs={summary_of(self.observations)}, "
-            f"action={summary_of(self.actions)}, "
+            f"SingleAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
+            f"lookback={self._actions.lookback}, t={self.t_started}..{self.t}, "
+            f"{status_of(self)}, {'finalized' if self.is_finalized else 'list'}, obs={summary_of(self._observations)}, "
+            f"action={summary_of(self._actions)}, "
             + (f"extras={{{', '.join(extras)}}}, " if extras else "")
             + f"id={str(self.id_)[:8]})"
         )
+
+    def _step(self, index: int) -> dict[Any, Any]:
+        """As a row of `transitions`."""
+        is_last = index == len(self) - 1
+        return {
+            "obs": self._observations[index],
+            "action": self._actions[index],
+            "reward": self._rewards[index],
+            "next_obs": self._observations[index + 1],
+            "terminated": is_last and self.is_terminated,
+            "truncated": is_last and self.is_truncated,
+            **{key: buffer[index] for key, buffer in self.extra_model_outputs.items()},
+        }
+
+    def _column(self, key: str) -> Any:
+        from lookback.packed.reads import column_of
+
+        return column_of(self, key)
+
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> SingleAgentEpisode | None:
+        if "_observation_space" not in state:
+            return None
+        from lookback.interop._rllib_states import single_of
+
+        return single_of(state)
 
     def _fork(self, share: bool) -> SingleAgentEpisode:
         result = self._sibling([fork_of(buffer, share) for buffer in buffers_of(self)], self.t_started, self.t, True)
@@ -228,7 +281,7 @@ class SingleAgentEpisode(Appending):
         integer(self.t_started, "t_started")
         integer(self.t, "t", self.t_started)
         self.validate()
-        if not holds_infos(store_of(self.infos)):
+        if not holds_infos(store_of(self._infos)):
             raise ValueError("infos: expected a list of infos, found the buffer of another field")
 
     def _state(self, copy: bool) -> dict[str, Any]:
@@ -256,16 +309,16 @@ def steps_between(
     episode: SingleAgentEpisode, start: int, stop: int, lookback: int, keep_flags: bool
 ) -> SingleAgentEpisode:
     """A copy of the steps from index `start` to `stop`, with up to that much lookback."""
-    offset = episode.actions.lookback
+    offset = episode._actions.lookback
     lookback = min(lookback, offset + start)
     first = offset + start - lookback
     last = offset + stop
-    end = last + 1 if store_of(episode.observations).size else last
+    end = last + 1 if store_of(episode._observations).size else last
     buffers = [
-        part_of(episode.observations, first, end, lookback),
-        part_of(episode.infos, first, end, lookback),
-        part_of(episode.actions, first, last, lookback),
-        part_of(episode.rewards, first, last, lookback),
+        part_of(episode._observations, first, end, lookback),
+        part_of(episode._infos, first, end, lookback),
+        part_of(episode._actions, first, last, lookback),
+        part_of(episode._rewards, first, last, lookback),
     ]
     for buffer in episode.extra_model_outputs.values():
         buffers.append(part_of(buffer, first, last, lookback))

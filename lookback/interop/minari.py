@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lookback.arguments import is_integer, optional_module, shown, warn
-from lookback.episodes.selection import episode_list
+from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop._minari_infos import Lost, columns_of, infos_of, is_name, nested, stored_form
 from lookback.items.layout import layout_of_space
@@ -26,7 +26,7 @@ _EXTRAS = "lookback_extras"
 _IS_FLAT = "lookback_flat_infos"  # In a dataset's metadata: a slash in the key of an info stands for a level.
 
 
-def to_minari(episodes: Any, dataset_id: str, **metadata: Any) -> Any:
+def to_minari(episodes: AnyEpisodes, dataset_id: str, **metadata: Any) -> Any:
     """Write single-agent episodes as a local Minari dataset, and return it. `metadata` goes to Minari as it is.
 
     Observations, actions, rewards and flags stay exact. Chunks of one episode are joined, and an unfinished episode

@@ -18,8 +18,8 @@ from lookback.batches.drawing import generator_from, undone_on_error
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import checked_ids
 from lookback.batches.read import Read
-from lookback.batches.source import Batch, Offsets, Pad, Seed
-from lookback.episodes.selection import episode_list
+from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
+from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
 from lookback.interop._sharded_draws import ShardedDraw
@@ -78,7 +78,7 @@ class ShardedReplay:
         vars(self).update(state)
         self._generator = np.random.default_rng()  # Else every task that is handed a copy would make the same draws.
 
-    def add(self, episodes: Any) -> None:
+    def add(self, episodes: AnyEpisodes) -> None:
         """Store the steps of one episode or of many. If any shard refuses its part, none stores anything."""
         parts: list[list[Any]] = [[] for _ in self._shards]
         for episode in episode_list(episodes):
@@ -126,7 +126,7 @@ class ShardedReplay:
         """As `ReplayBuffer.sample_sequences`. With `across`, a row goes on with the next episode of its shard."""
         return self._sample(sequences_read(length, burn_in, full, across, stack, pad, keys), batch_size, beta, rng)
 
-    def update(self, ids: Any, /, **fields: Any) -> None:
+    def update(self, ids: int | Numbers, /, **fields: Any) -> None:
         """As `ReplayBuffer.update`. If any shard refuses its part, none changes."""
         given = ids_of_any_shape(ids)
         local, owners = np.divmod(given, len(self._shards))
@@ -138,7 +138,7 @@ class ShardedReplay:
         self._call("check_fields", parts)
         self._call("update_fields", parts)
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
         """As `ReplayBuffer.update_priorities`."""
         local, owners = np.divmod(checked_ids(ids), len(self._shards))
         masses = checked_masses(priorities, len(local), self._alpha)

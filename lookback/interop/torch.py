@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -17,6 +17,10 @@ __all__ = ["to_torch"]
 _USUAL_DTYPES = frozenset(map(np.dtype, ("?", "u1", "i4", "i8", "f4", "f8")))
 
 
+@overload
+def to_torch(batch: Mapping[Any, Any], device: Any = None) -> dict[Any, Any]: ...
+@overload
+def to_torch(batch: Any, device: Any = None) -> Any: ...
 def to_torch(batch: Any, device: Any = None) -> Any:
     """The same structure with a tensor for each numeric array. On the CPU the two share memory.
 

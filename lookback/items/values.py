@@ -84,6 +84,13 @@ def object_array(entries: Iterable[Any]) -> Array:
     return np.fromiter(entries, object)
 
 
+def as_one_object(value: Any, dtype: Any) -> Array:
+    """For an `__array__` that keeps NumPy from looking into something that has a length."""
+    if dtype is not None and np.dtype(dtype).kind != "O":
+        raise TypeError(f"NumPy takes a {type(value).__name__} for one object; ask for a column, as in x['reward']")
+    return object_array([value]).reshape(())
+
+
 def as_numbers(value: Any) -> Array | None:
     """A number, or an array or list of them, as an exact array that may share its memory; else None."""
     if isinstance(value, (np.ndarray, np.generic)):

@@ -9,18 +9,19 @@ import numpy as np
 
 from lookback.arguments import number, shown
 from lookback.batches.advantages import estimates, floats
-from lookback.batches.source import Pad
+from lookback.batches.source import Numbers, Pad
 from lookback.batches.transitions import Transitions
 from lookback.batches.windows import window
 from lookback.commits import commit
 from lookback.episodes.access import prepare_set_extra
+from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import extras_of
 from lookback.items.structure import LEAF
 from lookback.items.values import Array, as_numbers
-from lookback.packed.choosing import AnyEpisodes, Chosen, chosen_of
+from lookback.packed.choosing import Chosen, chosen_of
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes, set_columns
 from lookback.packed.reads import check_can_read
@@ -34,7 +35,7 @@ def add_advantages(
     episodes: AnyEpisodes,
     values: Callable[[Any], Any] | str | None,
     *,
-    last_values: Any = None,
+    last_values: Numbers | None = None,
     gamma: float = 0.99,
     lam: float = 0.95,
     stack: int = 1,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from itertools import compress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from lookback.packed.collection import EpisodeCollection, current_of
 from lookback.packed.contents import Contents
 from lookback.packed.packing import packed
 from lookback.packed.steps import Numbering, PackedSteps, ranges
-
-AnyEpisodes: TypeAlias = "Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode"
 
 
 class Chosen(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from lookback.batches.drawing import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
-from lookback.batches.source import Batch, Offsets, Pad, Seed
+from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, returns_of, table_of
 from lookback.batches.transitions import Transitions
@@ -23,8 +23,11 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import extras_of
 from lookback.items.values import Array, as_numbers, object_array
 from lookback.packed.contents import Contents
-from lookback.packed.rows import StepRows
+from lookback.packed.rows import ReadOptions, StepRows
 from lookback.text import counted, printable
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 C = TypeVar("C", bound="EpisodeCollection")
 
@@ -76,7 +79,7 @@ class EpisodeCollection:
 
     def get(
         self,
-        ids: Any,
+        ids: Ids,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -88,9 +91,9 @@ class EpisodeCollection:
     ) -> Batch:
         """The transitions from these steps, as `ReplayBuffer.get` gives them."""
         read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
-        steps, ids = self._current().steps, checked_ids(ids)
-        check_known(ids, steps.stored)
-        return fetched(steps, read, ids)
+        steps, checked = self._current().steps, checked_ids(ids)
+        check_known(checked, steps.stored)
+        return fetched(steps, read, checked)
 
     def sample(
         self,
@@ -135,9 +138,9 @@ class EpisodeCollection:
         contents = self._current()
         return table_of(contents.steps, per, partial(_outline, contents))
 
-    def rows(self, **options: Any) -> StepRows:
+    def rows(self, **options: Unpack[ReadOptions]) -> StepRows:
         """The steps as a dataset for torch's `DataLoader`: `[i]` is `get([i], **options)` less its first axis."""
-        return StepRows(self._selection_of_all(), options)
+        return StepRows(self._selection_of_all(), dict(options))
 
     def __len__(self) -> int:
         return self._current().labels.count
@@ -170,6 +173,11 @@ class EpisodeCollection:
         fields = [f"{name}={steps.columns[name].layout}" for name in names[:_MOST_FIELDS_SHOWN]]
         sizes = [counted(len(steps.stops), "episode"), counted(len(steps.stored), "step")]
         return printable(f"{type(self).__name__}({', '.join([*self._named_in_repr(), *sizes, *fields])})")
+
+    def _repr_html_(self) -> str:
+        from lookback.display.rows import html_of
+
+        return html_of(self)
 
     def _named_in_repr(self) -> list[str]:
         return []

@@ -9,6 +9,7 @@ import numpy as np
 
 from lookback.arguments import shown
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.values import Array
@@ -34,7 +35,7 @@ class Episodes(EpisodeCollection, Stateful):
 
     __slots__ = ("_contents",)
 
-    def __init__(self, episodes: Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode = ()) -> None:
+    def __init__(self, episodes: AnyEpisodes = ()) -> None:
         if isinstance(episodes, Episodes):
             self._contents: Contents = current_of(episodes)
         elif isinstance(episodes, EpisodeCollection):

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 
 from lookback.arguments import integer
-from lookback.batches.source import Batch
+from lookback.batches.source import Batch, Offsets, Pad
 from lookback.items import accessors
 from lookback.items.structure import flatten, structure_of
+
+
+class ReadOptions(TypedDict, total=False):
+    """The arguments of `get`."""
+
+    n_step: int
+    gamma: float
+    summed: Iterable[str]
+    stack: int
+    pad: Pad
+    keys: Iterable[str] | None
+    offsets: Mapping[str, Offsets] | None
 
 
 class StepRows:

@@ -4,27 +4,57 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 import gymnasium
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lookback.arguments import shown
+from lookback.recording.settings import GymnasiumArguments, ZooArguments
 from lookback.recording.single import EnvRecorder
 from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from lookback.files.dataset.dataset import Dataset
+    from lookback.recording.multi_agent.joint import JointRecorder
+    from lookback.recording.multi_agent.pettingzoo import AECRecorder, ParallelRecorder
+
+
+class _OfUnknownKind(Protocol):
+    """Only a class whose base has no types seems to have this, as PettingZoo's envs do unless mypy follows that."""
+
+    def _has_every_attribute(self) -> None: ...
+
+
+class _InTurns(Protocol):
+    def agent_iter(self) -> Any: ...
+
+
+class _Parallel(Protocol):
+    def observation_space(self, agent: Any, /) -> Any: ...
+    def reset(self) -> tuple[Any, Any]: ...
 
 
 @overload
-def record(env: gymnasium.Env[Any, Any], **settings: Any) -> EnvRecorder: ...
+def record(
+    env: _Parallel, *, joint: Literal[True], state: bool = False, **settings: Unpack[ZooArguments]
+) -> JointRecorder: ...
 @overload
-def record(env: VectorEnv[Any, Any, Any], **settings: Any) -> VectorRecorder: ...
+def record(env: _OfUnknownKind, *, joint: Literal[False] = False, **settings: Unpack[ZooArguments]) -> Any: ...
 @overload
-def record(env: Any, **settings: Any) -> Any: ...
-def record(  # type: ignore[misc]
+def record(env: gymnasium.Env[Any, Any], **settings: Unpack[GymnasiumArguments]) -> EnvRecorder: ...
+@overload
+def record(env: VectorEnv[Any, Any, Any], **settings: Unpack[GymnasiumArguments]) -> VectorRecorder: ...
+@overload
+def record(env: _InTurns, **settings: Unpack[ZooArguments]) -> AECRecorder: ...
+@overload
+def record(env: _Parallel, *, joint: Literal[False] = False, **settings: Unpack[ZooArguments]) -> ParallelRecorder: ...
+@overload
+def record(env: _Parallel, *, joint: bool, state: bool = False, **settings: Unpack[ZooArguments]) -> Any: ...
+def record(
     env: Any,
     *,
     lookback: int = 0,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from gymnasium.vector import AutoresetMode
 
@@ -20,7 +20,28 @@ from lookback.recording.delivery import Delivery
 from lookback.recording.windows import WindowShape
 from lookback.replay.buffer import ReplayBuffer
 
+if TYPE_CHECKING:
+    from lookback.files.dataset.dataset import Dataset
+
 _PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
+
+
+class CommonArguments(TypedDict, total=False):
+    """Those of `record` for every kind of env."""
+
+    lookback: int
+    infos: bool
+    info_fields: Iterable[str]
+    keep_history: bool
+
+
+class GymnasiumArguments(CommonArguments, total=False):
+    into: ReplayBuffer | Dataset | None
+    autoreset_mode: AutoresetMode | Literal["NextStep", "SameStep", "Disabled"] | None
+
+
+class ZooArguments(CommonArguments, total=False):
+    into: ReplayBuffer | Dataset | Mapping[Any, ReplayBuffer] | None
 
 
 class Settings:

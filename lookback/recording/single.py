@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
 from lookback.recording.one_agent import OneAgentRecorder
 from lookback.recording.recording import Recording
-from lookback.recording.settings import ENDED, PAUSED, Settings, check_result, needs_reset
+from lookback.recording.settings import ENDED, PAUSED, GymnasiumArguments, Settings, check_result, needs_reset
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class EnvRecorder(OneAgentRecorder, gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
     """Records a Gymnasium `Env`. `record` makes one, and describes the settings."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], **settings: Any) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], **settings: Unpack[GymnasiumArguments]) -> None:
         checked = Settings(**settings)
         checked.check_kind()
         remade = {name: getattr(checked, name) for name in ("lookback", "infos", "info_fields", "keep_history")}

@@ -8,30 +8,31 @@ import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from operator import attrgetter
-from typing import Any, Literal, Protocol, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import flag, integer, number, warn
+from lookback.arguments import flag, integer, number, shown, warn
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled, uniform, weighted
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_known, checked_ids, fetched
 from lookback.batches.read import Read
-from lookback.batches.source import Batch, Offsets, Pad, Seed
+from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, table_of
 from lookback.batches.transitions import Transitions
 from lookback.commits import Write, all_locked, commit, locked, nothing
 from lookback.episodes.lifecycle import new_id
+from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
 from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, check_extra_names
-from lookback.items.values import NUMERIC_KINDS, Array, copy_value, equal
+from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.replay.arrivals import arrivals_of
 from lookback.replay.chunks import AddChunks
 from lookback.replay.priorities import checked_masses
@@ -181,7 +182,7 @@ class ReplayBuffer(Stateful):
         return self._ring.nbytes + (0 if expected is None else expected.nbytes)
 
     @_atomic
-    def add(self, episodes: Any) -> None:
+    def add(self, episodes: AnyEpisodes) -> None:
         """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id."""
         commit(plan_add(self, episodes).write)
 
@@ -284,7 +285,7 @@ class ReplayBuffer(Stateful):
     @_atomic
     def get(
         self,
-        ids: Any,
+        ids: Ids,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -296,18 +297,18 @@ class ReplayBuffer(Stateful):
     ) -> Batch:
         """The transitions from these steps, as `sample` gives them less `weight`. An evicted id is a `KeyError`."""
         read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
-        ids = checked_ids(ids)
-        check_known(ids, self._ring.stored)
-        return fetched(self._filled_ring(), read, ids)
+        checked = checked_ids(ids)
+        check_known(checked, self._ring.stored)
+        return fetched(self._filled_ring(), read, checked)
 
     @_atomic
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
         """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
-        ids = checked_ids(ids)
-        commit(prepare_masses(self._ring, ids, checked_masses(priorities, len(ids), self._alpha)))
+        checked = checked_ids(ids)
+        commit(prepare_masses(self._ring, checked, checked_masses(priorities, len(checked), self._alpha)))
 
     @_atomic
-    def update(self, ids: Any, /, **fields: Any) -> None:
+    def update(self, ids: int | Numbers, /, **fields: Any) -> None:
         """Write extra fields of stored steps, such as a recurrent state where `step_id` says.
 
         Each value has the shape of `ids`, and then the field's. An id of -1 or of an evicted step is passed over, and
@@ -344,10 +345,22 @@ class ReplayBuffer(Stateful):
     def __len__(self) -> int:
         return self._ring.size
 
+    @overload
+    def __getitem__(self, key: slice) -> Batch: ...
+    @overload
+    def __getitem__(self, key: str) -> Any: ...
     @_atomic
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            ids = self._ring.stored[key]
+            return self.get(np.arange(ids.start, ids.stop, ids.step))
+        if not isinstance(key, str):
+            raise TypeError(f"expected a key or a slice, found {shown(key)}; for steps by their ids, call get")
         column = Column(self._ring, key)
         return read_only(column.layout, column.leaves())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return as_one_object(self, dtype)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplayBuffer):
@@ -359,6 +372,12 @@ class ReplayBuffer(Stateful):
         fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
         listed = printable(", ".join(fields[:_MOST_FIELDS_SHOWN])) or "no fields"
         return f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {listed})"
+
+    @_atomic
+    def _repr_html_(self) -> str:
+        from lookback.display.rows import html_of
+
+        return html_of(self)
 
     @_atomic
     def __reduce__(self) -> tuple[Any, ...]:

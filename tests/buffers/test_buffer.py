@@ -226,4 +226,4 @@ def test_reads_and_forks_do_not_copy_what_is_stored():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200_000
-    assert repr(buffer) == "InfiniteLookbackBuffer(len=1000000, lookback=2, finalized, float32[4])"
+    assert repr(buffer).endswith("0], [1, 1, 1, 1]], len=1000000, lookback=2, finalized, float32[4])")

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import subprocess
@@ -104,3 +105,26 @@ def test_long_work_shows_a_bar_on_a_terminal(run):
         subprocess.run([sys.executable, "-m", "lookback", *arguments], stderr=theirs, check=True)
         assert b"/2 episodes" in os.read(ours, 999)
         os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize("form", ["list", "packed", "dataset"])
+def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
+    obs = {"x": np.array([0, 1, 2, np.inf, 4, 5.0]), "n": np.arange(6)}
+    episodes = Episodes.from_columns(
+        {"obs": obs, "action": [0] * 6, "reward": [9, 1, 1, 1, 1, np.nan], "terminated": [1, 0, 0, 0, 1, 1]}
+    )
+    Dataset("data", "a").add(episodes) if form == "dataset" else lookback.save(
+        "data", list(episodes) if form == "list" else episodes
+    )
+    lines = run("show", "data", "--sort", "return")[1].splitlines()
+    assert lines[-9:-4] == [
+        "length: mean 2, min 1, median 1, max 4",
+        "return: mean 6.5, min 4, median 6.5, max 9",
+        "NaN or infinity in 2 episodes: 1, 2",
+        "  episode 1: obs['x'] at t=2",
+        "  episode 2: reward at t=0",
+    ]
+    assert [(line[0], "NaN" in line) for line in lines[-3:]] == [("1", True), ("0", False), ("2", True)]
+    listed = json.loads(run("show", "data", "--sort", "length", "--json")[1])["episodes"]
+    assert [(own["number"], own["finite"]) for own in listed] == [(0, True), (2, False), (1, False)]
+    assert run("show", "data", "--episode", "1")[1].endswith("NaN or infinity: obs['x'] at t=2\n")

@@ -77,3 +77,19 @@ def test_any_space_can_be_shown(trace):
     episode = played(trace)
     assert len(table(episode)) == len(episode) + 2
     assert not len(episode) or len(lookback.plot(episode).axes) >= 2
+
+
+def test_many_episodes_and_replay_show_as_short_tables_in_which_ids_and_keys_stay_text(tmp_path):
+    def episode(number):
+        steps = {"observations": [0, number], "actions": [1], "rewards": [number], "len_lookback_buffer": 0}
+        return SingleAgentEpisode(f"<b>{number}", **steps, extra_model_outputs={"<i>": ["&"]}, truncated=True)
+
+    episodes, replay = lookback.Episodes(map(episode, range(99))), lookback.ReplayBuffer(50)
+    lookback.Dataset(tmp_path, "a").add(episodes), replay.add(episodes)
+    for found in map(table, (episodes, lookback.Dataset(tmp_path))):
+        assert len(found) == 18 and found[-1][1] == ["98", "1", "98", "truncated", "0..1", "'<b>98'", ""]
+    assert [cells for _, cells in table(replay)[:2]] == [
+        ["id", "episode", "t", "obs", "action", "reward", "terminated", "truncated", "<i>", ""],
+        ["49", "49", "0", "0", "1", "49", "False", "True", "'&'", ""],
+    ]
+    assert len(table(lookback.Episodes())) == len(table(lookback.ReplayBuffer(9))) == 1

@@ -215,7 +215,7 @@ OBS = {"x": np.array([7, 7])}
         (lambda e: e.set_actions(new_data=[0.5]), IndexError, "actions: expected 3 items"),
         (lambda e: e.get_extra_model_outputs("q"), KeyError, "only ..?v"),
         (lambda e: e[::2], ValueError, "no stride"),
-        (lambda e: e[1], TypeError, "expected a slice"),
+        (lambda e: e.slice(1), TypeError, "expected a slice"),
         (lambda e: e.cut(-1), ValueError, "at least 0"),
     ],
 )
@@ -289,6 +289,6 @@ def test_duration_runs_from_the_reset_to_the_last_step():
 
 def test_repr_tells_length_lookback_phase_and_shapes():
     assert repr(counting(len_lookback_buffer=1, t_started=5)) == (
-        "SingleAgentEpisode(len=2, lookback=1, t=5..7, running, list, obs={'x': int64[2]}, action=int64, "
-        "extras={v: int64}, id=id)"
+        "SingleAgentEpisode(len=2, return=2, lookback=1, t=5..7, running, list, obs={'x': int64[2]}, "
+        "action=int64, extras={v: int64}, id=id)"
     )

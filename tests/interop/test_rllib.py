@@ -1,12 +1,16 @@
+import subprocess
+import sys
+
 import pytest
+from gymnasium.spaces import Box
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lookback import MultiAgentEpisode
+from lookback import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.interop.rllib import from_rllib, to_rllib
 from tests.plain import plain, steps_of
-from tests.strategies import multi_played, multi_trace, played, traces
+from tests.strategies import FIXED, multi_played, multi_trace, played, traces
 
 ray = pytest.importorskip("ray")
 PPOConfig = pytest.importorskip("ray.rllib.algorithms.ppo").PPOConfig
@@ -112,3 +116,31 @@ def test_rllibs_multi_agent_replay_buffers_take_our_episodes(name):
     sampled = replay.sample(batch_size_B=8, n_step=1)
     assert {episode.module_id for episode in sampled} == {"module_a", "module_b"}
     assert all(episode.get_observations(1) == episode.get_actions(0) + 1 for episode in sampled)
+
+
+@given(traces(FIXED), st.integers(0, 4), st.booleans())
+def test_from_state_reads_their_states(trace, start, finalized):
+    episode = played(trace).slice(slice(start, None), len_lookback_buffer=2)
+    theirs = to_rllib(episode.finalize() if finalized else episode)
+    found = SingleAgentEpisode.from_state(theirs.get_state())
+    assert InfiniteLookbackBuffer.from_state(theirs.observations.get_state()) == found.observations
+    if "start=" in repr(episode.observation_space) and "MultiDiscrete" in repr(episode.observation_space):
+        found.observation_space = episode.observation_space  # Their state has no place for that start.
+    assert found == episode
+
+
+@given(st.integers(0, 10**6), st.integers(0, 6))
+def test_from_state_reads_their_multi_agent_states(seed, steps):
+    theirs = multi_played(multi_trace(seed, tame=True), type(to_rllib(MultiAgentEpisode())), steps)
+    assert MultiAgentEpisode.from_state(theirs.get_state()) == from_rllib(theirs)
+
+
+def test_their_state_is_read_without_ray():
+    episode = SingleAgentEpisode(observations=[0.5], observation_space=Box(0, 1, ()), len_lookback_buffer=0)
+    state = to_rllib(episode).get_state()
+    script = f"import sys, lookback; episode = lookback.SingleAgentEpisode.from_state({state})"
+    script += "; print(episode.observation_space, 'ray' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Box(0.0, 1.0, (), float32) False\n"
+    del state["actions"]
+    with pytest.raises(ValueError, match="a whole state of RLlib's"):
+        SingleAgentEpisode.from_state(state)

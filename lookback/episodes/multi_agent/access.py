@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, overload
 
 from lookback.arguments import mapping
 from lookback.buffers.buffer import prepare_set, store_of
+from lookback.buffers.indexing import Indices
 from lookback.commits import Write, commit
 from lookback.episodes import fields
 from lookback.episodes.access import prepare_set_extra
@@ -21,7 +22,23 @@ from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import Track
 from lookback.episodes.single import SingleAgentEpisode
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+ByAgent: TypeAlias = dict[Any, Any]
+
 _LATEST = Query(-1, env_steps=True, from_lookback=False, fill=None, one_hot=False, return_list=False, copy=True)
+
+
+class Options(TypedDict, total=False):
+    env_steps: bool
+    neg_index_as_lookback: bool
+    fill: Any
+    copy: bool
+
+
+class OneHotOptions(Options, total=False):
+    one_hot_discrete: bool
 
 
 class AgentAccess(Episode):
@@ -43,9 +60,31 @@ class AgentAccess(Episode):
     _common: CommonInfos
     _departed: Departed
 
+    @overload
     def get_observations(
         self,
-        indices: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[OneHotOptions],
+    ) -> ByAgent: ...
+    @overload
+    def get_observations(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[OneHotOptions],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_observations(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[OneHotOptions]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_observations(
+        self,
+        indices: Indices = None,
         agent_ids: Any = None,
         *,
         env_steps: bool = True,
@@ -66,9 +105,26 @@ class AgentAccess(Episode):
             }
         return self._get(self._series(series.observations, agent_ids, query), 1, query)
 
+    @overload
     def get_infos(
         self,
-        indices: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_infos(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: Literal[True], **options: Unpack[Options]
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_infos(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[Options]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_infos(
+        self,
+        indices: Indices = None,
         agent_ids: Any = None,
         *,
         env_steps: bool = True,
@@ -85,9 +141,31 @@ class AgentAccess(Episode):
             by_agent[COMMON] = Series(fields.infos_field(self._common.infos, 0), self._common.times)
         return self._get(by_agent, 1, query)
 
+    @overload
     def get_actions(
         self,
-        indices: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[OneHotOptions],
+    ) -> ByAgent: ...
+    @overload
+    def get_actions(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[OneHotOptions],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_actions(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[OneHotOptions]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_actions(
+        self,
+        indices: Indices = None,
         agent_ids: Any = None,
         *,
         env_steps: bool = True,
@@ -101,9 +179,26 @@ class AgentAccess(Episode):
         query = Query(indices, env_steps, neg_index_as_lookback, fill, one_hot_discrete, return_list, copy)
         return self._get(self._series(series.actions, agent_ids, query), 0, query)
 
+    @overload
     def get_rewards(
         self,
-        indices: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_rewards(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: Literal[True], **options: Unpack[Options]
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_rewards(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[Options]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_rewards(
+        self,
+        indices: Indices = None,
         agent_ids: Any = None,
         *,
         env_steps: bool = True,
@@ -116,10 +211,40 @@ class AgentAccess(Episode):
         query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
         return self._get(self._series(series.rewards, agent_ids, query), 0, query)
 
+    @overload
     def get_extra_model_outputs(
         self,
         key: Any = None,
-        indices: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[Options],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: bool,
+        **options: Unpack[Options],
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
         agent_ids: Any = None,
         *,
         env_steps: bool = True,
@@ -150,20 +275,26 @@ class AgentAccess(Episode):
                     merged.setdefault(agent, {})[name] = value
         return result
 
-    def set_observations(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_observations(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
         """Overwrite observations from a dict by agent. Indices count each agent's own closed steps, in every setter."""
         self._set(new_data, lambda e, data: prepare_set(e.observations, data, at_indices, neg_index_as_lookback))
 
-    def set_actions(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_actions(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
         """Overwrite actions from a dict by agent."""
         self._set(new_data, lambda e, data: prepare_set(e.actions, data, at_indices, neg_index_as_lookback))
 
-    def set_rewards(self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False) -> None:
+    def set_rewards(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
         """Overwrite rewards from a dict by agent."""
         self._set(new_data, lambda e, data: prepare_set(e.rewards, data, at_indices, neg_index_as_lookback))
 
     def set_extra_model_outputs(
-        self, *, key: Any, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False
+        self, *, key: Any, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
     ) -> None:
         """Overwrite or add an extra field from a dict by agent."""
         self._set(new_data, lambda e, data: prepare_set_extra(e, key, data, at_indices, neg_index_as_lookback))

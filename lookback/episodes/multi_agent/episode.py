@@ -6,16 +6,16 @@ import builtins
 import pickle
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, overload
 
-from lookback.arguments import flag, integer, mapping, shown
+from lookback.arguments import flag, integer, is_integer, mapping, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_finalize
 from lookback.buffers.indexing import step_bounds
 from lookback.commits import Write, assigning, commit
 from lookback.episodes import fields
 from lookback.episodes.access import buffers_of
-from lookback.episodes.lifecycle import begin, new_id, prepare_life_join, set_clock, status_of
+from lookback.episodes.lifecycle import begin, new_id, prepare_life_join, set_clock, shown_return, status_of
 from lookback.episodes.multi_agent import agent_spaces
 from lookback.episodes.multi_agent.access import admit, hold_tracks, set_env_times
 from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
@@ -69,7 +69,7 @@ class MultiAgentEpisode(AgentAppending):
         extra_model_outputs: Sequence[Mapping[Any, Any]] | None = None,
         env_t_started: int | None = None,
         agent_t_started: Mapping[Any, int] | None = None,
-        len_lookback_buffer: int | str = "auto",
+        len_lookback_buffer: int | Literal["auto"] = "auto",
         agent_episode_ids: Mapping[Any, Any] | None = None,
         agent_module_ids: Mapping[Any, Any] | None = None,
         agent_to_module_mapping_fn: Callable[[Any, MultiAgentEpisode], Any] | None = None,
@@ -195,7 +195,7 @@ class MultiAgentEpisode(AgentAppending):
         """Whether each agent, and under "__all__" the episode, is truncated."""
         return {agent: e.is_truncated for agent, e in self.agent_episodes.items()} | {"__all__": self.is_truncated}
 
-    def get_return(self, include_hanging_rewards: bool = False) -> Any:
+    def get_return(self, include_hanging_rewards: bool = False) -> float | Any:
         """The sum of the rewards of all closed steps in this chunk and, if asked, of those that no step has taken."""
         tracks = self._tracks.values()
         hanging = [reward for track in tracks for reward in track.hanging()] if include_hanging_rewards else []
@@ -212,8 +212,21 @@ class MultiAgentEpisode(AgentAppending):
     def __len__(self) -> int:
         return self.env_t - self.env_t_started
 
-    def __getitem__(self, item: builtins.slice) -> MultiAgentEpisode:
-        return self.slice(item)
+    @overload
+    def __getitem__(self, item: builtins.slice) -> MultiAgentEpisode: ...
+    @overload
+    def __getitem__(self, item: Hashable) -> SingleAgentEpisode: ...
+    def __getitem__(self, item: Any) -> Any:
+        if isinstance(item, builtins.slice):
+            return self.slice(item)
+        if is_integer(item):  # It might mean a step.
+            raise TypeError(f"expected a slice of steps or an agent, found {shown(item)}; use agent_episodes[{item}]")
+        if item not in self.agent_episodes:
+            raise KeyError(f"episode {self.id_} has no agent {item!r}, only {list(self.agent_episodes)}")
+        return self.agent_episodes[item]
+
+    def __hash__(self) -> int:
+        return hash(self.id_)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, MultiAgentEpisode):
@@ -231,10 +244,19 @@ class MultiAgentEpisode(AgentAppending):
     def __repr__(self) -> str:
         steps = reprlib.repr({agent: len(episode) for agent, episode in self.agent_episodes.items()})
         return printable(
-            f"MultiAgentEpisode(len={len(self)}, lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
+            f"MultiAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
+            f"lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
             f"{status_of(self)}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
             f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
         )
+
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> MultiAgentEpisode | None:
+        if "_hanging_actions_end" not in state:
+            return None
+        from lookback.interop._rllib_states import multi_of
+
+        return multi_of(state)
 
     def _pickled_attributes(self) -> dict[str, Any]:
         attributes = super()._pickled_attributes()

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from typing import Any, Literal, NoReturn
 
 from lookback.arguments import flag, path_name, shown, warn
 from lookback.commits import Write, assigning, locked, nothing, together
-from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.single import SingleAgentEpisode
+from lookback.episodes.selection import AnyEpisodes
 from lookback.files.dataset.appending import Addition
 from lookback.files.dataset.connections import LOCK
 from lookback.files.dataset.folders import check_exists, make_writable
@@ -55,9 +53,7 @@ class Dataset(EpisodeCollection):
         self._mode = mode
         self._compress = compress
 
-    def add(
-        self, episodes: Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode
-    ) -> None:
+    def add(self, episodes: AnyEpisodes) -> None:
         """Store one episode or many, all or none. Once it returns, they are on the disk.
 
         The first ones fix the fields, shapes and dtypes. Rewards are float64.

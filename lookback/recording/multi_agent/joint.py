@@ -7,7 +7,8 @@ from typing import Any
 
 from lookback.arguments import mapping
 from lookback.commits import Write, assigning, together
-from lookback.recording.multi_agent.pettingzoo import ParallelRecorder
+from lookback.episodes.multi_agent.access import ByAgent
+from lookback.recording.multi_agent.pettingzoo import ParallelRecorder, StepResult
 from lookback.recording.multi_agent.recorder import AgentsRecorder
 from lookback.recording.multi_agent.team import Team
 from lookback.recording.one_agent import OneAgentRecorder
@@ -28,19 +29,19 @@ class JointRecorder(OneAgentRecorder, ParallelRecorder):  # type: ignore[misc]
         self._recording = Recording(None, self._team.spaces, settings)
         self._living: list[Any] = []
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
         """Reset the env. An episode that was running ends as truncated."""
         if self._blocked == PAUSED:
-            return self._call("reset", seed=seed, options=options)
+            return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
         observations, infos = result = self._reset_env(seed, options)
         self._living = list(self.env.agents)
         self._begin_with(self._observation(observations, self._living, {}), infos)
-        return result
+        return result  # type: ignore[no-any-return]
 
-    def step(self, actions: Mapping[Any, Any], **extras: Any) -> Any:
+    def step(self, actions: Mapping[Any, Any], **extras: Any) -> StepResult:
         """Step the env. Each extra becomes a per-step field: stacked if it is a dict by agent, and else as it is."""
         if self._blocked == PAUSED:
-            return self._call("step", actions)
+            return self._call("step", actions)  # type: ignore[no-any-return]
         if self._blocked:
             raise needs_reset(self._blocked)
         team, before = self._team, self._living
@@ -56,7 +57,7 @@ class JointRecorder(OneAgentRecorder, ParallelRecorder):  # type: ignore[misc]
         self._add_step(
             self._recording.staging.outcome(staged, obs, reward, terminated, truncated, fields), infos, not self._living
         )
-        return result
+        return result  # type: ignore[no-any-return]
 
     def _acting(self, actions: dict[Any, Any]) -> dict[Any, Any]:
         """A policy for the whole team gives actions to agents that have left, too."""

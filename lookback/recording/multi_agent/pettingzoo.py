@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lookback.arguments import flag, mapping, optional_module, shown
 from lookback.commits import Write, assigning, together
+from lookback.episodes.multi_agent.access import ByAgent
 from lookback.episodes.multi_agent.appending import is_done
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
 from lookback.recording.multi_agent.recorder import AgentsRecorder
-from lookback.recording.settings import PAUSED, Settings
+from lookback.recording.settings import PAUSED, Settings, ZooArguments
 
 optional_module("pettingzoo")
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper  # noqa: E402
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+StepResult: TypeAlias = tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]
 
 
 class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[misc]
@@ -28,22 +34,22 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
             return object.__new__(JointRecorder)
         return object.__new__(cls)
 
-    def __init__(self, env: Any, **settings: Any) -> None:
+    def __init__(self, env: Any, *, joint: bool = False, state: bool = False, **settings: Unpack[ZooArguments]) -> None:
         super().__init__(env)
-        self._start(Settings(**settings))
+        self._start(Settings(joint=joint, state=state, **settings))
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
         """Reset the env. An episode that was running ends as truncated."""
         if self._blocked == PAUSED:
-            return self._call("reset", seed=seed, options=options)
+            return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
         observations, infos = result = self._reset_env(seed, options)
         self._begin({agent: observations[agent] for agent in self.env.agents if agent in observations}, infos)
-        return result
+        return result  # type: ignore[no-any-return]
 
-    def step(self, actions: Mapping[Any, Any], **extras: Mapping[Any, Any]) -> Any:
+    def step(self, actions: Mapping[Any, Any], **extras: Mapping[Any, Any]) -> StepResult:
         """Step the env. Each extra is a dict by agent, and becomes a per-step field."""
         if self._blocked == PAUSED:
-            return self._call("step", actions)
+            return self._call("step", actions)  # type: ignore[no-any-return]
         acting = mapping(actions, "actions")
         by_agent: dict[Any, dict[str, Any]] = {agent: {} for agent in acting}
         for name, values in extras.items():
@@ -60,7 +66,7 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
         observations = {agent: value for agent, value in observations.items() if agent in agents}
         step = EnvStep.checked(observations, own_actions, rewards, infos, terminations, truncations, own_extras)
         self._record(step, [agent for agent in self.env.agents if agent not in step.ends])
-        return result
+        return result  # type: ignore[no-any-return]
 
     def _described_settings(self) -> dict[str, Any]:
         return {"kind": "ParallelEnv"} | super()._described_settings()
@@ -72,7 +78,7 @@ class ParallelRecorder(AgentsRecorder, BaseParallelWrapper):  # type: ignore[mis
 class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
     """Records a PettingZoo `AECEnv`. `record` makes one, and describes the settings."""
 
-    def __init__(self, env: Any, **settings: Any) -> None:
+    def __init__(self, env: Any, **settings: Unpack[ZooArguments]) -> None:
         super().__init__(env)
         self._start(Settings(**settings))
         self._views: dict[Any, Any] = {}

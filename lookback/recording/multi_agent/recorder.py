@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
+from lookback.batches.source import Pad
 from lookback.buffers import writing
 from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
 from lookback.commits import Write, all_locked, assigning, commit, hand_over
@@ -65,7 +66,7 @@ class AgentsRecorder(Recorder):
         return {agent: track.episode.t + (track.open is not None) for agent, track in self._observed().items()}
 
     def window(
-        self, k: int, field: str = "obs", *, pad: str = "zeros", one_hot_discrete: bool = False
+        self, k: int, field: str = "obs", *, pad: Pad = "zeros", one_hot_discrete: bool = False
     ) -> dict[Any, Any]:
         """The last `k` of each agent's own values of "obs", "action", "reward" or an extra, padded before its first."""
         if self._undrained.newest is None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from lookback.arguments import warn
+from lookback.batches.source import Pad
 from lookback.commits import Write, assigning, nothing, together
 from lookback.items.values import Array, copy_value, equal
 from lookback.recording.recording import Recording
-from lookback.recording.settings import PAUSED, RESUMED, Settings, needs_reset
+from lookback.recording.settings import PAUSED, RESUMED, GymnasiumArguments, Settings, needs_reset
 from lookback.recording.tape import Finals
 from lookback.recording.tape_recorder import TapeRecorder
 from lookback.recording.vector import autoreset, infos
@@ -20,13 +21,16 @@ from lookback.recording.vector.info_fields import InfoFields
 from lookback.recording.vector.infos import VectorInfo
 from lookback.storage.fields import FieldStores
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _DISABLED = AutoresetMode.DISABLED  # A member of an enum is slow to look up.
 
 
 class VectorRecorder(TapeRecorder, VectorWrapper):
     """Records a Gymnasium `VectorEnv`. `record` makes one, and describes the settings."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Unpack[GymnasiumArguments]) -> None:
         VectorWrapper.__init__(self, env)
         checked = Settings(**settings)
         checked.check_kind()
@@ -47,7 +51,9 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         """The steps so far in each env's running episode: 0 on a first observation."""
         return self._recording.progress().t.copy()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`. Episodes that were running end as truncated."""
         if self._blocked == PAUSED:
             return self._call("reset", seed=seed, options=options)  # type: ignore[no-any-return]
@@ -89,7 +95,7 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         self._blocked = None
         return result  # type: ignore[no-any-return]
 
-    def window(self, k: int, field: str = "obs", *, pad: str = "zeros", one_hot_discrete: bool = False) -> Any:
+    def window(self, k: int, field: str = "obs", *, pad: Pad = "zeros", one_hot_discrete: bool = False) -> Any:
         """The last `k` values of "obs", "action", "reward" or an extra, with shape `(num_envs, k, ...)`.
 
         Before an episode's start come zeros or, with `pad="repeat"`, its first value.

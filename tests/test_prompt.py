@@ -1,0 +1,159 @@
+"""What a NumPy user types at a prompt."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+from hypothesis import given
+
+import lookback
+from lookback import InfiniteLookbackBuffer as Buffer
+from lookback import MultiAgentEpisode, ReplayBuffer, SingleAgentEpisode
+from tests.list_model import episode_lists
+from tests.plain import plain, rows
+
+
+@pytest.fixture
+def episode(phase):
+    steps = {"observations": [[t, -t] for t in range(5)], "actions": [5, 6, 7, 8], "rewards": [9, 0, 1, 2]}
+    extras = {"v": [1, 2, 3, 4]}
+    return phase(
+        SingleAgentEpisode(
+            "id", **steps, extra_model_outputs=extras, terminated=True, t_started=1, len_lookback_buffer=1
+        )
+    )
+
+
+@given(episode_lists())
+def test_columns_and_steps_are_those_of_transitions(episodes):
+    episode = episodes[0]
+    batch = lookback.transitions(episode)
+    assert {key: plain(episode[key]) for key in batch} == plain(batch)
+    assert plain(list(episode)) == rows(batch) == plain([episode[t - len(episode)] for t in range(len(episode))])
+    assert plain(episode.table()["t"]) == plain(episode["t"]) == list(range(episode.t_started, episode.t))
+
+
+def test_a_column_is_a_read_only_copy_that_numpy_can_index(episode):
+    assert plain(episode["obs"][episode["reward"] > 0, 0]) == [2, 3]
+    rewards = episode["reward"]
+    with pytest.raises(ValueError, match="read-only"):
+        rewards[0] = 5
+    episode.rewards[0] = 5
+    assert (plain(rewards), episode["reward"].dtype) == ([0, 1, 2], np.int64)
+    assert plain(SingleAgentEpisode()["reward"]) == list(SingleAgentEpisode()) == []
+
+
+@pytest.mark.parametrize(
+    ("index", "error", "message"),
+    [
+        (3, IndexError, "for 3 steps"),
+        (-4, IndexError, "for 3 steps"),
+        ("rewards", KeyError, "'reward', 'v'"),
+        (1.0, TypeError, "a key"),
+    ],
+)
+def test_a_wrong_index_of_an_episode(episode, index, error, message):
+    with pytest.raises(error, match=message):
+        episode[index]
+
+
+def test_a_table_goes_into_pandas(episode):
+    frame = pytest.importorskip("pandas").DataFrame(episode.table())
+    assert frame.query("reward > 0")["obs[1]"].tolist() == [-2, -3]
+
+
+def test_assigning_to_a_field_sets_it_and_keeps_the_lookback(episode):
+    episode.rewards = np.sign(episode.rewards) / 2
+    episode.rewards += 1
+    episode.observations = np.zeros((4, 2))
+    episode.infos = [{"n": n} for n in range(4)]
+    episode.extra_model_outputs["v"] = [7, 8, 9]
+    episode.extra_model_outputs["new"] = np.ones(3)
+    found = [buffer.data for buffer in (episode.rewards, episode.observations, *episode.extra_model_outputs.values())]
+    assert plain(found) == [[10, 1, 1.5, 1.5], [[0, 0]] * 5, [1, 7, 8, 9], [0, 1, 1, 1]]
+    before = copy.deepcopy(episode)
+    with pytest.raises(IndexError, match="expected 3 items"):
+        episode.actions = [1, 2]
+    with pytest.raises(IndexError, match="expected 3 items"):
+        episode.extra_model_outputs["other"] = [1]
+    assert episode == before == pickle.loads(pickle.dumps(episode)) and episode.get_infos(-1) == {"n": 3}
+    assert pickle.loads(pickle.dumps(episode.extra_model_outputs)) == episode.extra_model_outputs
+
+
+def test_episodes_hash_by_id_and_are_one_object_to_numpy(episode):
+    team, replay = MultiAgentEpisode("id"), ReplayBuffer(9)
+    replay.add(episode)
+    assert len({episode, episode.fork(), team}) == 2 and hash(episode) == hash(episode[1:]) == hash(team)
+    for things in ([episode, episode.fork()], [team, team.fork()], [replay, replay.fork()]):
+        assert np.array(things).shape == (2,)
+        assert sorted(map(id, np.random.default_rng(0).choice(things, 2, replace=False))) == sorted(map(id, things))
+    assert list(np.random.default_rng(0).choice(lookback.Episodes([episode] * 3), 2)) == [episode.finalize()] * 2
+    with pytest.raises(TypeError, match="ask for a column"):
+        np.asarray(episode, float)
+
+
+def test_an_agent_is_an_index_unless_it_is_an_integer():
+    team = MultiAgentEpisode(observations=[{"a": 0, ("b", 1): 1, 2: 2}])
+    assert team["a"] is team.agent_episodes["a"] and team["b", 1].agent_id == ("b", 1)
+    with pytest.raises(TypeError, match=r"use agent_episodes\[2\]"):
+        team[2]
+    with pytest.raises(KeyError, match="has no agent 'c'"):
+        team["c"]
+
+
+def test_a_slice_of_replay_is_a_batch():
+    replay = ReplayBuffer(5)
+    for t in range(8):
+        replay.add_step(t, t, 0.0, t + 1, False, False)
+    for index in np.s_[-2:, :9:2, ::-1, 4:2]:
+        assert plain(replay[index]) == plain(replay.get(replay.ids()[index]))
+    with pytest.raises(TypeError, match="call get"):
+        replay[3]
+
+
+def test_a_buffer_works_in_numpy(phase):
+    buffer = phase(Buffer([np.nan, 1.0, np.nan, 3.0], 1))
+    assert (buffer.shape, buffer.dtype, np.nansum(buffer), np.sum(phase(Buffer([9, 1, 2], 1)))) == (
+        (3,),
+        np.float64,
+        4,
+        3,
+    )
+    assert plain(buffer[~np.isnan(buffer)]) == plain(buffer[[True, False, True]]) == plain(buffer[0, 2]) == [1, 3]
+    buffer[np.isnan(buffer)] = [2]
+    np.asarray(buffer)[:] = 0
+    assert (
+        plain(np.square(buffer)) == [1, 4, 9]
+        and lookback.gae(buffer, [0] * 4, terminated=True, gamma=1, lam=1)[1][0] == 6
+    )
+    with pytest.raises(IndexError, match="a mask with an entry for each of 3 items, found 4"):
+        buffer[np.ones(4, bool)]
+
+
+def test_plus_and_equals_stay_as_they_are_on_either_side(phase):
+    buffer, array = phase(Buffer([1, 2])), np.array([1, 2])
+    assert (list(buffer + array), list(buffer + np.int64(1))) == ([1, 2, 1, 2], [2, 3])
+    assert [buffer == array, array == buffer, array != buffer, np.int64(1) == buffer] == [False, False, True, False]
+    for left in (array, np.float64(1), 1):
+        with pytest.raises(TypeError):
+            left + buffer
+
+
+def test_shapes_and_dtypes_nest_as_items_do():
+    buffer = Buffer([{"x": np.zeros(2, np.uint8), "pair": (1.0, "text")}] * 3, 1)
+    assert buffer.shape == {"x": (2, 2), "pair": ((2,), (2,))}
+    assert buffer.dtype == {"x": np.uint8, "pair": (np.float64, object)}
+    empty, mixed = Buffer(space=Box(0, 1, (3,))), Buffer([1, {"a": 2}])
+    assert [(own.shape, own.dtype) for own in (empty, mixed)] == [((0, 3), np.float32), ((2,), object)]
+
+
+def test_reprs_show_values(episode):
+    assert (
+        repr(Buffer(list(range(10)), 2))
+        == "InfiniteLookbackBuffer([2, 3, 4, ..., 7, 8, 9], len=8, lookback=2, list, int64)"
+    )
+    assert repr(Buffer(["\x1b"])).isprintable() and "return=3," in repr(episode)
+    ragged = SingleAgentEpisode(observations=[0, 0, 0], actions=[0, 0], rewards=[1, [1, 2]], len_lookback_buffer=0)
+    assert "return=?" in repr(ragged)

@@ -73,7 +73,7 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module 'lookback' has no attribute {name!r}")
-        return getattr(_import_module(_LATER[name]), name)
+        return globals().setdefault(name, getattr(_import_module(_LATER[name]), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -157,3 +157,55 @@ def test_reprs_show_values(episode):
     assert repr(Buffer(["\x1b"])).isprintable() and "return=3," in repr(episode)
     ragged = SingleAgentEpisode(observations=[0, 0, 0], actions=[0, 0], rewards=[1, [1, 2]], len_lookback_buffer=0)
     assert "return=?" in repr(ragged)
+
+
+def test_in_asks_for_a_key(episode):
+    replay, episodes = ReplayBuffer(9), lookback.Episodes([episode] * 2)
+    replay.add(episode)
+    for holder in (episode, episodes, replay):
+        assert [key in holder for key in ("v", "next_obs", "terminated", "other")] == [True, True, True, False]
+    assert episode.finalize() in episodes and len(episodes[np.where([False, True])]) == 1
+    assert "a" in MultiAgentEpisode(observations=[{"a": 0}])
+    with pytest.raises(TypeError, match=r"index an array, such as episode\['obs'\]"):
+        episode.observations[:, 1]
+
+
+def test_a_data_loader_takes_a_history_of_text():
+    torch = pytest.importorskip("torch")
+    episodes = lookback.Episodes.from_columns({"obs": ["a", "b", "c"], "action": [0] * 3})
+    (batch,) = torch.utils.data.DataLoader(episodes.rows(offsets={"obs": [-1, 0]}), 2)
+    assert batch["obs"] == [("", "a"), ("a", "b")]
+
+
+def test_a_buffer_that_is_assigned_is_copied_and_keeps_the_fields_in_step(episode):
+    given = Buffer([10, 11, 12])
+    episode.rewards = episode.extra_model_outputs["v"] = episode.extra_model_outputs["new"] = given
+    episode.actions = aligned = Buffer([1, 2, 3, 4], 1)
+    given[0] = aligned[0] = 99
+    assert [plain(episode[key]) for key in ("reward", "v", "new", "action")] == [[10, 11, 12]] * 3 + [[2, 3, 4]]
+    episode.extra_model_outputs = {"only": np.ones(3)}
+    assert (plain(episode["only"]), "v" in episode, episode.validate()) == ([1, 1, 1], False, None)
+
+
+@pytest.mark.parametrize("read", [lookback.transitions, lookback.Episodes, ReplayBuffer(9).add])
+@pytest.mark.parametrize("name", ["rewards", "observations"])
+def test_a_field_that_was_put_out_of_step_is_not_read(episode, name, read):
+    with pytest.warns(UserWarning, match="with a list or an array appends"):
+        setattr(episode, name, getattr(episode, name) + getattr(episode, name).get())
+    with pytest.raises(lookback.errors.EpisodeError, match=f"{name}: expected"):
+        read(episode)
+
+
+def test_columns_of_pandas_are_values_and_masks(episode):
+    series = pytest.importorskip("pandas").Series
+    episode.rewards = series([1.0, 2, 3])
+    assert episode["reward"].dtype == np.float64
+    assert (
+        plain(episode.rewards[series([True, False, True])])
+        == plain(episode.rewards[Buffer([True, False, True])])
+        == [1, 3]
+    )
+    replay = ReplayBuffer(9)
+    replay.add(episode)
+    replay.update(series([0, 2]), v=series([7, 8]))
+    assert plain(replay["v"]) == [7, 3, 8]

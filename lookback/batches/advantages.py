@@ -8,7 +8,7 @@ import numpy as np
 
 from lookback.arguments import flag, number, shown
 from lookback.batches.source import Numbers
-from lookback.items.values import Array, as_numbers
+from lookback.items.values import Array, numbers_in
 
 
 def gae(rewards: Numbers, values: Numbers, *, terminated: bool, gamma: float, lam: float) -> tuple[Array, Array]:
@@ -62,9 +62,7 @@ def _sums_ahead(terms: Array, factors: Array) -> Array:
 
 def floats(given: Any, name: str, count: int | None, shape: tuple[int, ...] | None) -> Array:
     """So many entries of this shape, as float64; None allows any. Shape (1,), as a critic gives it, is a number."""
-    array = as_numbers(list(given) if isinstance(given, tuple) else given)
-    if array is None and hasattr(given, "__array__"):  # Such as a buffer, or a column of pandas.
-        array = as_numbers(np.asanyarray(given))
+    array = numbers_in(given)
     if array is None:
         raise TypeError(f"{name}: expected numbers, found {shown(given)}")
     found = array.shape

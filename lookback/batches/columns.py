@@ -32,6 +32,16 @@ class Column:
             return [self._source.fact(self._key, rows)]
         return self._store.take(self._source.after(rows) if self._key == "next_obs" else rows)
 
+    def blocks_of_leaf(self, index: int) -> Iterator[Array]:
+        """As `blocks`, for one leaf."""
+        source, store = self._source, self._store
+        for part in blocks_of(source.stored, self.layout):
+            rows = source.rows_of(np.arange(part.start, part.stop))
+            if store is None:
+                yield source.fact(self._key, rows)
+            else:
+                yield store.take_leaf(index, source.after(rows) if self._key == "next_obs" else rows)
+
     def leaves(self) -> list[Array]:
         """Its leaves at all steps, oldest first."""
         stored = self._source.stored

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from lookback.arguments import shown
 from lookback.batches.columns import Column
 from lookback.batches.source import Source
-from lookback.items.values import Array, as_numbers
+from lookback.items.values import Array, numbers_in
 
 _NAMES = ("mean", "std", "min", "max", "quantiles")
 
@@ -32,10 +33,7 @@ def statistics_of(source: Source, key: Any, quantiles: Any) -> dict[str, Any]:
 
 def _of_leaf(column: Column, index: int, count: int, levels: Array) -> dict[str, Any]:
     """A second pass on the values less their mean keeps the digits of a small spread around a large one."""
-
-    def blocks() -> Iterator[Array]:
-        return (leaves[index] for _, leaves in column.blocks())
-
+    blocks = partial(column.blocks_of_leaf, index)
     total, least, most = np.float64(0), np.float64(np.inf), np.float64(-np.inf)
     for block in blocks():
         total = total + block.sum(0, np.float64)
@@ -71,7 +69,7 @@ def _quantiles(blocks: Iterator[Array], shape: tuple[int, ...], dtype: Any, leve
 
 
 def _checked(quantiles: Any) -> Array:
-    levels = as_numbers(list(quantiles) if isinstance(quantiles, tuple) else quantiles)
+    levels = numbers_in(quantiles)
     if levels is None or levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"quantiles: expected a list of numbers from 0 to 1, found {shown(quantiles)}")
     return np.atleast_1d(levels).astype(np.float64)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lookback.arguments import integer, integer_array, is_integer, shown
 from lookback.items.padding import MAX_PADDING_ITEMS, check_padding
+from lookback.items.values import numbers_in
 
 Indices: TypeAlias = "int | np.integer[Any] | slice | Sequence[int] | NDArray[np.integer[Any] | np.bool_] | None"
 Positions: TypeAlias = "range | NDArray[np.int64]"
@@ -63,10 +64,15 @@ def _of_slice(indices: slice, size: int, lookback: int, origin: int, padded: boo
 
 
 def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) -> NDArray[np.int64]:
-    if _is_mask(indices):
-        if len(indices) != size - lookback:
-            raise IndexError(f"expected a mask with an entry for each of {size - lookback} items, found {len(indices)}")
-        return np.flatnonzero(indices) + lookback
+    if (mask := _as_mask(indices)) is not None:
+        if len(mask) != size - lookback:
+            raise IndexError(f"expected a mask with an entry for each of {size - lookback} items, found {len(mask)}")
+        return np.flatnonzero(mask) + lookback
+    if isinstance(indices, tuple) and any(isinstance(entry, slice) for entry in indices):
+        raise TypeError(
+            f"indices: expected integers, found {shown(indices)}; a tuple is a list of indices, so for further axes "
+            "index an array, such as episode['obs']"
+        )
     entries = integer_array(indices, "indices")
     if not len(entries):
         return entries
@@ -82,10 +88,13 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
     return positions
 
 
-def _is_mask(indices: Any) -> bool:
+def _as_mask(indices: Any) -> Any:
+    """None unless they are booleans. A tuple is never a mask."""
     if isinstance(indices, list):
-        return bool(indices) and all(isinstance(entry, (bool, np.bool_)) for entry in indices)
-    return isinstance(indices, np.ndarray) and indices.dtype.kind == "b" and indices.ndim == 1
+        is_mask = bool(indices) and all(isinstance(entry, (bool, np.bool_)) for entry in indices)
+        return indices if is_mask else None
+    array = indices if type(indices) is np.ndarray else numbers_in(indices) if hasattr(indices, "__array__") else None
+    return array if array is not None and array.dtype.kind == "b" and array.ndim == 1 else None
 
 
 def split_padding(positions: Positions, size: int) -> tuple[Positions, Places, int]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
+import sys
+import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +22,8 @@ from lookback.cli.sources import EPISODES, minari_dataset, parts_of
 from lookback.files.archive import MANIFEST
 from lookback.files.replacing import sync_folder, temporary_beside
 from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.flat.names import meanings, names_in
+from lookback.packed.flat.values import store_from
 from lookback.text import counted, printable
 
 _BYTES_AT_ONCE = 1 << 23
@@ -37,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compress", action="store_true", help="keep large observations compressed")
     columns = parser.add_argument_group("for a file of columns, as in Episodes.from_columns")
     columns.add_argument("--name", type=_pair, action="append", metavar="OURS=THEIRS", help="as in obs=state, or t=")
-    columns.add_argument("--extras", nargs="*", metavar="NAME", help="the other columns to keep (default: all)")
+    columns.add_argument("--extras", type=_listed, metavar="A,B", help="the other columns to keep (default: all)")
     columns.add_argument("--last", choices=["auto", "repeat", "drop"], help="what a last row is, with no next_obs")
     parser.set_defaults(run=run)
 
@@ -57,6 +62,8 @@ def run(options: argparse.Namespace) -> int:
                 dataset.add(part)
                 done += len(part)
             sizes = f"{counted(len(dataset), 'episode')}, {counted(dataset.num_steps, 'step')}"
+        if options.compress and not any(name.endswith(".lz4.npy") for name in os.listdir(temporary)):
+            print("nothing was compressed: no leaf of the observations has 1 kB or more", file=sys.stderr)
         os.replace(temporary, folder)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
@@ -66,17 +73,40 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _source(options: argparse.Namespace) -> Parts:
+    if len(dict(options.name or ())) < len(options.name or ()):
+        raise ValueError("--name: expected each of our names once; one column holds all of an observation")
     given = {"names": options.name and dict(options.name), "extras": options.extras, "last": options.last}
     given = {name: value for name, value in given.items() if value is not None}
     columns = _columns(options.source)
     if columns is not None:
-        return _in_parts([lookback.Episodes.from_columns(columns, **given)])
+        return _in_parts([_from_columns(columns, given)])
     if given:
         raise ValueError(f"--name, --extras and --last are for a file of columns, and {options.source} is none")
     dataset = minari_dataset(options.source)
     if dataset is not None:
         return len(dataset), _of_minari(dataset)
     return _in_parts(_collections_in(lookback.load(options.source), options.source))
+
+
+def _from_columns(columns: Any, given: dict[str, Any]) -> lookback.Episodes:
+    """It says what it took the columns for, and speaks of flags where the function speaks of arguments."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            episodes = lookback.Episodes.from_columns(columns, **given)
+        except ValueError as error:
+            raise ValueError(_with_flags(error)) from error
+        notes = [_with_flags(warning.message) for warning in caught]
+        known = meanings(names_in(columns), given.get("names"))
+    notes.append("columns: " + ", ".join(f"{ours}={theirs}" for ours, theirs in known.items()))
+    if dropped := store_from(columns[known["action"]], None, "action").size - episodes.num_steps:
+        notes.append(f"{counted(dropped, 'row')} gave only a last observation, and no action or reward; see --last")
+    print(*map(printable, notes), sep="\n", file=sys.stderr)
+    return episodes
+
+
+def _with_flags(message: object) -> str:
+    return re.sub(r"names=\{'(\w+)': '?(.*?)'?\}", r"--name \1=\2", str(message))
 
 
 def _columns(path: str) -> Any:
@@ -123,6 +153,10 @@ def _of_minari(dataset: Any) -> Iterator[Any]:
             yield part
             part, size = [], 0
     yield part
+
+
+def _listed(text: str) -> list[str]:
+    return text.split(",") if text else []
 
 
 def _pair(text: str) -> tuple[str, str | None]:

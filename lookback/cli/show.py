@@ -59,6 +59,8 @@ def run(options: argparse.Namespace) -> int:
         lookback.plot(episodes if chosen is None else chosen).savefig(options.plot, dpi=110)
     if chosen is None:
         _print_summary(options, found, entries)
+    elif _is_some_steps(chosen, options):
+        print(table_of(chosen.slice(options.index, len_lookback_buffer=0), everything=True).text())  # type: ignore[union-attr]
     elif reads:
         result = _read(chosen, options)
         print(_json(result) if options.json else "\n".join(map(printable, _lines(result))))
@@ -69,6 +71,12 @@ def run(options: argparse.Namespace) -> int:
         if places := ", ".join(summary.not_finite(chosen)):
             print(printable(f"NaN or infinity: {places}"))
     return 0
+
+
+def _is_some_steps(entry: Entry, options: argparse.Namespace) -> bool:
+    """Whether all that is asked for is a slice of an episode."""
+    others = options.field is not None or options.fill is not None or options.one_hot or options.json
+    return isinstance(options.index, slice) and not others and not isinstance(entry, InfiniteLookbackBuffer)
 
 
 def _open(name: str) -> Any:
@@ -126,7 +134,10 @@ def _read(entry: Entry, options: argparse.Namespace) -> Any:
     if options.one_hot and field not in ("observations", "actions"):
         raise ValueError(f"--one-hot: expected the field obs or action, found {options.field!r}")
     if field not in _FIELDS.values():
-        return entry.get_extra_model_outputs(field, options.index, fill=options.fill)
+        try:
+            return entry.get_extra_model_outputs(field, options.index, fill=options.fill)
+        except KeyError as error:
+            raise KeyError(f"--field: expected obs, action, reward, info or an extra; {error.args[0]}") from None
     one_hot = {"one_hot_discrete": True} if options.one_hot else {}
     return getattr(entry, f"get_{field}")(options.index, fill=options.fill, **one_hot)
 

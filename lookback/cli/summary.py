@@ -59,10 +59,13 @@ def not_finite(entry: Any) -> Iterator[str]:
 
 def summary_lines(entries: Entries, facts: list[Facts], noun: str) -> Iterator[str]:
     for name, key in (("length", "steps"), ("return", "return")):
-        values = np.array([_number(own[key]) for own in facts if key in own])
-        if len(values := values[np.isfinite(values)]):
-            figures = {"mean": values.mean(), "min": values.min(), "median": np.median(values), "max": values.max()}
-            yield f"{name}: " + ", ".join(f"{label} {value:.6g}" for label, value in figures.items())
+        values = np.array([_number(own.get(key, np.nan)) for own in facts])
+        if len(numbers := np.flatnonzero(np.isfinite(values))):
+            least, most = numbers[values[numbers].argmin()], numbers[values[numbers].argmax()]
+            yield (
+                f"{name}: mean {values[numbers].mean():.6g}, median {np.median(values[numbers]):.6g}, "
+                f"min {values[least]:.6g} ({noun} {least}), max {values[most]:.6g} ({noun} {most})"
+            )
     hit = [number for number, own in enumerate(facts) if not own["finite"]]
     if hit:
         yield f"NaN or infinity in {counted(len(hit), noun)}: {reprlib.repr(hit)[1:-1]}"

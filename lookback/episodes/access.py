@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, cast
 
-from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_set, read_buffer, traits_of
+from lookback.arguments import mapping, warn
+from lookback.buffers.buffer import InfiniteLookbackBuffer, part_of, prepare_set, read_buffer, traits_of
 from lookback.buffers.indexing import Indices
 from lookback.commits import Write, commit
 from lookback.episodes import fields
@@ -26,15 +28,26 @@ class Field(Protocol):
 
 def _field(name: str) -> Field:
     def assign(episode: FieldAccess, value: Any) -> None:
-        if isinstance(value, InfiniteLookbackBuffer):
-            setattr(episode, f"_{name}", value)
-            if name == "actions" and isinstance(episode.extra_model_outputs, ExtraFields):
-                episode.extra_model_outputs.actions = value
-        else:
-            commit(prepare_set(getattr(episode, name), value, None, False))
+        field = getattr(episode, name)
+        if _are_items(value, len(field), field.lookback):
+            return commit(prepare_set(field, _items(value), None, False))
+        if len(value) != len(field) and episode.is_reset:
+            warn(f"{name} now has {len(value)} items in place of {len(field)}; + with a list or an array appends to it")
+        buffer = value if value is field else value.fork()
+        setattr(episode, f"_{name}", buffer)
+        episode._extras.actions = episode._actions
 
     doc = f"The buffer of {name}. Assigning a list or an array of its length sets the items, and keeps the lookback."
     return cast(Field, property(attrgetter(f"_{name}"), assign, doc=doc))
+
+
+def _are_items(value: Any, length: int, lookback: int) -> bool:
+    """Whether a value that is assigned to a field sets its items. Any other buffer takes the field's place."""
+    return not isinstance(value, InfiniteLookbackBuffer) or (len(value) == length and value.lookback != lookback)
+
+
+def _items(value: Any) -> Any:
+    return value.get() if isinstance(value, InfiniteLookbackBuffer) else value
 
 
 class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
@@ -45,30 +58,46 @@ class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
     actions: InfiniteLookbackBuffer  # The episode's, for its length, lookback and phase.
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(value, InfiniteLookbackBuffer):
-            super().__setitem__(key, value)
+        if not _are_items(value, len(self.actions), self.actions.lookback):
+            super().__setitem__(key, value.fork())
         elif key in self:
-            commit(prepare_set(self[key], value, None, False))
+            commit(prepare_set(self[key], _items(value), None, False))
         else:
-            super().__setitem__(key, _new_extra(self.actions, key, value))
+            super().__setitem__(key, _new_extra(self.actions, key, _items(value)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class FieldAccess(Episode):
     """The getters and setters of `SingleAgentEpisode`. Their arguments are those of the buffer's `get` and `set`."""
 
-    __slots__ = ("_actions", "_infos", "_observations", "_rewards", "extra_model_outputs", "t", "t_started")
+    __slots__ = ("_actions", "_extras", "_infos", "_observations", "_rewards", "t", "t_started")
 
     _observations: InfiniteLookbackBuffer
     _infos: InfiniteLookbackBuffer
     _actions: InfiniteLookbackBuffer
     _rewards: InfiniteLookbackBuffer
+    _extras: ExtraFields
     observations = _field("observations")
     infos = _field("infos")
     actions = _field("actions")
     rewards = _field("rewards")
-    extra_model_outputs: dict[Any, InfiniteLookbackBuffer]
     t: int
     t_started: int
+
+    @property
+    def extra_model_outputs(self) -> dict[Any, InfiniteLookbackBuffer]:
+        """The buffer of each extra. A list or an array can be assigned to a key, as to the other fields."""
+        return self._extras
+
+    @extra_model_outputs.setter
+    def extra_model_outputs(self, given: Mapping[Any, Any]) -> None:
+        extras = ExtraFields()
+        extras.actions = self._actions
+        for key, value in mapping(given, "extra_model_outputs").items():
+            extras[key] = value
+        self._extras = extras
 
     @property
     def is_reset(self) -> bool:
@@ -150,9 +179,9 @@ class FieldAccess(Episode):
         copy: bool = True,
     ) -> Any:
         """The extra field `key` by index, one value for each action."""
-        if key not in self.extra_model_outputs:
+        if key not in self._extras:
             raise KeyError(no_extra(self, key))
-        return read_buffer(self.extra_model_outputs[key], indices, neg_index_as_lookback, fill, False, copy)
+        return read_buffer(self._extras[key], indices, neg_index_as_lookback, fill, False, copy)
 
     def set_observations(
         self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
@@ -185,8 +214,13 @@ def buffers_of(episode: FieldAccess) -> list[InfiniteLookbackBuffer]:
         episode._infos,
         episode._actions,
         episode._rewards,
-        *episode.extra_model_outputs.values(),
+        *episode._extras.values(),
     ]
+
+
+def drop_observations(episode: FieldAccess) -> None:
+    episode._observations = part_of(episode._observations, 0, 0, 0)
+    episode._infos = part_of(episode._infos, 0, 0, 0)
 
 
 def buffer_at(episode: FieldAccess, key: Any) -> InfiniteLookbackBuffer:
@@ -202,7 +236,7 @@ def prepare_set_extra(episode: FieldAccess, key: Any, new_data: Any, indices: An
         return prepare_set(episode.extra_model_outputs[key], new_data, indices, from_lookback)
     if indices is not None:
         raise EpisodeError(f"{no_extra(episode, key)}; to add it, give a value for every step and no at_indices")
-    return partial(episode.extra_model_outputs.__setitem__, key, _new_extra(episode.actions, key, new_data))
+    return partial(episode.extra_model_outputs.update, {key: _new_extra(episode.actions, key, new_data)})
 
 
 def _new_extra(actions: InfiniteLookbackBuffer, key: Any, items: Any) -> InfiniteLookbackBuffer:

@@ -53,7 +53,7 @@ class Appending(FieldAccess):
         info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
         if self.is_terminated or self.is_truncated:
             raise refused_step(self)
-        if terminated is False and truncated is False and extra_model_outputs is None and not self.extra_model_outputs:
+        if terminated is False and truncated is False and extra_model_outputs is None and not self._extras:
             o, a, r = self._observations._store, self._actions._store, self._rewards._store
             i, stage = self._infos._store, self._stage
             if stage is not None and stage(o, a, r, i, observation, action, reward, info):
@@ -85,7 +85,7 @@ def hold(episode: Appending, buffers: list[InfiniteLookbackBuffer], extra_keys: 
     episode._observations, episode._infos, episode._actions, episode._rewards = buffers[:4] if extra_keys else buffers
     extras = ExtraFields(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else ExtraFields()
     extras.actions = buffers[2]
-    episode.extra_model_outputs = extras
+    episode._extras = extras
     episode.t_started = t_started
     episode.t = t
     episode._stage = None
@@ -106,9 +106,9 @@ def prepare_step(episode: Appending, observation: Any, action: Any, reward: Any,
     stage = episode._stage
     if stage is not None and stage(o, a, r, i, observation, action, reward, info):
         show = partial(episode._show_step, o, a, r, i, (o.size + 1, a.size + 1, r.size + 1, i.size + 1), episode.t + 1)
-        if extras is None and not episode.extra_model_outputs:
+        if extras is None and not episode._extras:
             return show
-        if (show_extras := _staged_extras(episode.extra_model_outputs, extras)) is not None:
+        if (show_extras := _staged_extras(episode._extras, extras)) is not None:
             return together([show, *show_extras])
     elif stage is not None and _made_room(episode):
         return prepare_step(episode, observation, action, reward, info, extras)
@@ -139,12 +139,12 @@ def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[An
     """Add the half of a step that is known before the env answers. The extras named in `later` are not."""
     extras = mapping(extras, "extra_model_outputs")
     keys = {**extras, **dict.fromkeys(later)} if later else extras
-    buffers = episode.extra_model_outputs
+    buffers: Extras = episode._extras
     if not buffers and is_unset(store_of(episode._actions)):  # The first step ever says which extras there are.
         buffers = fields.new_extras(keys, episode.is_finalized)
     check_same_extras(buffers, keys, f"step {episode.t}")
     writes = [prepare_append(episode._actions, action), *(prepare_append(buffers[key], extras[key]) for key in extras)]
-    return together([*writes, partial(episode.extra_model_outputs.update, buffers)])
+    return together([*writes, partial(episode._extras.update, buffers)])
 
 
 def _staged_extras(buffers: Extras, extras: Any) -> list[Write] | None:

@@ -29,6 +29,7 @@ from lookback.episodes.joining import prepare_join
 from lookback.episodes.lifecycle import begin, new_id, set_clock, shown_return, status_of
 from lookback.errors import EpisodeError
 from lookback.items.spaces import Space
+from lookback.items.steps import STEP_KEYS
 from lookback.items.values import Array, copy_value
 from lookback.states import fork_of, restored, state_of
 from lookback.text import counted, printable
@@ -176,7 +177,7 @@ class SingleAgentEpisode(Appending):
             rows = {key: np.array(values, dtypes.get(key)) for key, values in rows.items()}
         rows.update(obs=self._observations[:steps], infos=self._infos[:steps])
         rows.update(actions=self._actions.get(), rewards=self._rewards.get())
-        return rows | {key: buffer.get() for key, buffer in self.extra_model_outputs.items()}
+        return rows | {key: buffer.get() for key, buffer in self._extras.items()}
 
     def env_steps(self) -> int:
         """The number of steps in this chunk."""
@@ -210,6 +211,10 @@ class SingleAgentEpisode(Appending):
     def __iter__(self) -> Iterator[dict[Any, Any]]:
         return map(self._step, range(len(self)))
 
+    def __contains__(self, key: object) -> bool:
+        """Whether its steps have this key."""
+        return key in STEP_KEYS or key in list(self._extras)
+
     def __hash__(self) -> int:
         return hash(self.id_)
 
@@ -220,7 +225,7 @@ class SingleAgentEpisode(Appending):
         return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
 
     def __repr__(self) -> str:
-        extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in self.extra_model_outputs.items()]
+        extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in self._extras.items()]
         if len(extras) > _MOST_EXTRAS_SHOWN:
             extras[_MOST_EXTRAS_SHOWN:] = ["..."]
         return printable(
@@ -242,7 +247,7 @@ class SingleAgentEpisode(Appending):
             "next_obs": self._observations[index + 1],
             "terminated": is_last and self.is_terminated,
             "truncated": is_last and self.is_truncated,
-            **{key: buffer[index] for key, buffer in self.extra_model_outputs.items()},
+            **{key: buffer[index] for key, buffer in self._extras.items()},
         }
 
     def _column(self, key: str) -> Any:
@@ -270,7 +275,7 @@ class SingleAgentEpisode(Appending):
         result = object.__new__(type(self))
         custom_data = copy_value(self.custom_data) if self.custom_data else {}
         begin(result, self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
-        hold(result, buffers, self.extra_model_outputs, t_started, t)
+        hold(result, buffers, self._extras, t_started, t)
         result.agent_id = self.agent_id
         result.module_id = self.module_id
         result.multi_agent_episode_id = self.multi_agent_episode_id
@@ -289,7 +294,7 @@ class SingleAgentEpisode(Appending):
             **self._life_state(),
             **{name: getattr(self, name) for name in (*LABELS, "t_started", "t")},
             **{name: state_of(getattr(self, name), copy) for name in _FIELDS},
-            "extra_model_outputs": {key: state_of(buffer, copy) for key, buffer in self.extra_model_outputs.items()},
+            "extra_model_outputs": {key: state_of(buffer, copy) for key, buffer in self._extras.items()},
         }
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
@@ -320,7 +325,7 @@ def steps_between(
         part_of(episode._actions, first, last, lookback),
         part_of(episode._rewards, first, last, lookback),
     ]
-    for buffer in episode.extra_model_outputs.values():
+    for buffer in episode._extras.values():
         buffers.append(part_of(buffer, first, last, lookback))
     return episode._sibling(buffers, episode.t_started + start, episode.t_started + stop, keep_flags)
 
@@ -339,4 +344,4 @@ def assemble_episode(
 def blank_like(episode: SingleAgentEpisode) -> SingleAgentEpisode:
     """An episode with these fields, shapes and spaces, and no items."""
     buffers = [part_of(buffer, 0, 0, 0) for buffer in buffers_of(episode)]
-    return assemble_episode(None, buffers, episode.extra_model_outputs, 0, 0)
+    return assemble_episode(None, buffers, episode._extras, 0, 0)

@@ -18,7 +18,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop._minari_infos import Lost, columns_of, infos_of, is_name, nested, stored_form
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space, space_at
-from lookback.items.values import as_numbers
+from lookback.items.values import numbers_in
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -164,7 +164,7 @@ def _options(value: Any, where: str, lost: Lost) -> Any:
     if isinstance(value, dict) and all(map(is_name, value)):
         kept = {key: _options(entry, f"{where}[{key!r}]", lost) for key, entry in value.items()}
         return {key: entry for key, entry in kept.items() if entry is not None}
-    numbers = as_numbers(list(value) if isinstance(value, tuple) else value)
+    numbers = numbers_in(value)
     if where != "options" and (isinstance(value, str) or (numbers is not None and numbers.dtype.kind in "biuf")):
         return value if numbers is None else numbers.tolist()
     if value is not None or where != "options":

@@ -46,7 +46,7 @@ def first_not_held(dtype: DType, values: Array, exact: bool = False) -> Any:
     while len(flat) > 1:
         half = flat[: len(flat) // 2]
         flat = flat[len(half) :] if holds(dtype, half, exact) else half
-    return flat[0]
+    return repr(flat[0]) if isinstance(flat[0], str) else flat[0]
 
 
 def stays(dtype: DType, values: Array, exact: bool = False) -> bool:

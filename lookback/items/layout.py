@@ -18,7 +18,7 @@ from lookback.items.conforming import conformed
 from lookback.items.dtypes import DType
 from lookback.items.spaces import Space, blank
 from lookback.items.structure import LEAF, Structure, flatten, is_branch, leaves_of, place, structure_of
-from lookback.items.values import Array, as_numbers, copy_value, object_array
+from lookback.items.values import Array, as_numbers, copy_value, numbers_in, object_array
 from lookback.text import printable
 
 
@@ -212,7 +212,7 @@ def _many_rows(value: Any, opaque: bool) -> Array:
     is_array = isinstance(value, np.ndarray)
     if is_array and value.dtype.kind == "O":
         return copy_value(value)  # type: ignore[no-any-return]
-    numbers = None if opaque else as_numbers(value)
+    numbers = None if opaque else numbers_in(value)
     if numbers is not None:
         return numbers
     is_text = is_array and value.ndim == 1 and value.dtype.kind in "SU"

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import Space
 from numpy.typing import NDArray
 
 from lookback.items.stand_ins import Stacked
@@ -54,7 +55,7 @@ def copy_value(value: Any, keep_objects: bool = False, depth: int = 0) -> Any:
         return deque(entries, value.maxlen) if isinstance(value, deque) else entries
     if isinstance(value, (set, bytearray, np.void)):
         return value.copy()
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not isinstance(value, Space):
         return copy_value(dict(value), keep_objects, depth - 1)
     if (array := from_tensor(value)) is not None:
         return array.copy()
@@ -102,6 +103,12 @@ def as_numbers(value: Any) -> Array | None:
     if isinstance(value, (int, float, complex)):
         return np.asarray(value)
     return _list_as_numbers(value) if isinstance(value, list) else from_tensor(value)
+
+
+def numbers_in(argument: Any) -> Array | None:
+    """`as_numbers` for an argument that is no item, so that a tuple, a buffer or a column of pandas counts too."""
+    numbers = as_numbers(list(argument) if isinstance(argument, (tuple, range)) else argument)
+    return as_numbers(np.asanyarray(argument)) if numbers is None and hasattr(argument, "__array__") else numbers
 
 
 def _list_as_numbers(value: list[Any]) -> Array | None:

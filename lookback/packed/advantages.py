@@ -20,7 +20,7 @@ from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import extras_of
 from lookback.items.structure import LEAF
-from lookback.items.values import Array, as_numbers
+from lookback.items.values import Array, numbers_in
 from lookback.packed.choosing import Chosen, chosen_of
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes, set_columns
@@ -66,6 +66,8 @@ def add_advantages(
     ends = chosen.steps.chunks.lengths[chosen.chunks].cumsum() - 1
     rewards = floats(_column(chosen, rows, "reward"), "reward", len(rows), None)
     team = presence_in(chosen.steps, rows) if len(rows) and rewards.ndim > 1 else None
+    if team is not None and rewards.shape[2:] == (1,):
+        rewards = rewards[..., 0]
     if callable(values):
         check_can_read(read, chosen, rows)
         given = _from_critic(values, chosen, rows, ends + 1, read)
@@ -114,7 +116,7 @@ def _check_arguments(episodes: Any, values: Any, last_values: Any) -> None:
 
 def _is_central(values: Any, rewards: Array) -> bool:
     """Whether a team's values are one per observation, and not one per agent."""
-    array = as_numbers(list(values) if isinstance(values, tuple) else values)
+    array = numbers_in(values)
     return array is not None and array.shape[1:] in (rewards.shape[2:], (*rewards.shape[2:], 1))
 
 
@@ -144,10 +146,17 @@ def _column(chosen: Chosen, rows: Array, name: str) -> Any:
 def _last_values(given: Any, chosen: Chosen, shape: tuple[int, ...] | None) -> Array:
     """Those of the episodes that have steps."""
     if given is not None:
-        return floats(given, "last_values, one for each episode", len(chosen.has_steps), shape)[chosen.has_steps]
+        return floats(
+            given,
+            "last_values, one for each episode (as in last_obs, and not one per env)",
+            len(chosen.has_steps),
+            shape,
+        )[chosen.has_steps]
     if len(going_on := chosen.chunks[~chosen.steps.chunks.terminated[chosen.chunks]]):
         episode = chosen.id_of(int(going_on[0]))
-        raise EpisodeError(f"episode {episode} has not terminated, so it needs a last value; pass last_values=")
+        raise EpisodeError(
+            f"episode {episode} has not terminated, so it needs a last value; pass last_values=, the values of last_obs"
+        )
     return np.zeros((len(chosen.chunks), *(shape or ())))
 
 

@@ -21,7 +21,7 @@ from lookback.batches.tables import Outline, returns_of, table_of
 from lookback.batches.transitions import Transitions
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import extras_of
-from lookback.items.values import Array, as_numbers, object_array
+from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.rows import ReadOptions, StepRows
 from lookback.text import counted, printable
@@ -162,6 +162,12 @@ class EpisodeCollection:
             return contents.episodes(_indices([int(index)], contents.labels.count))[0]
         return self._selection(_indices(index, contents.labels.count))
 
+    def __contains__(self, value: object) -> bool:
+        """Whether its steps have this key, or it has an equal of this episode."""
+        if isinstance(value, str):
+            return value == "next_obs" or value in self._current().steps.stores
+        return any(episode == value for episode in self)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, EpisodeCollection):
             return NotImplemented
@@ -207,9 +213,8 @@ def _indices(index: Any, count: int) -> Array:
     """The places that a slice, a list of indices or a mask names."""
     if isinstance(index, slice):
         return np.arange(*index.indices(count))
-    given = as_numbers(list(index) if isinstance(index, (tuple, range)) else index)
-    if given is None and hasattr(index, "__array__"):  # Such as a column of pandas.
-        given = as_numbers(np.asarray(index))
+    is_from_where = isinstance(index, tuple) and len(index) == 1 and isinstance(index[0], np.ndarray)
+    given = numbers_in(index[0] if is_from_where else index)
     if given is None or given.ndim != 1 or (given.dtype.kind not in "biu" and len(given)):
         raise TypeError(f"expected a key, an index, a slice, a flat list of indices or a mask; found {shown(index)}")
     if given.dtype == bool:

@@ -97,8 +97,7 @@ def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpi
         episode.id_, episode.is_terminated, episode.is_truncated = whole.id_, whole.is_terminated, whole.is_truncated
         episode.t = episode.t_started = whole.t
     if values["extras"] is not None:
-        episode.extra_model_outputs.clear()
-        episode.extra_model_outputs.update(fields.new_extras(values["extras"], True))
+        episode.extra_model_outputs = fields.new_extras(values["extras"], True)
     for name in (*LABELS, *SPACES):
         setattr(episode, name, values[name])
     episode.custom_data.update(copy_value(values["custom_data"] or {}))

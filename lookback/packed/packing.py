@@ -86,9 +86,12 @@ def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
     return list(extras)
 
 
-def arrays_of(buffer: InfiniteLookbackBuffer) -> Any:
-    """The store of a buffer as it would be once finalized."""
-    store = store_of(buffer)
+def arrays_of(episode: SingleAgentEpisode, key: Any) -> Any:
+    """The store of a field as it would be once finalized. A user may have put it out of step with the others."""
+    buffer = buffer_at(episode, key)
+    store, lookback = store_of(buffer), episode.actions.lookback
+    if buffer.lookback != lookback or store.size != lookback + len(episode) + (key == "obs"):
+        episode.validate()
     return store if type(store) is ArrayStore else writing.finalized(store, traits_of(buffer))
 
 
@@ -117,8 +120,12 @@ def _no_items(example: InfiniteLookbackBuffer) -> ArrayStore:
 def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]) -> ArrayStore:
     def where(index: int) -> str:
         episode = episodes[index]
-        hint = "" if episode.multi_agent_episode_id is None else "; choose agents of one kind with agent_ids="
+        hint = (
+            ""
+            if episode.multi_agent_episode_id is None
+            else "; choose agents of one kind, with agent_ids= or from agent_episodes"
+        )
         return f"episode {episode.id_}{hint}"
 
-    store = end_to_end(key, [arrays_of(buffer_at(episode, key)) for episode in episodes], parts, where)
+    store = end_to_end(key, [arrays_of(episode, key) for episode in episodes], parts, where)
     return store.resized(store.size, store.layout.as_arrays)

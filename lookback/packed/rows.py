@@ -11,6 +11,7 @@ from lookback.arguments import integer
 from lookback.batches.source import Batch, Offsets, Pad
 from lookback.items import accessors
 from lookback.items.structure import flatten, structure_of
+from lookback.items.values import Array, object_array
 
 
 class ReadOptions(TypedDict, total=False):
@@ -47,4 +48,13 @@ class StepRows:
                 raise IndexError(f"index {id_} is out of range for {count} steps")
         batch = self._episodes.get(np.array(ids, np.int64) % max(count, 1), **self._options)
         structure = structure_of(batch, None)
-        return list(map(accessors.builder(structure), zip(*flatten(structure, batch, "batch"), strict=True)))
+        leaves = map(_for_collation, flatten(structure, batch, "batch"))
+        return list(map(accessors.builder(structure), zip(*leaves, strict=True)))
+
+
+def _for_collation(leaf: Array) -> Any:
+    """torch joins lists of strings, but no arrays of them. Their padding becomes the empty string."""
+    if leaf.dtype.kind != "O" or leaf.ndim == 1 or not any(isinstance(entry, str) for entry in leaf.flat):
+        return leaf
+    texts = ["" if isinstance(entry, int) and not entry else entry for entry in leaf.flat]
+    return object_array(texts).reshape(leaf.shape).tolist()

@@ -15,6 +15,8 @@ from lookback.storage.store import Store
 
 def column_from(steps: PackedSteps, key: str, column: Any) -> Store:
     """The store of the reward or an extra, with a copy of a user's column."""
+    if key in ("obs", "action", "next_obs"):
+        raise ValueError(f"expected the reward or an extra to set, found {key!r}; change that in each batch instead")
     if key != "reward":
         check_extra_names([key])
     name, old = field_name(key), steps.columns.get(key)

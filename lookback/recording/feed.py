@@ -36,17 +36,19 @@ class Feed:
         self.lock = lock_of(replay)
         self._tape = tape
         self._ring = ring_of(replay)
+        self._heirs = self._ring.heirs  # As it last saw them.
         self._writer = Writer(tape.envs)
         self._form: tuple[FieldStores | None, Form] = None, ()  # Of the steps from these fields of the tape.
 
     def __getstate__(self) -> dict[str, Any]:
         locked(self.lock, self._followed)
-        return {name: value for name, value in vars(self).items() if name not in ("lock", "_ring")}
+        return {name: value for name, value in vars(self).items() if name not in ("lock", "_ring", "_heirs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.lock = lock_of(self.replay)
         self._ring = ring_of(self.replay)
+        self._heirs = self._ring.heirs
 
     def fits(self, staged: FieldStores, finals: Finals | None, names: Container[Any] | None = None) -> bool:
         """Whether the buffer is known to take the staged step, or these fields of it."""
@@ -104,6 +106,12 @@ class Feed:
         if (ring.after(slots) < ring.capacity).any() or ring.stores["truncated"].gather(slots).any():
             raise moved_on("an episode that was running then has ended since")
 
+    def claim(self) -> None:
+        """The write that makes it the only one to go on from those steps. For any other, they are then gone."""
+        ring = ring_of(self.replay)
+        heirs = ring.heirs | dict.fromkeys(self._writer.last.tolist(), self._writer)
+        ring.heirs = {id_: heir for id_, heir in heirs.items() if id_ >= ring.oldest}
+
     def _form_of(self, fields: FieldStores) -> Form:
         known, form = self._form
         if known is not fields:
@@ -128,6 +136,10 @@ class Feed:
         if ring is not self._ring:
             self._writer.lose_links()
             self._ring = ring
+        if ring.heirs is not self._heirs:
+            heirs = [ring.heirs.get(id_, self._writer) for id_ in self._writer.last.tolist()]
+            self._writer.lose_links(np.array([heir is not self._writer for heir in heirs]))
+            self._heirs = ring.heirs
         return ring
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector.utils import batch_space
 
@@ -56,7 +55,8 @@ class Staging:
         action = as_action(self._as_given(action, "action"), self._spaces["action"])
         staged = tape.staged(fields, self._decisions.checked({"action": action, **extras}, fields.layout_of))
         if is_first:
-            first = staged.stores["action"].gather(np.array(tape.places(tape.row + 1).start))
+            store = staged.stores["action"]
+            first = store.layout.read(store.view(tape.places(tape.row + 1)), 0)
             warn_if_unlike(first, self._spaces["action"])
         return staged
 

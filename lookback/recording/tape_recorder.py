@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, overload
 
-from lookback.commits import Write, assigning
+from lookback.commits import Write, assigning, locked, together
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.values import Array
 from lookback.packed.episodes import Episodes
@@ -56,4 +57,6 @@ class TapeRecorder(Recorder):
         return self._recording.state()
 
     def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
-        return assigning(self, _recording=self._recording.restored(state))
+        recording = self._recording.restored(state)
+        feed, write = recording.feed, assigning(self, _recording=recording)
+        return write if feed is None else together([partial(locked, feed.lock, feed.claim), write])

@@ -58,7 +58,7 @@ def arrivals_of(episodes: Any, agents: Container[Any] | None) -> Arrivals:
         return _of_contents(current_of(episodes))
     pairs = list(_with_late_rewards(episodes, agents))
     filled = [episode for episode, _ in pairs if len(episode)]
-    stores = [(arrays_of(episode.observations), episode.actions.lookback) for episode in filled]
+    stores = [(arrays_of(episode, "obs"), episode.actions.lookback) for episode in filled]
     return Arrivals(
         [_chunk_of(*pair) for pair in pairs],
         packed(filled, ["action", "reward", *shared_extras(filled)], 0),

@@ -359,6 +359,11 @@ class ReplayBuffer(Stateful):
         column = Column(self._ring, key)
         return read_only(column.layout, column.leaves())
 
+    @_atomic
+    def __contains__(self, key: object) -> bool:
+        """Whether its steps have this key."""
+        return ("obs" if key == "next_obs" else key) in self._ring.stores
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return as_one_object(self, dtype)
 

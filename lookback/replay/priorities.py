@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.items.values import Array, as_numbers
+from lookback.items.values import Array, numbers_in
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT
@@ -72,7 +72,7 @@ class Priorities:
 
 def checked_masses(priorities: Any, count: int, alpha: float) -> Array:
     """Priorities to the power alpha."""
-    array = as_numbers(list(priorities) if isinstance(priorities, tuple) else priorities)
+    array = numbers_in(priorities)
     if array is None or array.dtype.kind == "c":
         raise TypeError(f"priorities: expected numbers, found {shown(priorities)}")
     if array.shape != (count,):

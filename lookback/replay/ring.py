@@ -48,6 +48,7 @@ class Ring:
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
         compress: Whether large leaves of observations are to be kept compressed.
+        heirs: For the newest steps of episodes that were resumed, the one writer that may go on from each.
         free: The tails that are not in use.
     """
 
@@ -57,6 +58,7 @@ class Ring:
         self.capacity = self.border = capacity
         self.count = 0
         self.compress = False
+        self.heirs: dict[int, object] = {}
         self._lineup: RingLineup | None = None
         self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
         self.next[capacity:] = END

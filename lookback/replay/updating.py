@@ -14,12 +14,12 @@ from lookback.commits import Write
 from lookback.items.layout import Layout, layout_of_arrays
 from lookback.items.steps import Steps, extras_of
 from lookback.items.structure import flatten, place
-from lookback.items.values import Array, as_numbers, object_array
+from lookback.items.values import Array, numbers_in, object_array
 from lookback.replay.ring import Ring
 
 
 def ids_of_any_shape(ids: Any) -> Array:
-    array = as_numbers(list(ids) if isinstance(ids, (tuple, range)) else ids)
+    array = numbers_in(ids)
     if array is None or (array.dtype.kind not in "iu" and array.size):
         raise TypeError(f"ids: expected integers, found {shown(ids)}")
     return integer_array(array.ravel(), "ids").reshape(array.shape)
@@ -52,7 +52,11 @@ def _flat_leaves(value: Any, layout: Layout, shape: tuple[int, ...], name: str) 
     rows = []
     given = flatten(layout.structure, value, name)
     for part, leaf, path, is_opaque in zip(given, layout.leaves, layout.paths, layout.opaque, strict=True):
-        array = None if is_opaque else as_numbers(part)
+        array = None if is_opaque else numbers_in(part)
+        if array is None and leaf.dtype.kind != "O":
+            raise ValueError(
+                f"{place(name, path)}: expected numbers of shape {shape + leaf.shape}, found {shown(part)}"
+            )
         if array is None:
             array = _objects(part, len(shape + leaf.shape))
         if array.shape != shape + leaf.shape:

@@ -126,11 +126,11 @@ class Writer:
             self._write, mark, _updated(self.last, envs, START), _updated(self.t, envs, 0), self.episodes, None
         )
 
-    def lose_links(self) -> None:
-        """The steps that `last` names are gone, so the running episodes go on without them."""
+    def lose_links(self, envs: Array | bool = True) -> None:
+        """The running episodes of the envs in this mask go on without the steps that `last` names."""
         self._newest = None
-        self.episodes = np.zeros_like(self.episodes)
-        self.last = np.where(self.last == START, START, LOST)
+        self.episodes = np.where(envs, 0, self.episodes)
+        self.last = np.where(envs & (self.last != START), LOST, self.last)
 
 
 class StepWriter(Writer):

@@ -45,10 +45,15 @@ def test_convert_takes_files_of_columns(run, name):
     else:
         pytest.importorskip("pyarrow")
         pytest.importorskip("pandas").DataFrame({key: list(own) for key, own in COLUMNS.items()}).to_parquet(name)
-    assert run("convert", name, "data") == (0, "data: 2 episodes, 5 steps\n")
+    assert run("convert", name, "data") == (
+        0,
+        "data: 2 episodes, 5 steps\ncolumns: obs=observations, action=actions, terminated=terminals\n",
+    )
     assert plain(lookback.transitions(Dataset("data"))) == plain(lookback.transitions(Episodes.from_columns(COLUMNS)))
     options = "--last", "drop", "--name", "reward=terminals", "--name", "terminated="
-    assert run("convert", name, "other", *options) == (0, "other: 1 episode, 4 steps\n")
+    lines = run("convert", name, "other", *options, "--extras", "", "--compress")[1].splitlines()
+    assert lines[0] == "other: 1 episode, 4 steps" and lines[2].startswith("1 row gave only a last observation")
+    assert lines[3].startswith("nothing was compressed")
 
 
 def test_convert_takes_checkpoints_and_datasets(run):
@@ -86,7 +91,8 @@ def test_a_converted_minari_dataset_keeps_its_seeds_and_infos(run, tmp_path, mon
         (["plain", "data"], "expected episodes in plain, found none"),
         (["plain", "."], "expected a new or empty folder"),
         (["plain", "data", "--last", "drop"], "for a file of columns"),
-        (["unnamed.npz", "data"], "arr_0"),
+        (["unnamed.npz", "data"], "['arr_0']; say which it is with --name obs=..."),
+        (["unnamed.npz", "data", "--name", "obs=x", "--name", "obs=y"], "each of our names once"),
         (["mixed", "data"], "extra fields"),
     ],
 )
@@ -118,8 +124,8 @@ def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
     )
     lines = run("show", "data", "--sort", "return")[1].splitlines()
     assert lines[-9:-4] == [
-        "length: mean 2, min 1, median 1, max 4",
-        "return: mean 6.5, min 4, median 6.5, max 9",
+        "length: mean 2, median 1, min 1 (episode 0), max 4 (episode 1)",
+        "return: mean 6.5, median 6.5, min 4 (episode 1), max 9 (episode 0)",
         "NaN or infinity in 2 episodes: 1, 2",
         "  episode 1: obs['x'] at t=2",
         "  episode 2: reward at t=0",
@@ -128,3 +134,4 @@ def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
     listed = json.loads(run("show", "data", "--sort", "length", "--json")[1])["episodes"]
     assert [(own["number"], own["finite"]) for own in listed] == [(0, True), (2, False), (1, False)]
     assert run("show", "data", "--episode", "1")[1].endswith("NaN or infinity: obs['x'] at t=2\n")
+    assert [line[0] for line in run("show", "data", "--episode", "1", "--index", "1:3")[1].splitlines()] == list("t123")

@@ -19,7 +19,7 @@ class Frozen(dict):
 
 
 def add_a_reward(episode):
-    episode.rewards += [1.0]
+    episode.rewards.append(1.0)
 
 
 def inverted_box():

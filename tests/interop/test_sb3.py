@@ -80,6 +80,13 @@ def test_seeds_saves_resets_and_further_learning(tmp_path):
         filled(sb3.DQN, "CartPole-v1", replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"n_steps": 3})
 
 
+def test_a_buffer_of_dicts_is_saved_and_loaded(tmp_path):
+    model = filled(sb3.DQN, "CartPole-v1", as_dict=True, replay_buffer_class=ReplayBuffer)
+    before = model.replay_buffer.replay
+    model.save_replay_buffer(tmp_path / "buffer"), model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.replay == before and model.replay_buffer.replay is not before
+
+
 def test_their_dqn_learns_on_it():
     options = {"learning_rate": 2e-3, "target_update_interval": 100, "exploration_fraction": 0.3, "train_freq": 2}
     buffer = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.99}}

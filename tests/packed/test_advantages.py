@@ -42,7 +42,7 @@ def test_recorded_values_need_a_last_value_unless_terminated():
     ]
     with pytest.raises(ValueError, match="pass last_values="):
         add_advantages(episodes, "v")
-    with pytest.raises(ValueError, match=r"one for each episode: expected shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"one for each episode .*last_obs.*: expected shape \(3,\)"):
         add_advantages(episodes, "v", last_values=[1])
     assert "advantage" not in episodes[1].extra_model_outputs
     add_advantages(episodes, "v", last_values=[0, 99, 4], gamma=0.5)

@@ -238,7 +238,7 @@ def test_an_interrupted_write_is_whole_or_absent(call):
         (lambda e: e.table(per="row"), ValueError, "'step' or 'episode'"),
         (lambda e: e.statistics("obs", quantiles=[50]), ValueError, "from 0 to 1"),
         (lambda e: e.__setitem__("v", [1, 2]), ValueError, "expected 5 rows, one for each step, found 2"),
-        (lambda e: e.__setitem__("obs", [0] * 5), ValueError, "cannot be named 'obs'"),
+        (lambda e: e.__setitem__("obs", [0] * 5), ValueError, "an extra to set, found 'obs'"),
         (lambda e: e.__setitem__("reward", ["a"] * 5), TypeError, "expected numbers"),
         (lambda e: e.__setitem__("reward", np.zeros((5, 2))), ValueError, r"expected shape \(\), found \(2,\)"),
         (lambda e: e.__setitem__(0, e[1]), TypeError, "cannot be replaced"),

@@ -188,3 +188,12 @@ def test_bad_columns(change, options, error, message):
     columns = {key: value for key, value in ({"obs": [0, 1], "action": [0, 1]} | change).items() if value is not None}
     with pytest.raises(error, match=message):
         Episodes.from_columns(columns, **options)
+
+
+@pytest.mark.parametrize(("name", "ours"), [("episode_id", "episode"), ("terminal", "terminated"), ("rew", "reward")])
+def test_a_column_that_was_likely_meant_to_count_gets_a_warning(name, ours, recwarn):
+    columns = {"obs": [0, 1, 2, 3], "action": [0] * 4, name: [0, 0, 1, 1]}
+    Episodes.from_columns(columns, names={ours: None})
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match=f"give it one with names={{'{ours}': '{name}'}}"):
+        Episodes.from_columns(columns)

@@ -152,10 +152,10 @@ def test_a_replay_buffer_that_has_moved_on_and_a_run_that_cannot_be_repeated():
         (lambda env: env.reset(), "has ended since"),
     ):
         env, state, replay = saved_run()
-        resume(state, replay, render_mode="rgb_array")
         call(env)
         with pytest.raises(ValueError, match=f"moved on.*{message}"):
             resume(state, replay)
+    resume(*saved_run()[1:], render_mode="rgb_array")
     with pytest.raises(ForkError, match="Seed the first reset"):
         resume(*saved_run(seed=None)[1:])
     with pytest.raises(ForkError, match=r"CartPoleEnv\.gravity is not what it was"):
@@ -188,3 +188,12 @@ def test_a_recording_of_version_1_resumes():
         ([0, 1, 0], False),
         ([1], True),
     ]
+
+
+def test_only_the_recorder_that_took_a_recording_last_goes_on_from_its_steps():
+    old, state, replay = saved_run()
+    first, second = (lookback.record(gym.make("CartPole-v1"), into=replay, keep_history=True) for _ in range(2))
+    first.set_recording(state), second.set_recording(state)
+    seen = [env.step(action)[0] for env, action in ((old, 0), (first, 1), (second, 0))]
+    assert [(episode.t_started, len(episode)) for episode in replay.episodes()] == [(0, 3), (2, 1), (2, 1)]
+    assert plain(replay[-3:]["next_obs"]) == plain(seen)

@@ -190,6 +190,8 @@ def sampling(*functions, **options):
         (lambda r: r.update([-2], v=[1]), KeyError, "step -2 is not stored"),
         (lambda r: r.update([0.0], v=[1]), TypeError, "ids: expected integers"),
         (lambda r: r.update([0, 1], v=1), ValueError, r"v: expected shape \(2,\), that of ids.*found \(\)"),
+        (lambda r: r.update([0, 1], v=[np.zeros(2), np.zeros(1)]), ValueError, "v: expected numbers of shape"),
+        (lambda r: r.update([0], v=["1"]), ValueError, "v: expected numbers of shape"),
         (lambda r: r.update([0], v=[1], small=[300]), ValueError, "small: expected a value that uint8 holds"),
     ],
 )

@@ -225,6 +225,9 @@ class MultiAgentEpisode(AgentAppending):
             raise KeyError(f"episode {self.id_} has no agent {item!r}, only {list(self.agent_episodes)}")
         return self.agent_episodes[item]
 
+    def __contains__(self, agent: object) -> bool:
+        return agent in self.agent_episodes
+
     def __hash__(self) -> int:
         return hash(self.id_)
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from lookback.arguments import integer, integer_array, mapping
 from lookback.buffers import writing
-from lookback.buffers.buffer import part_of, prepare_set, prepare_store, store_of, traits_of
+from lookback.buffers.buffer import prepare_set, prepare_store, store_of, traits_of
 from lookback.commits import Write, assigning, ending_with, together
 from lookback.episodes import fields
+from lookback.episodes.access import drop_observations
 from lookback.episodes.appending import prepare_action, prepare_observation, prepare_step
 from lookback.episodes.joining import prepare_join
 from lookback.episodes.multi_agent.departed import Departure
@@ -231,8 +232,7 @@ class Track:
         first -= episode.actions.lookback
         result.waited = self.waited[self._first_waited(first) : bisect_right(self.waited, stop, key=_TIME)]
         if last < 0:  # It had yet to observe.
-            episode.observations = part_of(episode.observations, 0, 0, 0)
-            episode.infos = part_of(episode.infos, 0, 0, 0)
+            drop_observations(episode)
             return result
         result.arrived = self.arrived[first : last + 1]
         result.seen = self.seen[first : last + 1]

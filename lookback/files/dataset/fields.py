@@ -98,6 +98,8 @@ class Fields:
         layouts["reward"] = layouts["reward"].with_dtypes([np.dtype(np.float64)])
         if self.layouts:
             return Fields(layouts | {"obs": self.layouts["obs"]}, self.compress)
+        if not any(contents.labels.values("is_reset")):
+            raise ValueError("expected an observation in a dataset's first episodes, which fix its fields; found none")
         return Fields(layouts, self.compress or compress)
 
     def check_extras(self, names: list[Any]) -> None:

@@ -49,7 +49,6 @@ def _has_index(folder: str) -> bool:
     if os.path.exists(os.path.join(folder, INDEX)):  # After the listing: a writer creates it before any other file.
         return True
     if names:
-        raise CorruptFileError(
-            f"{folder} is no dataset, or a damaged one: expected {INDEX} or an empty folder, found {sorted(names)[:3]}"
-        )
+        problem = f"has lost its {INDEX}" if has_own_files(folder) else "is no dataset"
+        raise CorruptFileError(f"{folder} {problem}: expected a dataset or an empty folder, found {sorted(names)[:3]}")
     return False

@@ -120,3 +120,6 @@ class LeafStore(ReadOnlyStore):
 
     def take(self, rows: Array) -> list[Array]:
         return [read(rows) for read in self._readers]
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._readers[index](rows)

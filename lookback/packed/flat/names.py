@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lookback.arguments import mapping, shown
+from lookback.arguments import mapping, shown, warn
 
 KNOWN = {
     "obs": ("observations", "observation.state"),
@@ -21,6 +22,15 @@ KNOWN = {
     "t": (),
 }
 _NEEDED = ("obs", "action")
+_BOUNDARIES = ("next_obs", "terminated", "truncated", "done", "episode", "first", "t")
+_LIKELY = {
+    "reward": r"(\b|_)rew|^r$",
+    "episode": r"^(ep|eps|episodes?|traj|trajectory)_?(id|ids|idx|no|num|number)?$",
+    "terminated": r"terminal|terminat",
+    "truncated": r"truncat|timeout",
+    "done": r"(\b|_)done|is_last",
+    "first": r"is_first",
+}
 
 
 def names_in(table: Any) -> list[Any]:
@@ -32,7 +42,9 @@ def names_in(table: Any) -> list[Any]:
         (own for own in (*listed, getattr(getattr(table, "dtype", None), "names", None)) if own is not None), None
     )
     if names is None:
-        raise TypeError(f"columns: expected a dict of columns, an .npz or HDF5 file, or a table; found {shown(table)}")
+        raise TypeError(
+            f"columns: expected a dict of columns, an opened .npz or HDF5 file, or a table; found {shown(table)}"
+        )
     doubled = [name for name, count in Counter(names).items() if count > 1]
     if doubled:
         raise ValueError(f"expected each column once, found {doubled[0]!r} several times among {list(names)}")
@@ -45,6 +57,10 @@ def meanings(found: list[Any], names: Any) -> dict[str, Any]:
     for ours, theirs in given.items():
         if ours not in KNOWN:
             raise ValueError(f"names: expected keys among {list(KNOWN)}, found {ours!r}")
+        if isinstance(theirs, (list, dict)):
+            raise TypeError(
+                f"names: expected one column for {ours!r}, found {shown(theirs)}; stack or nest them into one first"
+            )
         if theirs is not None and theirs not in found:
             raise ValueError(f"names: expected a column {theirs!r} for {ours!r}, found {found}")
     result = {ours: theirs for ours, theirs in given.items() if theirs is not None}
@@ -62,4 +78,16 @@ def meanings(found: list[Any], names: Any) -> dict[str, Any]:
                 f"expected a column for {ours!r}, named any of {[ours, *others]}, found {found}; "
                 f"say which it is with names={{{ours!r}: ...}}"
             )
+    _warn_of_near_misses([name for name in found if name not in result.values()], {*result, *given})
     return result
+
+
+def _warn_of_near_misses(others: list[Any], settled: set[str]) -> None:
+    """With no reward, or nothing that ends an episode, a column whose name suggests it was likely meant to."""
+    for ours, pattern in _LIKELY.items():
+        is_settled = ours in settled if ours == "reward" else not settled.isdisjoint(_BOUNDARIES)
+        for name in () if is_settled else [name for name in others if re.search(pattern, str(name).lower())]:
+            outcome = "all rewards are 0" if ours == "reward" else "all rows are one episode"
+            warn(
+                f"the column {name!r} has no known meaning, so {outcome}; give it one with names={{{ours!r}: {name!r}}}"
+            )

@@ -21,6 +21,7 @@ from lookback.episodes.multi_agent.appending import is_done, prepare_env_step, r
 from lookback.episodes.multi_agent.env_step import EnvStep, final_flags
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode, end_of
 from lookback.episodes.multi_agent.track import Track
+from lookback.items.layout import layout_of_space
 from lookback.items.steps import StepCheck
 from lookback.items.values import copy_value
 from lookback.packed.episodes import Episodes
@@ -51,6 +52,8 @@ class AgentsRecorder(Recorder):
         for agent in settings.by_agent:
             if agent not in possible:
                 raise ValueError(printable(f"into: expected possible_agents, {list(possible)}; found {agent!r}"))
+        if settings.delivery is not None:
+            self._check_agents_are_alike()
         super()._start(settings)
         self._undrained = Undrained(None, [])
         self._returns: dict[Any, Any] = {}
@@ -110,6 +113,21 @@ class AgentsRecorder(Recorder):
         lengths = np.array([length for _, length in self._ended], np.int64)
         stats = {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
         return hand_over(stats, self, "_ended", [])
+
+    def _check_agents_are_alike(self) -> None:
+        """A dataset would else refuse the first episode, once it has been played."""
+        env = self.env
+        for space_of in (env.observation_space, env.action_space):
+            layouts = {agent: layout_of_space(space_of(agent)) for agent in getattr(env, "possible_agents", ())}
+            shapes = {
+                frozenset(zip(own.paths, [leaf.shape for leaf in own.leaves], strict=True)) for own in layouts.values()
+            }
+            if len(shapes) > 1:
+                found = ", ".join(f"{layout} for {agent!r}" for agent, layout in layouts.items())
+                raise ValueError(
+                    printable(f"into: a dataset holds agents of one shape, found {found}; ")
+                    + "drain, and add each kind's agent_episodes to a dataset of its own"
+                )
 
     def _all_tracks(self) -> dict[Any, Track]:
         newest = self._undrained.newest

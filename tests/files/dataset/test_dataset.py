@@ -79,6 +79,8 @@ def test_episodes_with_no_steps_do_not_fix_the_extras(tmp_path):
     just_reset = SingleAgentEpisode(observations=[5], len_lookback_buffer=0)
     episodes = [just_reset, simple(extra_model_outputs={"v": [0.5]}), SingleAgentEpisode(), just_reset]
     dataset = Dataset(tmp_path, "a")
+    with pytest.raises(ValueError, match="expected an observation in a dataset's first episodes"):
+        dataset.add(SingleAgentEpisode())
     for episode in (*episodes, []):
         dataset.add(episode)
         lookback.verify(tmp_path)

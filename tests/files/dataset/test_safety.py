@@ -221,4 +221,4 @@ def test_foreign_newer_and_emptied_indices_are_left_alone(tmp_path, stored, mode
     index.write_text("Dear diary" * 99)
     refused("someone else's")
     index.unlink()
-    refused("no dataset, or a damaged one")
+    refused("has lost its index")

@@ -178,3 +178,21 @@ def test_all_buffers_take_a_step_or_none_does():
     with pytest.raises(ValueError, match="uint8 holds"):
         env.step({"a": 1, "b": 1})
     assert (len(roomy), len(narrow)) == (0, 0)
+
+
+def test_a_reward_of_shape_one_counts_as_a_number_for_each_agent():
+    (episode,) = play(lookback.record(zoo.Restless(), joint=True), 0).drain()
+    episodes = [
+        Episodes(episode),
+        Episodes.from_columns(lookback.transitions(episode) | {"reward": episode["reward"][..., None]}),
+    ]
+    for own in episodes:
+        lookback.add_advantages(own, lambda obs: obs["agents"].sum(-1))
+    assert plain(episodes[0]["advantage"]) == plain(episodes[1]["advantage"])
+
+
+def test_a_dataset_refuses_agents_of_several_shapes_at_once(tmp_path):
+    env = zoo.Restless()
+    env.observation_space = lambda agent: spaces.Box(0, 1, (1 + int(agent[-1]),))
+    with pytest.raises(ValueError, match=r"float32\[2\] for 'agent_1'.*a dataset of its own"):
+        lookback.record(env, into=lookback.Dataset(tmp_path, "a"))

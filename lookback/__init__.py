@@ -13,24 +13,24 @@ from lookback.batches.advantages import gae
 from lookback.batches.hindsight import Hindsight
 from lookback.batches.minibatches import minibatches
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.display.plotting import plot
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.files.checkpoints import load, save, verify
-from lookback.forking.checking import check_fork
-from lookback.forking.copies import fork, register_fork
 from lookback.packed.advantages import add_advantages
 from lookback.packed.episodes import Episodes
 from lookback.packed.reads import sequences, transitions
-from lookback.recording.record import record
-from lookback.recording.single import EnvRecorder
-from lookback.recording.vector.recorder import VectorRecorder
 from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
+    from lookback.display.plotting import plot
+    from lookback.files.checkpoints import load, save, verify
     from lookback.files.dataset.dataset import Dataset
+    from lookback.forking.checking import check_fork
+    from lookback.forking.copies import fork, register_fork
     from lookback.recording.multi_agent.pettingzoo import AECRecorder as AECRecorder
     from lookback.recording.multi_agent.pettingzoo import ParallelRecorder as ParallelRecorder
+    from lookback.recording.record import record
+    from lookback.recording.single import EnvRecorder
+    from lookback.recording.vector.recorder import VectorRecorder
 
 __version__ = "0.2.0"
 
@@ -61,11 +61,17 @@ __all__ = [
     "verify",
 ]
 
-# These are imported on first use.
+# These are imported on first use, as a worker that only reads batches needs none of them.
 _LATER = {
-    "AECRecorder": "lookback.recording.multi_agent.pettingzoo",
-    "ParallelRecorder": "lookback.recording.multi_agent.pettingzoo",
-    "Dataset": "lookback.files.dataset.dataset",
+    "Dataset": "files.dataset.dataset",
+    **dict.fromkeys(("load", "save", "verify"), "files.checkpoints"),
+    **dict.fromkeys(("fork", "register_fork"), "forking.copies"),
+    "check_fork": "forking.checking",
+    "record": "recording.record",
+    "EnvRecorder": "recording.single",
+    "VectorRecorder": "recording.vector.recorder",
+    **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.pettingzoo"),
+    "plot": "display.plotting",
 }
 
 if not _TYPE_CHECKING:
@@ -73,7 +79,7 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LATER:
             raise AttributeError(f"module 'lookback' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(_import_module(_LATER[name]), name))
+        return globals().setdefault(name, getattr(_import_module(f"lookback.{_LATER[name]}"), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

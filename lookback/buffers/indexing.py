@@ -91,7 +91,9 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
 def _as_mask(indices: Any) -> Any:
     """None unless they are booleans. A tuple is never a mask."""
     if isinstance(indices, list):
-        is_mask = bool(indices) and all(isinstance(entry, (bool, np.bool_)) for entry in indices)
+        if not indices or type(indices[0]) is int:
+            return None
+        is_mask = all(isinstance(entry, (bool, np.bool_)) for entry in indices)
         return indices if is_mask else None
     array = indices if type(indices) is np.ndarray else numbers_in(indices) if hasattr(indices, "__array__") else None
     return array if array is not None and array.dtype.kind == "b" and array.ndim == 1 else None

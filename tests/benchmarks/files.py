@@ -15,13 +15,13 @@ import lookback
 from tests.benchmarks.timing import header, limit_row, limits_header, race, row
 
 
-def import_ratio():
+def import_ratio(statement="import lookback"):
     """lookback imports Gymnasium, so one process times both, and the machine's moods cancel."""
-    script = "from time import time; a = time(); import gymnasium; b = time(); import lookback; c = time()"
+    script = f"from time import time; a = time(); import gymnasium; b = time(); {statement}; c = time()"
     script += "; print((c - a) / (b - a))"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return np.median(
-        [float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(15)]
+        [float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(21)]
     )
 
 
@@ -44,6 +44,7 @@ def short_episodes(count):
 def main():
     limits_header("Import and files")
     limit_row("`import lookback` over `import gymnasium`", import_ratio(), 1.25)
+    limit_row("the same with all that it imports on first use", import_ratio("from lookback import *"))
     with tempfile.TemporaryDirectory() as folder:
         mine, other = Path(folder, "ours"), Path(folder, "theirs")
         frames = np.random.default_rng(0).integers(256, size=(28_345, 84, 84), dtype=np.uint8)

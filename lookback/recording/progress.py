@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from lookback.items.values import Array
 
 NO_ENVS = np.zeros(0, np.intp)
+_MANY_ENVS = 256
 
 
 class Progress(NamedTuple):
@@ -78,11 +80,13 @@ def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in
         _ignore_flags_of_resets(is_done, follows_end)
     is_step = np.ones(is_done.shape, bool) if resets_in_step else ~follows_end
 
-    steps = is_step.cumsum(0) + progress.t  # If no episode had ended.
-    earlier = np.maximum.accumulate((steps - is_step) * follows_end, 0)
+    steps = _down_the_calls(np.add, is_step) + progress.t  # If no episode had ended.
+    earlier = _down_the_calls(np.maximum, (steps - is_step) * follows_end)
     lengths = steps - earlier
 
-    episodes = follows_end.cumsum(0) * envs + np.arange(envs)  # A number for each; the first are `progress`'s.
+    episodes = _down_the_calls(np.add, follows_end) * envs + np.arange(
+        envs
+    )  # A number for each; the first are `progress`'s.
     paid = np.concatenate([progress.returns[None], rewards])
     paid[1:][~is_step] = 0
     totals = _sums(np.concatenate([np.arange(envs), episodes.ravel()]), paid.reshape(-1, *paid.shape[2:]))
@@ -90,6 +94,16 @@ def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in
     ends = is_done.ravel().nonzero()[0]
     after = Progress(lengths[-1], totals[episodes[-1]], is_done[-1].nonzero()[0])
     return Advance(after, lengths, *np.divmod(ends, envs), totals[episodes.take(ends)])
+
+
+def _down_the_calls(function: np.ufunc, counts: Array) -> Array:
+    """`function.accumulate`, as integers. NumPy goes env by env, which for many takes ten times as long."""
+    if counts.shape[1] < _MANY_ENVS:
+        return function.accumulate(counts, 0, np.int64)
+    result = counts.astype(np.int64)
+    for before, row in pairwise(result):
+        function(before, row, out=row)
+    return result
 
 
 def _going_on(progress: Progress, rewards: Array) -> Advance:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given
@@ -100,3 +101,15 @@ def test_a_sample_is_the_same_whether_or_not_the_newest_steps_were_linked_in(mod
         return batches, replay
 
     assert run(len) == run(lambda replay: None)
+
+
+def test_many_envs_settle_in_bulk_as_they_do_call_by_call():
+    found = []
+    for is_asked in (False, True):
+        env, rng = lookback.record(gymnasium.make_vec("CartPole-v1", 300)), np.random.default_rng(0)
+        env.reset(seed=0)
+        for _ in range(40):
+            env.step(rng.integers(2, size=300))
+            assert not is_asked or env.t.max() <= 40
+        found.append(plain([env.t, env.stats(), lookback.transitions(env.drain(packed=True), keys=["t", "next_obs"])]))
+    assert found[0] == found[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,16 @@ def sampled(source: Source, read: Read, count: int, generator: Generator, beta: 
     read.check(source, count)
     if read.takes_any_step:
         return weighted(source, read, source.draw(generator, count), generator, beta)
-    return undone_on_error(
-        generator, lambda: weighted(source, read, draw_allowed(source, generator, count, read), generator, beta)
-    )
+    return undone_on_error(generator, partial(_among_allowed, source, read, count, generator, beta))
+
+
+def _among_allowed(source: Source, read: Read, count: int, generator: Generator, beta: float) -> Batch:
+    rows = source.draw(generator, count)
+    quick = read.quick_batch(source, rows)
+    if quick is None:
+        return weighted(source, read, _with_redraws(source, generator, rows, read), generator, beta)
+    drawn = _ids_and_weights(source, rows, beta)
+    return quick() | drawn
 
 
 def undone_on_error(generator: Generator, draw: Callable[[], Batch]) -> Batch:
@@ -44,17 +52,20 @@ def undone_on_error(generator: Generator, draw: Callable[[], Batch]) -> Batch:
 
 def weighted(source: Source, read: Read, rows: Array, generator: Generator, beta: float) -> Batch:
     """The batch of rows that were drawn, with `id` and `weight`."""
+    drawn = _ids_and_weights(source, rows, beta)  # First, for gathering frames empties the processor's caches.
+    batch = read.drawn_batch(source, rows, generator)
+    batch.update(drawn)
+    return batch
+
+
+def _ids_and_weights(source: Source, rows: Array, beta: float) -> Batch:
     masses = source.masses_of(rows)
     if masses is None:
         weight = np.empty(len(rows), np.float32)
         weight.fill(1)
     else:
         weight = weights(masses, beta)
-    ids = source.fact("step_id", rows)
-    batch = read.drawn_batch(source, rows, generator)
-    batch["id"] = ids
-    batch["weight"] = weight
-    return batch
+    return {"id": source.fact("step_id", rows), "weight": weight}
 
 
 def weights(masses: Array, beta: float) -> Array:
@@ -69,9 +80,9 @@ def uniform(generator: Generator, count: int, stop: int) -> Array:
     return fractions.astype(np.int64)
 
 
-def draw_allowed(source: Source, generator: Generator, count: int, read: Read) -> Array:
+def _with_redraws(source: Source, generator: Generator, drawn: Array, read: Read) -> Array:
     """Rows that can be read. Those that cannot are drawn again, which leaves the others' odds as they were."""
-    rows = allowed_among(source, source.draw(generator, count), read)
+    count, rows = len(drawn), allowed_among(source, drawn, read)
     if len(rows) == count:
         return rows
     size, tries = len(source.stored), count

@@ -77,6 +77,9 @@ class Relabelled(Transitions):
         super().check(source, count)
         self._goal_leaves(source)
 
+    def quick_batch(self, source: Source, rows: Array) -> None:
+        return None
+
     def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:
         chances, fractions = generator.random((len(rows), 2)).T
         chosen = (chances < self._hindsight.ratio).nonzero()[0]

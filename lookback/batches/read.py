@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.random import Generator
@@ -50,6 +51,10 @@ class Read:
     def batch(self, source: Source, rows: Array) -> Batch:
         """The batch from these steps, which are all allowed."""
         raise NotImplementedError
+
+    def quick_batch(self, source: Source, rows: Array) -> Callable[[], Batch] | None:
+        """What gives `batch`, if it is plain at a glance that these steps are all allowed and need no padding."""
+        return None
 
     def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:
         """The batch from steps that were drawn with this generator."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -82,6 +83,12 @@ class Transitions(Read):
             return self._plain(source, rows)
         return self._batch(source, rows, self._span(source, rows))
 
+    def quick_batch(self, source: Source, rows: Array) -> Callable[[], Batch] | None:
+        if self.n_step > 1 or self.keys is not None or self.offsets is not None or self.summed:
+            return None
+        frames = source.around(rows, range(1 - self.stack, 2))
+        return partial(self._plain, source, rows, frames) if blanks_in(frames) is None else None
+
     def data(self, source: Source, rows: Array) -> Batch:
         """The batch less `discount`."""
         return self._data(source, rows, self._span(source, rows))
@@ -99,14 +106,19 @@ class Transitions(Read):
             if self.n_step > 1 and name in ("reward", *FLAGS, *self.summed):
                 raise ValueError(f"offsets: {name!r} cannot have offsets and n_step={self.n_step}; use one of the two")
 
-    def _plain(self, source: Source, rows: Array) -> Batch:
-        """The fast path of `batch`, for all fields of single steps."""
+    def _plain(self, source: Source, rows: Array, frames: Array | None = None) -> Batch:
+        """The fast path of `batch`, for all fields of single steps; with their `frames`, for stacks."""
         stores, batch = source.stores, _ORDERED.copy()
         for name, store in stores.items():
-            batch[name] = store.gather(rows)
-        batch["next_obs"] = stores["obs"].gather(source.after(rows))
+            if name != "obs":
+                batch[name] = store.gather(rows)
         batch["reward"] = as_rewards(batch["reward"])
         batch["discount"] = self._discounts.take(batch["terminated"])
+        obs = stores["obs"]
+        if frames is None:
+            batch["obs"], batch["next_obs"] = obs.gather(rows), obs.gather(source.after(rows))
+        else:
+            batch["obs"], batch["next_obs"] = obs.gather_both(frames[:, :-1], frames[:, 1:])
         return batch
 
     def _batch(self, source: Source, rows: Array, span: Span) -> Batch:

@@ -186,7 +186,6 @@ class ReplayBuffer(Stateful):
         """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id."""
         commit(plan_add(self, episodes).write)
 
-    @_atomic
     def add_step(
         self,
         obs: Any,
@@ -216,7 +215,7 @@ class ReplayBuffer(Stateful):
             "truncated": truncated,
             **fields,
         }
-        commit(self._writer.prepare_step(self._ring, values, mask, first))
+        locked(self._lock, self._add_step, values, mask, first)
 
     @_atomic
     def add_field(self, name: str, shape: int | tuple[int, ...] = (), dtype: DTypeLike = np.float32) -> None:
@@ -400,6 +399,9 @@ class ReplayBuffer(Stateful):
             self._deferred.settle()
             self._deferred = None
         return self
+
+    def _add_step(self, values: dict[str, Any], mask: Any, first: Any) -> None:
+        commit(self._caught_up()._writer.prepare_step(self._ring, values, mask, first))
 
     def _declare(self, name: Any, layout: Layout) -> None:
         ring = self._ring

@@ -71,7 +71,10 @@ class Store(ABC):
 
     def gather_both(self, first: Array, second: Array) -> tuple[Any, Any]:
         """`gather` for two arrays of one shape that share many rows, which a store may then unpack only once."""
-        leaves = own_objects(self.take(np.array([first, second])))
+        leaves = self.take(np.array([first, second]))
+        if self.layout.is_array:
+            return leaves[0][0], leaves[0][1]
+        leaves = own_objects(leaves)
         return self.layout.build([leaf[0] for leaf in leaves]), self.layout.build([leaf[1] for leaf in leaves])
 
     def layout_for(self, leaves: Sequence[Array], exact: bool = False) -> Layout:

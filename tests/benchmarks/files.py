@@ -69,6 +69,6 @@ def main():
             "ours": lambda: lookback.save(mine, episodes),
             "pickle": lambda: other.write_bytes(pickle.dumps(episodes, 5)),
         }
-        row("save 10,000 CartPole episodes, per episode", race(jobs, per=10_000, rounds=3))
+        row("save 10,000 CartPole episodes, per episode", race(jobs, per=10_000, rounds=7))
         jobs = {"ours": lambda: lookback.load(mine), "pickle": lambda: pickle.loads(other.read_bytes())}
         row("load them, per episode", race(jobs, per=10_000, rounds=3))

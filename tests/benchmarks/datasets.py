@@ -90,7 +90,7 @@ def opening(folder):
         "ours": lambda: lookback.Dataset(folder / "many").sample(256),
         "`load` of a list": lambda: lookback.load(folder / "list"),
     }
-    row("open 100,000 episodes and sample once", race(jobs, rounds=1), 40)
+    row("open 100,000 episodes and sample once", race(jobs, rounds=5), 40)
 
 
 def played(game, **options):

@@ -15,6 +15,7 @@ from lookback.batches.minibatches import minibatches
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.files.checkpoints import load, save, verify
 from lookback.packed.advantages import add_advantages
 from lookback.packed.episodes import Episodes
 from lookback.packed.reads import sequences, transitions
@@ -22,7 +23,6 @@ from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
     from lookback.display.plotting import plot
-    from lookback.files.checkpoints import load, save, verify
     from lookback.files.dataset.dataset import Dataset
     from lookback.forking.checking import check_fork
     from lookback.forking.copies import fork, register_fork
@@ -61,10 +61,10 @@ __all__ = [
     "verify",
 ]
 
-# These are imported on first use, as a worker that only reads batches needs none of them.
+# These are imported on first use, as a worker that only reads batches needs none of them. Not so `save`,
+# whose first use may come when nothing can be imported any more.
 _LATER = {
     "Dataset": "files.dataset.dataset",
-    **dict.fromkeys(("load", "save", "verify"), "files.checkpoints"),
     **dict.fromkeys(("fork", "register_fork"), "forking.copies"),
     "check_fork": "forking.checking",
     "record": "recording.record",

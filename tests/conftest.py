@@ -12,6 +12,7 @@ collect_ignore = ["benchmarks", "interop/on_ray.py", "zoo_envs.py"]
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=80, derandomize=True, **_COMMON)
+settings.register_profile("brief", max_examples=15, derandomize=True, **_COMMON)
 settings.register_profile("deep", max_examples=1500, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

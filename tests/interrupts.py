@@ -11,11 +11,18 @@ from lookback.commits import commit
 PACKAGE = (str(Path(lookback.__file__).parent), "<lookback accessor>")
 
 
+def is_collecting(frame):
+    """Whether the garbage collector runs this, for an object that has nothing to do with the call."""
+    while frame is not None and frame.f_code.co_name != "__del__":
+        frame = frame.f_back
+    return frame is not None
+
+
 def traced(call, before_line):
     """Make the call, and call `before_line(frame)` before each line of the package."""
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not frame.f_code.co_filename.startswith(PACKAGE) or (event == "call" and is_collecting(frame)):
             return None
         if event == "line":
             before_line(frame)

@@ -73,7 +73,7 @@ def _transaction(folder: str, place: str, mode: str, begin: str, function: Calla
 
     def run() -> T:
         uri = f"{Path(place, INDEX).as_uri()}?mode={mode}"
-        opened.append(connection := sqlite3.connect(uri, _PATIENCE, isolation_level=None, uri=True))
+        opened.append(connection := sqlite3.connect(uri, timeout=_PATIENCE, isolation_level=None, uri=True))
         patiently(connection, "PRAGMA synchronous = EXTRA")
         patiently(connection, "PRAGMA cache_spill = OFF")  # Else a large add would lock readers out until its end.
         patiently(connection, begin)

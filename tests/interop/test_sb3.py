@@ -98,4 +98,4 @@ def test_their_sac_learns_on_it():
     pytest.importorskip("mujoco")
     options = {"learning_rate": 3e-3, "batch_size": 64, "policy_kwargs": {"net_arch": [32, 32]}, "tau": 0.05}
     model = sb3.SAC("MlpPolicy", "InvertedPendulum-v5", seed=0, replay_buffer_class=ReplayBuffer, **options).learn(1500)
-    assert evaluate_policy(model, model.env, 5)[0] > 40  # At random: 5. With no force: 24.
+    assert evaluate_policy(model, model.env, 5)[0] > 40  # At random: 5. With no force: 26.

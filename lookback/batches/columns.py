@@ -30,17 +30,15 @@ class Column:
         """Its leaves at these steps."""
         if self._store is None:
             return [self._source.fact(self._key, rows)]
-        return self._store.take(self._source.after(rows) if self._key == "next_obs" else rows)
+        return self._store.take(self._rows_in_store(rows))
 
     def blocks_of_leaf(self, index: int) -> Iterator[Array]:
         """As `blocks`, for one leaf."""
-        source, store = self._source, self._store
-        for part in blocks_of(source.stored, self.layout):
-            rows = source.rows_of(np.arange(part.start, part.stop))
-            if store is None:
-                yield source.fact(self._key, rows)
+        for rows in self._blocks_of_rows():
+            if self._store is None:
+                yield self._source.fact(self._key, rows)
             else:
-                yield store.take_leaf(index, source.after(rows) if self._key == "next_obs" else rows)
+                yield self._store.take_leaf(index, self._rows_in_store(rows))
 
     def leaves(self) -> list[Array]:
         """Its leaves at all steps, oldest first."""
@@ -49,10 +47,15 @@ class Column:
 
     def blocks(self) -> Iterator[tuple[Array, list[Array]]]:
         """The rows and the leaves of all steps, a few megabytes at a time."""
-        stored = self._source.stored
-        for part in blocks_of(stored, self.layout):
-            rows = self._source.rows_of(np.arange(part.start, part.stop))
+        for rows in self._blocks_of_rows():
             yield rows, self.at(rows)
+
+    def _blocks_of_rows(self) -> Iterator[Array]:
+        for part in blocks_of(self._source.stored, self.layout):
+            yield self._source.rows_of(np.arange(part.start, part.stop))
+
+    def _rows_in_store(self, rows: Array) -> Array:
+        return self._source.after(rows) if self._key == "next_obs" else rows
 
 
 def blocks_of(numbers: range, layout: Layout) -> Iterator[range]:

@@ -42,8 +42,9 @@ def _collection_table(episodes: EpisodeCollection) -> Table:
     chosen = np.array([number for number in numbers if number is not None], np.int64)
     steps, labels = current_of(episodes).selected(chosen)  # So only their rewards are read.
     returns = returns_of(steps, steps.chunk_of, len(chosen))
-    facts = zip(labels.values("id"), labels.values("agent_id"), returns, *steps.chunks, strict=True)
-    has_agents = any(agent is not None for agent in labels.values("agent_id"))
+    agents = labels.values("agent_id")
+    facts = zip(labels.values("id"), agents, returns, *steps.chunks, strict=True)
+    has_agents = any(agent is not None for agent in agents)
     table = Table(["episode", "steps", "return", "ended", "t", "id", *(["agent"] if has_agents else [])], [])
     for number in numbers:
         if number is None:

@@ -17,9 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lookback.memory import check_memory
 from lookback.text import printable
 
 _FAR = 1 << 62  # Beyond any index or id, with room left to add a size in int64.
+
+_BYTES_IN_LIST = 40  # Of a Python integer, and the pointer to it.
 
 
 def shown(value: Any) -> str:
@@ -31,10 +34,10 @@ def shown(value: Any) -> str:
 
 
 def is_integer(value: Any) -> bool:
-    """Whether this is a Python or NumPy integer. A boolean is not."""
-    if isinstance(value, np.ndarray):
-        return value.ndim == 0 and value.dtype.kind in "iu"
-    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+    """Whether this is one integer of Python, NumPy, torch or JAX. A boolean is not."""
+    if isinstance(value, (int, np.integer)):
+        return not isinstance(value, bool)
+    return getattr(value, "ndim", None) == 0 and "int" in str(getattr(value, "dtype", ""))
 
 
 def integer(value: Any, name: str, least: int | None = 0) -> int:
@@ -48,6 +51,8 @@ def integer(value: Any, name: str, least: int | None = 0) -> int:
 
 def integer_array(values: Any, name: str) -> NDArray[np.int64]:
     """A list, tuple, range or array of integers as int64. An entry too large for that stays out of any range."""
+    if isinstance(values, range):
+        check_range(values, name)
     if isinstance(values, (list, tuple, range)):
         if list(map(type, values)).count(int) != len(values):
             values = [integer(entry, name, None) for entry in values]
@@ -61,6 +66,12 @@ def integer_array(values: Any, name: str) -> NDArray[np.int64]:
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise TypeError(f"{name}: expected a flat array of integers, found {array.dtype} of shape {array.shape}")
     return (np.minimum(array, _FAR) if array.dtype == np.uint64 else array).astype(np.int64, copy=False)
+
+
+def check_range(values: range, name: str) -> None:
+    """Refuse a range that is too long to be spelled out as a list."""
+    count = (values[-1] - values[0]) // values.step + 1 if values else 0  # `len` would overflow.
+    check_memory(count * _BYTES_IN_LIST, f"{name}: {values}")
 
 
 def number(value: Any, name: str, least: float = 0.0, most: float = 1.0) -> float:

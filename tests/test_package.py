@@ -14,7 +14,7 @@ import lookback
 PACKAGE = Path(lookback.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "text errors arguments commits states",
+    "text errors memory arguments commits processes signals states",
     "items",
     "storage",
     "buffers",

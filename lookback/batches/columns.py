@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from lookback.batches.keys import check_keys
 from lookback.batches.source import Source
+from lookback.items.accessors import Leaf
 from lookback.items.layout import Layout, layout_of_item
 from lookback.items.values import Array, own_objects
 
@@ -33,8 +35,8 @@ class Column:
         return self._store.take(self._rows_in_store(rows))
 
     def blocks_of_leaf(self, index: int) -> Iterator[Array]:
-        """As `blocks`, for one leaf."""
-        for rows in self._blocks_of_rows():
+        """The values of one leaf at all steps, a few megabytes at a time. No other leaf is read."""
+        for rows in self._blocks_of_rows(self.layout.leaves[index : index + 1]):
             if self._store is None:
                 yield self._source.fact(self._key, rows)
             else:
@@ -47,20 +49,20 @@ class Column:
 
     def blocks(self) -> Iterator[tuple[Array, list[Array]]]:
         """The rows and the leaves of all steps, a few megabytes at a time."""
-        for rows in self._blocks_of_rows():
+        for rows in self._blocks_of_rows(self.layout.leaves):
             yield rows, self.at(rows)
 
-    def _blocks_of_rows(self) -> Iterator[Array]:
-        for part in blocks_of(self._source.stored, self.layout):
+    def _blocks_of_rows(self, leaves: Sequence[Leaf]) -> Iterator[Array]:
+        for part in blocks_of(self._source.stored, leaves):
             yield self._source.rows_of(np.arange(part.start, part.stop))
 
     def _rows_in_store(self, rows: Array) -> Array:
         return self._source.after(rows) if self._key == "next_obs" else rows
 
 
-def blocks_of(numbers: range, layout: Layout) -> Iterator[range]:
-    """Parts of a range, each for as many items as make a few megabytes."""
-    size = max(_BLOCK_NUMBERS // max(sum(int(np.prod(leaf.shape)) for leaf in layout.leaves), 4), 1)
+def blocks_of(numbers: range, leaves: Sequence[Leaf]) -> Iterator[range]:
+    """Parts of a range, each for as many items with these leaves as make a few megabytes."""
+    size = max(_BLOCK_NUMBERS // max(sum(math.prod(leaf.shape) for leaf in leaves), 4), 1)
     return (numbers[start : start + size] for start in range(0, len(numbers), size))
 
 

@@ -71,6 +71,7 @@ class Relabelled(Transitions):
         if self.offsets is not None:
             raise ValueError("offsets give stored values, and hindsight changes them; use one of the two")
         self.takes_any_step = self.is_local = False  # The user's functions may fail.
+        self.needs_next_obs = True  # It holds what a step achieved.
         self._hindsight = hindsight
 
     def check(self, source: Source, count: int) -> None:

@@ -22,6 +22,21 @@ def fetched(source: Source, read: Read, ids: Array) -> Batch:
     return read.batch(source, rows) | {"id": ids.copy()}
 
 
+def stored_ids(ids: Any, stored: range) -> Array:
+    """The argument `ids` as int64. All of them must be stored."""
+    check_ends(ids, stored)
+    checked = checked_ids(ids)
+    check_known(checked, stored)
+    return checked
+
+
+def check_ends(ids: Any, stored: range, evicted_too: bool = False) -> None:
+    """Refuse a range of ids by its ends, before it is spelled out. Whether -1 may stand for no step is left open."""
+    if isinstance(ids, range) and ids:
+        ends = [end for end in (ids[0], ids[-1]) if end != -1]
+        check_known(integer_array(ends, "ids"), stored, evicted_too)
+
+
 def checked_ids(ids: Any) -> Array:
     """A list, array or tensor of ids as int64."""
     if is_integer(ids):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,11 @@ _FLOAT32 = np.dtype(np.float32)
 
 def key_list(keys: Any, name: str) -> tuple[Any, ...]:
     """An argument that lists keys."""
-    if isinstance(keys, (str, bytes)) or not isinstance(keys, Iterable):
+    is_list = isinstance(keys, Iterable) and not isinstance(keys, (str, bytes, Mapping))
+    listed = tuple(keys) if is_list else ()
+    if not is_list or not all(isinstance(key, Hashable) for key in listed):
         raise TypeError(f"{name}: expected a list of field names, such as ['cost'], found {shown(keys)}")
-    return tuple(keys)
+    return listed
 
 
 def check_keys(

@@ -12,6 +12,10 @@ from lookback.batches.keys import check_keys, key_list
 from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import blanks_in, check_reach, repeating_first
 from lookback.items.values import Array
+from lookback.memory import check_memory
+
+SMALL_BATCH = 1024  # Up to so many steps, working out the size of a batch would slow a training loop down.
+_ROW_BYTES = 8  # Finding an item takes at least the number of its row.
 
 
 class Read:
@@ -67,6 +71,17 @@ class Read:
     def _further_keys(self) -> tuple[str, ...]:
         """What `keys` may list beside the fields and facts of the source."""
         raise NotImplementedError
+
+    def _items_per_row(self, source: Source) -> dict[Any, int]:
+        """For each key of the batch, how many of its items one row holds."""
+        raise NotImplementedError
+
+    def _check_memory(self, source: Source, count: int) -> None:
+        """Refuse a batch of so many rows if it cannot fit in memory."""
+        counts, stores = self._items_per_row(source), source.stores
+        fields = {key: stores.get("obs" if key == "next_obs" else key) for key in counts}
+        data = sum(counts[key] * store.layout.item_bytes for key, store in fields.items() if store is not None)
+        check_memory(count * (data + _ROW_BYTES * max([1, *counts.values()])), f"a batch of {count:,} rows")
 
     def _filled(self, source: Source, steps: Array, frames: Array, reach: int) -> Array:
         """The rows of frames that lie up to `reach` before these steps, with those before the start as `pad` says."""

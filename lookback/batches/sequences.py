@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lookback.arguments import flag, integer
 from lookback.batches.keys import data_keys, values_at
-from lookback.batches.read import Read, both
+from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import END, LOST, Batch, Source
 from lookback.batches.windows import check_reach, window
 from lookback.items.steps import CORE, extras_of
@@ -30,6 +30,8 @@ class Sequences(Read):
         steps = self.burn_in + self.length
         self._check_padding(source, count, steps)
         super().check(source, count * steps)
+        if count * steps * self.stack > SMALL_BATCH:
+            self._check_memory(source, count)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
         is_full = source.around(rows, [self.length])[:, 0] >= 0 if self.full else None
@@ -56,6 +58,11 @@ class Sequences(Read):
 
     def _further_keys(self) -> tuple[str, ...]:
         return "id", "weight", "valid", "mask", "agent_index"
+
+    def _items_per_row(self, source: Source) -> dict[Any, int]:
+        steps = self.burn_in + self.length
+        counts = dict.fromkeys([*(source.stores if self.keys is None else self.keys), "valid"], steps)
+        return counts | {"obs": (steps + 1) * self.stack} if "obs" in counts else counts
 
     def _check_padding(self, source: Source, count: int, steps: int) -> None:
         layout = source.stores.get("obs", source.stores["terminated"]).layout

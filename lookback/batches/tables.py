@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from lookback.batches.columns import Column, blocks_of
 from lookback.batches.source import Source
 from lookback.items.layout import Layout
 from lookback.items.steps import CORE, extras_of
-from lookback.items.structure import Path, Structure
+from lookback.items.structure import Structure
 from lookback.items.values import Array
 
 _MOST_NUMBERS = 256
@@ -58,11 +58,11 @@ def _per_step(source: Source) -> dict[str, Array]:
         if key in CORE and key not in source.stores:
             continue
         column = Column(source, key)
-        shown_leaves = [index for index, leaf in enumerate(column.layout.leaves) if _is_shown(leaf.dtype, leaf.shape)]
-        parts = [[leaves[index] for index in shown_leaves] for _, leaves in column.blocks()] if shown_leaves else []
-        for place, index in enumerate(shown_leaves):
-            values = np.concatenate([column.layout.allocate(0)[index], *[part[place] for part in parts]])
-            _add_numbers(table, _name_of(str(key), column.layout.structure, column.layout.paths[index]), values)
+        names = _leaf_names(str(key), column.layout.structure)
+        for index, (name, leaf) in enumerate(zip(names, column.layout.leaves, strict=True)):
+            if _is_shown(leaf.dtype, leaf.shape):
+                no_rows = np.zeros((0, *leaf.shape), leaf.dtype)
+                _add_numbers(table, name, np.concatenate([no_rows, *column.blocks_of_leaf(index)]))
     return table
 
 
@@ -70,12 +70,12 @@ def _is_shown(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
     return dtype.kind != "O" and math.prod(shape) <= _MOST_NUMBERS
 
 
-def _name_of(name: str, structure: Structure, path: Path) -> str:
-    """As in `obs.pos[0]`."""
-    for key in path:
-        name += f".{key}" if structure.kind is dict else f"[{key}]"
-        structure = structure.children[structure.keys.index(key)]
-    return name
+def _leaf_names(name: str, structure: Structure) -> Iterator[str]:
+    """The name of each leaf of a field, as in `obs.pos[0]`."""
+    if structure.kind in (None, object):
+        yield name
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        yield from _leaf_names(f"{name}.{key}" if structure.kind is dict else f"{name}[{key}]", child)
 
 
 def _add_numbers(table: dict[str, Array], name: str, values: Array) -> None:
@@ -102,7 +102,7 @@ def _are_finite(source: Source, outline: Outline) -> Array:
             continue
         for rows, leaves in Column(source, key).blocks():
             finite[outline.owners(rows[~finite_rows(leaves)])] = False
-        for part in blocks_of(range(len(finite)), store.layout) if key == "obs" else ():
+        for part in blocks_of(range(len(finite)), store.layout.leaves) if key == "obs" else ():
             own = slice(part.start, part.stop)
             finite[own] &= finite_rows(store.take(outline.last_rows[own]))
     return finite

@@ -11,7 +11,7 @@ import numpy as np
 from lookback.arguments import integer, number
 from lookback.batches.keys import as_rewards, data_keys, key_list, values_at
 from lookback.batches.offsets import OffsetRead
-from lookback.batches.read import Read, both
+from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import Batch, Source
 from lookback.batches.windows import blanks_in, window
 from lookback.items.steps import FLAGS, STEP_KEYS, extras_of
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
     path: list[Array]  # For each hop, the row of its step. A transition that has stopped stays at its last step.
     reached: list[Array]  # For each hop after the first, which transitions reach it.
-    after: Array  # The row of the observation that the last step leads to.
+    after: Array  # The row of the observation that the last step leads to. Empty, unless the read `needs_next_obs`.
 
 
 class Transitions(Read):
@@ -35,6 +35,9 @@ class Transitions(Read):
 
     reward   = r[t] + gamma * r[t + 1] + ... + gamma ** (m - 1) * r[t + m - 1]
     discount = gamma ** m, or 0 if step t + m - 1 terminated
+
+    Attributes:
+        needs_next_obs: Whether it looks at the observation that a step leads to, even if the batch does not have it.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Transitions(Read):
         super().__init__(stack, pad, keys)
         self.n_step = integer(n_step, "n_step", 1)
         self.gamma = number(gamma, "gamma")
+        self.needs_next_obs = self.n_step > 1 or self.keys is None or "next_obs" in self.keys
         self._discounts = np.array([self.gamma, 0], np.float32)  # Of one step, by whether it terminated.
         self.summed = summed if type(summed) is tuple else key_list(summed, "summed")
         self.offsets = None if offsets is None else OffsetRead(offsets, self.repeat)
@@ -59,6 +63,11 @@ class Transitions(Read):
             self.takes_any_step = True
             self.is_local = self.n_step == 1
 
+    @property
+    def reach(self) -> int:
+        """How many steps it looks back."""
+        return max(self.stack - 1, 0 if self.offsets is None else self.offsets.reach)
+
     def check(self, source: Source, count: int) -> None:
         super().check(source, count)
         for name in self.summed:
@@ -67,6 +76,8 @@ class Transitions(Read):
                 raise ValueError(f"summed: expected numeric extra fields, of which there are {known}; found {name!r}")
         if self.offsets is not None:
             self.offsets.check(source, count)
+        if count * self.stack > SMALL_BATCH or self.offsets is not None:
+            self._check_memory(source, count)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
         has_frames = super().allowed(source, rows)
@@ -95,6 +106,11 @@ class Transitions(Read):
 
     def _further_keys(self) -> tuple[str, ...]:
         return "next_obs", "id", "weight", "discount", "agent_index", *(() if self.offsets is None else ["valid"])
+
+    def _items_per_row(self, source: Source) -> dict[Any, int]:
+        counts = dict.fromkeys([*source.stores, "next_obs"] if self.keys is None else self.keys, 1)
+        counts |= {key: self.stack for key in _OBSERVATIONS if key in counts}
+        return counts if self.offsets is None else counts | {k: len(own) for k, own in self.offsets.by_key.items()}
 
     def _check_offsets_are_plain(self, offsets: OffsetRead) -> None:
         """Offsets give stored values, so they cannot name what this read makes out of several."""
@@ -159,8 +175,8 @@ class Transitions(Read):
         return batch
 
     def _span(self, source: Source, rows: Array) -> Span:
-        if self.n_step == 1 and self.keys is not None and "next_obs" not in self.keys:
-            return Span([rows], [], rows)  # Nothing will look at what follows.
+        if not self.needs_next_obs:
+            return Span([rows], [], rows[:0])
         path = [rows]
         reached: list[Array] = []
         after = source.after(rows)

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (OSError, ImportError, LookupError, TypeError, ValueError) as error:
+    except (OSError, ImportError, LookupError, MemoryError, TypeError, ValueError) as error:
         message = str(error.args[0]) if isinstance(error, KeyError) else str(error)
         print(f"lookback {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
         return 1

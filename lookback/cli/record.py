@@ -21,9 +21,11 @@ from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.dataset.dataset import add_to
 from lookback.items.describing import cell
+from lookback.memory import check_memory
 from lookback.text import counted, printable
 
 _ROW = "{:>7}  {:>7}  {:>10}  {}"
+_LEAST_BYTES_OF_ENV = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,10 +84,10 @@ def _play(
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     # Each env plays a fixed share. Taking the first episodes to end would favour short ones.
     envs = env.num_envs if is_vector else 1
-    left = np.bincount(np.arange(episodes) % envs, minlength=envs)
+    left = [episodes // envs + (index < episodes % envs) for index in range(envs)]
     env.action_space.seed(seed)
     env.reset(seed=seed)
-    while left.any():
+    while any(left):
         _, _, terminated, truncated, _ = env.step(env.action_space.sample())
         is_last = interrupted.is_set()
         if is_last or np.any(terminated) or np.any(truncated):
@@ -101,6 +103,7 @@ def _play(
 
 
 def _make(env_id: str, count: int) -> Any:
+    check_memory(count * _LEAST_BYTES_OF_ENV, f"--envs {count}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # The error that follows says the same.

@@ -16,6 +16,7 @@ from lookback.items.spaces import Space, check_space, space_at
 from lookback.items.steps import StepCheck
 from lookback.items.structure import flatten
 from lookback.items.values import as_numbers
+from lookback.memory import check_memory
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 
@@ -113,6 +114,8 @@ class VectorOffPolicyBuffer:
         count = self._batch_size if batch_size is None else integer(batch_size, "batch_size", 1)
         if not self._count:
             raise ValueError("the buffer is empty; store steps first")
+        row_bytes = sum(store.layout.item_bytes for store in self._fields.stores.values())
+        check_memory(count * self._num_envs * row_bytes, f"a batch of {count:,} steps of each env")
         steps = self._generator.integers(self.size, size=(count, self._num_envs))
         rows = self._torch.from_numpy((steps * self._num_envs + np.arange(self._num_envs)).ravel()).to(self._device)
         return {

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from lookback.arguments import check_range
 from lookback.items.stand_ins import Stacked
 
 Array: TypeAlias = NDArray[Any]
@@ -37,6 +38,7 @@ def copy_value(value: Any, keep_objects: bool = False, depth: int = 0) -> Any:
     if isinstance(value, np.ndarray):
         if value.dtype.kind != "O":
             return value.copy()
+        check_depth(depth + 1)
         return object_array([copy_value(v, keep_objects, depth + 1) for v in value.flat]).reshape(value.shape)
     if kind is Stacked:
         return own_objects([np.concatenate(value.parts)])[0]
@@ -107,6 +109,8 @@ def as_numbers(value: Any) -> Array | None:
 
 def numbers_in(argument: Any) -> Array | None:
     """`as_numbers` for an argument that is no item, so that a tuple, a buffer or a column of pandas counts too."""
+    if isinstance(argument, range):
+        check_range(argument, "the argument")
     numbers = as_numbers(list(argument) if isinstance(argument, (tuple, range)) else argument)
     return as_numbers(np.asanyarray(argument)) if numbers is None and hasattr(argument, "__array__") else numbers
 

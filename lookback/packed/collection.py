@@ -13,7 +13,7 @@ from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
-from lookback.batches.ids import check_known, checked_ids, fetched
+from lookback.batches.ids import fetched, stored_ids
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -91,9 +91,8 @@ class EpisodeCollection:
     ) -> Batch:
         """The transitions from these steps, as `ReplayBuffer.get` gives them."""
         read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
-        steps, checked = self._current().steps, checked_ids(ids)
-        check_known(checked, steps.stored)
-        return fetched(steps, read, checked)
+        steps = self._current().steps
+        return fetched(steps, read, stored_ids(ids, steps.stored))
 
     def sample(
         self,
@@ -139,8 +138,8 @@ class EpisodeCollection:
         return table_of(contents.steps, per, partial(_outline, contents))
 
     def rows(self, **options: Unpack[ReadOptions]) -> StepRows:
-        """The steps as a dataset for torch's `DataLoader`: `[i]` is `get([i], **options)` less its first axis."""
-        return StepRows(self._selection_of_all(), dict(options))
+        """The steps that `sample` can draw, as a dataset for torch's `DataLoader`. The options are those of `get`."""
+        return StepRows(self._selection_of_all(), dict(options), self._current().steps)
 
     def __len__(self) -> int:
         return self._current().labels.count
@@ -213,6 +212,8 @@ def _indices(index: Any, count: int) -> Array:
     """The places that a slice, a list of indices or a mask names."""
     if isinstance(index, slice):
         return np.arange(*index.indices(count))
+    if isinstance(index, range) and len(index[:1]):  # Its ends are looked at before it is spelled out.
+        _indices([index[0], index[-1]], count)
     is_from_where = isinstance(index, tuple) and len(index) == 1 and isinstance(index[0], np.ndarray)
     given = numbers_in(index[0] if is_from_where else index)
     if given is None or given.ndim != 1 or (given.dtype.kind not in "biu" and len(given)):

@@ -47,9 +47,7 @@ def transitions(
     """
     read = Transitions(stack=stack, pad=pad, keys=keys, offsets=offsets)
     named = () if read.offsets is None else read.offsets.by_key
-    chosen = _chosen_for(
-        read, episodes, agent_ids, named, max(read.stack - 1, read.offsets.reach if read.offsets else 0)
-    )
+    chosen = _chosen_for(read, episodes, agent_ids, named, read.reach)
     rows = chosen.rows()
     check_can_read(read, chosen, rows)
     return read.data(chosen.steps, rows) | _agent_index(chosen, rows)

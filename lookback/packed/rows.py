@@ -8,10 +8,13 @@ from typing import Any, TypedDict
 import numpy as np
 
 from lookback.arguments import integer
+from lookback.batches.keys import key_list
 from lookback.batches.source import Batch, Offsets, Pad
+from lookback.batches.transitions import Transitions
 from lookback.items import accessors
 from lookback.items.structure import flatten, structure_of
-from lookback.items.values import Array, object_array
+from lookback.items.values import Array, copy_value, object_array
+from lookback.packed.steps import PackedSteps, ranges
 
 
 class ReadOptions(TypedDict, total=False):
@@ -27,29 +30,54 @@ class ReadOptions(TypedDict, total=False):
 
 
 class StepRows:
-    """What `rows` gives: `len()` steps, of which `[i]` is `get([i], **options)` less its first axis."""
+    """What `rows` gives: the steps that can be read with some options. `[i]` is a row of `get`, less its first axis.
 
-    def __init__(self, episodes: Any, options: dict[str, Any]) -> None:
+    Args:
+        episodes: What to read from. It never changes, and a worker gets a pickle of it.
+        steps: The steps of those episodes.
+    """
+
+    def __init__(self, episodes: Any, options: dict[str, Any], steps: PackedSteps) -> None:
         self._episodes = episodes
-        self._options = options
-        episodes.get([], **options)  # A mistake shows here, and not in a worker.
+        self._options = _own_options(options)
+        episodes.get([], **self._options)  # A mistake shows here, and not in a worker.
+        unreadable = _unreadable_ids(steps, Transitions(**self._options))
+        self._count = len(steps.stored) - len(unreadable)
+        self._gaps = unreadable - np.arange(len(unreadable))  # For each of those, how many readable steps precede it.
 
     def __len__(self) -> int:
-        return int(self._episodes.num_steps)
+        return self._count
 
     def __getitem__(self, index: int) -> Batch:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Batch]:
         """A `DataLoader` calls this for a whole batch, which then costs one read."""
-        count, ids = len(self), [integer(index, "index", None) for index in indices]
-        for id_ in ids:
-            if not -count <= id_ < count:
-                raise IndexError(f"index {id_} is out of range for {count} steps")
-        batch = self._episodes.get(np.array(ids, np.int64) % max(count, 1), **self._options)
+        count, checked = self._count, [integer(index, "index", None) for index in indices]
+        for index in checked:
+            if not -count <= index < count:
+                raise IndexError(f"index {index} is out of range for {count} steps")
+        places = np.array(checked, np.int64) % max(count, 1)
+        batch = self._episodes.get(places + self._gaps.searchsorted(places, "right"), **self._options)
         structure = structure_of(batch, None)
         leaves = map(_for_collation, flatten(structure, batch, "batch"))
         return list(map(accessors.builder(structure), zip(*leaves, strict=True)))
+
+
+def _own_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A copy that can be used again and again, even if keys came from a generator."""
+    lists = {name: key_list(options[name], name) for name in ("keys", "summed") if options.get(name) is not None}
+    return copy_value(options | lists)  # type: ignore[no-any-return]
+
+
+def _unreadable_ids(steps: PackedSteps, read: Transitions) -> Array:
+    """The steps that lack the earlier values that this read needs. They lie at the starts of chunks."""
+    chunks = steps.chunks
+    lacks_history = chunks.lookbacks < chunks.t_started
+    counts = np.minimum(chunks.lengths[lacks_history], min(read.reach, steps.longest))
+    rows = ranges(steps.starts[lacks_history], counts)
+    allowed = read.allowed(steps, rows)
+    return rows[:0] if allowed is None else steps.fact("step_id", rows[~allowed])
 
 
 def _for_collation(leaf: Array) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from gymnasium.vector import AutoresetMode
 
 from lookback.arguments import flag, integer, repeats, shown, warn
+from lookback.batches.keys import key_list
 from lookback.episodes.fields import ATTRIBUTES
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
@@ -58,11 +59,9 @@ class Settings:
         joint: bool = False,
         state: bool = False,
     ) -> None:
-        if isinstance(info_fields, str) or not isinstance(info_fields, Iterable):
-            raise TypeError(f"info_fields: expected a list of names, such as ['cost'], found {shown(info_fields)}")
         self.lookback = integer(lookback, "lookback")
         self.infos = flag(infos, "infos")
-        self.info_fields = tuple(dict.fromkeys(info_fields))
+        self.info_fields = tuple(dict.fromkeys(key_list(info_fields, "info_fields")))
         self._set_into(into)
         self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
         self.keep_history = flag(keep_history, "keep_history")

@@ -18,7 +18,7 @@ from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled, uniform, weighted
 from lookback.batches.hindsight import Hindsight, sampling_read
-from lookback.batches.ids import check_known, checked_ids, fetched
+from lookback.batches.ids import check_ends, check_known, checked_ids, fetched, stored_ids
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -296,13 +296,13 @@ class ReplayBuffer(Stateful):
     ) -> Batch:
         """The transitions from these steps, as `sample` gives them less `weight`. An evicted id is a `KeyError`."""
         read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
-        checked = checked_ids(ids)
-        check_known(checked, self._ring.stored)
+        checked = stored_ids(ids, self._ring.stored)
         return fetched(self._filled_ring(), read, checked)
 
     @_atomic
     def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
         """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
+        check_ends(ids, self._ring.stored, evicted_too=True)
         checked = checked_ids(ids)
         commit(prepare_masses(self._ring, checked, checked_masses(priorities, len(checked), self._alpha)))
 
@@ -313,6 +313,7 @@ class ReplayBuffer(Stateful):
         Each value has the shape of `ids`, and then the field's. An id of -1 or of an evicted step is passed over, and
         of one that is repeated the last value counts.
         """
+        check_ends(ids, self._ring.stored, evicted_too=True)
         commit(prepare_update(self._ring, ids_of_any_shape(ids), fields))
 
     @_atomic

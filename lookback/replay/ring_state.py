@@ -62,7 +62,7 @@ def same_observations(first: Ring, second: Ring) -> bool:
 
     if "obs" not in first.stores or "obs" not in second.stores:
         return first.stores.keys() == second.stores.keys()
-    parts = [range(0), *blocks_of(range(first.size), first.stores["obs"].layout)]
+    parts = [range(0), *blocks_of(range(first.size), first.stores["obs"].layout.leaves)]
     return all(equal(observations(first, part), observations(second, part)) for part in parts)
 
 

@@ -14,6 +14,7 @@ from lookback.commits import Write, nothing
 from lookback.items.spaces import Space
 from lookback.items.steps import Leaves, StepCheck
 from lookback.items.values import Array, as_numbers, equal
+from lookback.memory import check_memory
 from lookback.replay.appending import Append, Newest
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
@@ -21,6 +22,7 @@ from lookback.storage.fields import FieldStores
 from lookback.storage.store import Rows
 
 _SUSPECT_RESTARTS = 100
+_BYTES_PER_ENV = 32
 _ALL = slice(None)
 
 
@@ -34,6 +36,7 @@ class Writer:
     """
 
     def __init__(self, envs: int) -> None:
+        check_memory(envs * _BYTES_PER_ENV, f"num_envs={envs:,}")
         self.last = np.full(envs, START)
         self.t = np.zeros(envs, np.int64)
         self.episodes = np.zeros(envs, np.int64)

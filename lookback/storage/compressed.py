@@ -96,16 +96,12 @@ class CompressedStore(Store):
         return CompressedStore(layout, inner) if any(map(is_large, layout.leaves)) else inner
 
     def take(self, rows: Array) -> list[Array]:
-        places: dict[int, int] = {}  # Of each distinct row.
-        order = [places.setdefault(row, len(places)) for row in rows.ravel().tolist()]
-        leaves = self.inner.take(np.fromiter(places, np.int64))
-        for index, leaf in enumerate(self.layout.leaves):
-            found = self._expanded(leaves[index], order, leaf) if index in self._compressors else leaves[index][order]
-            leaves[index] = found.reshape(rows.shape + leaf.shape)
-        return leaves
+        distinct, order = _distinct(rows)
+        return [self._in_order(index, leaf, order, rows.shape) for index, leaf in enumerate(self.inner.take(distinct))]
 
     def take_leaf(self, index: int, rows: Array) -> Array:
-        return self.take(rows)[index] if index in self._compressors else self.inner.take_leaf(index, rows)
+        distinct, order = _distinct(rows)
+        return self._in_order(index, self.inner.take_leaf(index, distinct), order, rows.shape)
 
     def view(self, rows: slice) -> list[Array]:
         return self.take(np.arange(*rows.indices(self.size)))
@@ -144,7 +140,7 @@ class CompressedStore(Store):
             return self.inner.view(slice(self.size))[index]
         values = np.zeros(1, self.layout.dtypes[index])
         for rows in self._rows_in_use():
-            values = np.union1d(values, self.take(rows)[index])
+            values = np.union1d(values, self.take_leaf(index, rows))
         return values
 
     def _rows_in_use(self) -> Iterator[Array]:
@@ -152,6 +148,12 @@ class CompressedStore(Store):
         pairs = self.inner.view(slice(self.size))[next(iter(self._compressors))]
         rows, count = np.flatnonzero(pairs[:, 0]), max(_BYTES_AT_ONCE // self.layout.item_bytes, 1)
         return (rows[start : start + count] for start in range(0, len(rows), count))
+
+    def _in_order(self, index: int, stored: Array, order: list[int], shape: tuple[int, ...]) -> Array:
+        """One leaf for rows of this shape, from what `inner` has for the distinct ones among them."""
+        leaf = self.layout.leaves[index]
+        found = self._expanded(stored, order, leaf) if index in self._compressors else stored[order]
+        return found.reshape(shape + leaf.shape)
 
     def _expanded(self, pairs: Array, order: list[int], leaf: Leaf) -> Array:
         size, decompress = row_bytes(leaf), self._lz4.decompress
@@ -161,3 +163,10 @@ class CompressedStore(Store):
             return np.frombuffer(data, leaf.dtype).reshape(len(order), *leaf.shape)
         except (self._lz4.LZ4BlockError, ValueError) as error:
             raise CorruptFileError(f"a compressed observation is damaged ({error})") from error
+
+
+def _distinct(rows: Array) -> tuple[Array, list[int]]:
+    """The rows that occur, so that each is unpacked once, and the place of every row among those."""
+    places: dict[int, int] = {}
+    order = [places.setdefault(row, len(places)) for row in rows.ravel().tolist()]
+    return np.fromiter(places, np.int64), order

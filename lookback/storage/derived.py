@@ -66,6 +66,10 @@ class Stretches(ReadOnlyStore):
         self.size = int(self._stops[-1]) if len(counts) else 0
 
     def take(self, rows: Array) -> list[Array]:
-        if not self.size:
-            return self._store.take(rows)
-        return self._store.take(rows + self._shifts.take(self._stops.searchsorted(rows, "right"), mode="clip"))
+        return self._store.take(self._rows_in_store(rows))
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._store.take_leaf(index, self._rows_in_store(rows))
+
+    def _rows_in_store(self, rows: Array) -> Array:
+        return rows + self._shifts.take(self._stops.searchsorted(rows, "right"), mode="clip") if self.size else rows

@@ -73,7 +73,7 @@ def _numbers(store: ArrayStore, name: str, what: str) -> Array:
 
 def _mark_differences(is_end: Array, leaves: list[Array], store: ArrayStore) -> None:
     """Mark each row whose leaves are not those of the store's next row. NaN equals NaN."""
-    for part in blocks_of(range(store.size - 1), store.layout):
+    for part in blocks_of(range(store.size - 1), store.layout.leaves):
         for leaf, later in zip(leaves, store.view(slice(part.start + 1, part.stop + 1)), strict=True):
             is_end[part.start + _differing_rows(leaf[part.start : part.stop], later)] = True
 

@@ -11,7 +11,7 @@ from lookback.arguments import shown, warn
 from lookback.batches.keys import key_list
 from lookback.items.spaces import Space, check_space
 from lookback.items.steps import RESERVED, check_extra_names
-from lookback.items.values import Array
+from lookback.items.values import Array, check_depth
 from lookback.packed.contents import Contents
 from lookback.packed.flat.boundaries import ends_of, flags_of, times_of
 from lookback.packed.flat.names import meanings, names_in
@@ -87,10 +87,12 @@ def _extra_stores(table: Any, others: list[Any], found: list[Any], extras: Any, 
     return stores
 
 
-def _per_step(column: Any, size: int) -> Any:
+def _per_step(column: Any, size: int, depth: int = 0) -> Any:
     """What a column or a group has of numbers or text in a row per step, as arrays; None if nothing."""
     if isinstance(column, Mapping):
-        return {key: own for key, part in column.items() if (own := _per_step(part, size)) is not None} or None
+        check_depth(depth + 1)
+        parts = {key: _per_step(part, size, depth + 1) for key, part in column.items()}
+        return {key: part for key, part in parts.items() if part is not None} or None
     try:
         store = store_from(column, None, "")
     except (TypeError, ValueError):

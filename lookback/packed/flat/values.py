@@ -12,7 +12,7 @@ from lookback.buffers.writing import Traits
 from lookback.items.layout import layout_before_items, split_batch
 from lookback.items.spaces import Space, subspace, varies
 from lookback.items.structure import is_branch
-from lookback.items.values import NUMERIC_KINDS, as_numbers
+from lookback.items.values import NUMERIC_KINDS, as_numbers, check_depth
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 
@@ -32,12 +32,17 @@ def as_scalars(store: ArrayStore) -> ArrayStore:
     return store
 
 
-def _as_batch(column: Any, space: Space | None, name: str) -> Any:
+def _as_batch(column: Any, space: Space | None, name: str, depth: int = 0) -> Any:
     """A structure of arrays. Dicts, tuples and HDF5 groups nest, and so do rows that are dicts or tuples."""
+
+    def nested(key: Any, part: Any) -> Any:
+        check_depth(depth + 1)
+        return _as_batch(part, subspace(space, key), f"{name}[{key!r}]", depth + 1)
+
     if isinstance(column, Mapping):
-        return {key: _as_batch(part, subspace(space, key), f"{name}[{key!r}]") for key, part in column.items()}
+        return {key: nested(key, part) for key, part in column.items()}
     if isinstance(column, tuple) and all(hasattr(part, "__len__") and not isinstance(part, str) for part in column):
-        parts = [_as_batch(part, subspace(space, place), f"{name}[{place}]") for place, part in enumerate(column)]
+        parts = [nested(place, part) for place, part in enumerate(column)]
         return type(column)(*parts) if hasattr(column, "_fields") else tuple(parts)
     values = _read(column, name)
     if isinstance(values, np.ndarray) and values.dtype.kind == "S" and values.ndim == 1:
@@ -60,23 +65,26 @@ def _read(column: Any, name: str) -> Any:
     return column
 
 
-def _from_arrow(column: Any, name: str) -> Any:
+def _from_arrow(column: Any, name: str, depth: int = 0) -> Any:
+    check_depth(depth)
     array = column.combine_chunks() if hasattr(column, "combine_chunks") else column
     if array.null_count:
         raise ValueError(f"{name}: expected a value in each row, found {array.null_count} that are missing")
     if hasattr(array, "to_numpy_ndarray"):
         return array.to_numpy_ndarray()
     if hasattr(array, "field"):
-        return {field.name: _read(part, name) for field, part in zip(array.type, array.flatten(), strict=True)}
+        parts = zip(array.type, array.flatten(), strict=True)
+        return {field.name: _from_arrow(part, name, depth + 1) for field, part in parts}
     if hasattr(array, "value_lengths") and len(sizes := array.value_lengths().unique()) == 1:
-        flat = _from_arrow(array.flatten(), name)
+        flat = _from_arrow(array.flatten(), name, depth + 1)
         if isinstance(flat, np.ndarray) and flat.dtype.kind in NUMERIC_KINDS:
             return flat.reshape(len(array), sizes[0].as_py(), *flat.shape[1:])
     return array.to_numpy(zero_copy_only=False)
 
 
-def _from_items(items: list[Any], space: Space | None, name: str) -> Any:
+def _from_items(items: list[Any], space: Space | None, name: str, depth: int = 0) -> Any:
     """The batch of a list of items."""
+    check_depth(depth)
     if not items:
         layout = layout_before_items(space)
         return layout.build(layout.allocate(0))
@@ -85,7 +93,7 @@ def _from_items(items: list[Any], space: Space | None, name: str) -> Any:
         if numbers is not None:
             return numbers
         if isinstance(items[0], np.ndarray) and items[0].dtype.kind == "O":  # Lists within lists, from pandas.
-            rows = [_from_items(list(item), None, name) for item in items]
+            rows = [_from_items(list(item), None, name, depth + 1) for item in items]
             return _from_items(rows, space, name) if not any(map(_holds_objects, rows)) else np.array(items, object)
     for row, item in enumerate(items):
         if item is None and not varies(space):

@@ -16,6 +16,7 @@ from lookback.files.decoding import Decoder
 from lookback.files.encoding import encoded
 from lookback.files.replacing import replace_file
 from lookback.replay.buffer import lock_of
+from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
 T = TypeVar("T")
@@ -96,11 +97,12 @@ def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -
     with file:
         try:
             return _without_collection(lambda: function(archive.Reader(file, mmap)))
-        except CorruptFileError as error:
-            raise CorruptFileError(f"cannot load {path}: {error}") from None
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # zipfile, zlib, json and the states each have their own ways to object.
+            raise_if_from_handler(error)
+            if isinstance(error, CorruptFileError):
+                raise CorruptFileError(f"cannot load {path}: {error}") from None
             if isinstance(error, OSError) and error.errno not in _ERRORS_OF_DAMAGE:
                 raise OSError(error.errno, error.strerror, path) from error
             raise CorruptFileError(f"cannot load {path}: it is damaged or cut off ({str(error)[:200]})") from error

@@ -11,6 +11,7 @@ from lookback.errors import CorruptFileError
 from lookback.files.archive import OpenMember, checked_member
 from lookback.files.decoding import Decoder
 from lookback.files.encoding import encoded
+from lookback.signals import raise_if_from_handler
 
 
 def packet_of(value: Any, name: str, skip_unknown: bool = False) -> bytes:
@@ -28,6 +29,7 @@ def value_of(packet: bytes) -> Any:
     try:
         return Decoder(_Reader(packet)).column(1)[0] if packet.startswith(b"{") else json.loads(packet)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise_if_from_handler(error)
         raise CorruptFileError(f"a stored value is damaged ({str(error)[:200]})") from error
 
 

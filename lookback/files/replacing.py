@@ -10,9 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import IO
 
+from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
 _ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+_NO_FULL_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)  # What a file system says that has none.
 
 
 def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
@@ -24,6 +26,7 @@ def replace_file(path: str, write: Callable[[IO[bytes]], None]) -> None:
         folder = os.path.dirname(target)
         raise FileNotFoundError(printable(f"cannot save {path}: the folder {folder} does not exist")) from None
     except OSError as error:  # It would name the temporary file.
+        raise_if_from_handler(error)
         is_mapped = isinstance(error, PermissionError) and sys.platform == "win32" and error.filename2 is not None
         hint = "; if it was loaded with mmap=True, drop all that came from it, or save to another name"
         raise OSError(error.errno, f"{error.strerror or error}{hint if is_mapped else ''}", path) from error
@@ -51,7 +54,7 @@ def _replace(target: str, write: Callable[[IO[bytes]], None]) -> None:
                 os.chmod(temporary, mode)
             write(file)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -65,11 +68,26 @@ def temporary_beside(target: str) -> str:
     return os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tmp")
 
 
+def sync_file(descriptor: int) -> None:
+    """Bring a file to the disk. On macOS, `fsync` only hands it to the drive, whose cache a power cut empties."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in _NO_FULL_SYNC:
+                raise
+
+
 def sync_folder(folder: str) -> None:
     """Bring the names in a folder to the disk."""
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_file(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:  # Windows and some network file systems cannot.
+        raise_if_from_handler(error)

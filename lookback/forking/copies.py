@@ -27,6 +27,7 @@ from lookback.errors import ForkError
 from lookback.forking import mujoco
 from lookback.forking.memory import Memory
 from lookback.items.values import IMMUTABLE
+from lookback.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
@@ -107,6 +108,7 @@ def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
     except ForkError:
         raise
     except Exception as error:
+        raise_if_from_handler(error)
         name = type(getattr(env, "unwrapped", env)).__name__
         raise ForkError(
             f"{name} cannot be copied exactly ({error}); record it with keep_history=True, or call register_fork"

@@ -16,6 +16,7 @@ from lookback.forking.copies import grafted, rebuilt
 from lookback.forking.layers import inner_envs, layers_of
 from lookback.forking.outcomes import digest, outcome
 from lookback.items.values import copy_value
+from lookback.signals import raise_if_from_handler
 
 _SET_GENERATOR = "np_random"
 _TO_WORKERS = {"set_attr": "set_attr", "call_async": "call"}  # Of an async vector env, with the method that repeats it.
@@ -149,6 +150,7 @@ class History:
             try:
                 return gymnasium.make(self._spec)
             except Exception as error:
+                raise_if_from_handler(error)
                 self._problem = str(error)
         raise ForkError(f"{self._name} can be neither copied nor built again ({self._problem}); call register_fork")
 
@@ -166,6 +168,7 @@ def repeat_calls(env: Any, calls: list[Call]) -> None:
             else:
                 found = digest(outcome(env, method, getattr(env, method)(*args, **kwargs)))
         except Exception as error:
+            raise_if_from_handler(error)
             failure = error
         if found != expected:
             raise ForkError(

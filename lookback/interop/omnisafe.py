@@ -17,6 +17,7 @@ from lookback.items.steps import StepCheck
 from lookback.items.structure import flatten
 from lookback.items.values import as_numbers
 from lookback.memory import check_memory
+from lookback.processes import ProcessGenerator
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 
@@ -46,7 +47,7 @@ class VectorOffPolicyBuffer:
         self._num_envs = integer(num_envs, "num_envs", 1)
         self._device = self._torch.device(device)
         self._penalty = number(penalty_coefficient, "penalty_coefficient", -math.inf, math.inf)
-        self._generator = np.random.default_rng(self._torch.initial_seed())
+        self._generator = ProcessGenerator(np.random.default_rng(self._torch.initial_seed()))
         self._count = 0
         self._check = StepCheck(self._num_envs, {})
         self._fields = FieldStores({})  # Stores of no rows: they check what is stored, as in ReplayBuffer.
@@ -116,7 +117,7 @@ class VectorOffPolicyBuffer:
             raise ValueError("the buffer is empty; store steps first")
         row_bytes = sum(store.layout.item_bytes for store in self._fields.stores.values())
         check_memory(count * self._num_envs * row_bytes, f"a batch of {count:,} steps of each env")
-        steps = self._generator.integers(self.size, size=(count, self._num_envs))
+        steps = self._generator.get().integers(self.size, size=(count, self._num_envs))
         rows = self._torch.from_numpy((steps * self._num_envs + np.arange(self._num_envs)).ravel()).to(self._device)
         return {
             name: store.layout.build([tensor.flatten(0, 1)[rows] for tensor in self._tensors(name)])

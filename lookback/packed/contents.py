@@ -48,10 +48,11 @@ class Contents(NamedTuple):
     def copied(self, indices: Array) -> Contents:
         """Some episodes, in arrays of their own."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
+        labels = self.labels.chosen(indices).in_memory()
         rows = ranges(steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths)
         columns: dict[Any, Store] = {key: _taken(store, rows) for key, store in steps.columns.items()}
         last_obs = _taken(self.last_obs, indices)
-        return Contents(PackedSteps(columns, last_obs, chunks), self.labels.chosen(indices).in_memory())
+        return Contents(PackedSteps(columns, last_obs, chunks), labels)
 
     def parts(self, most_episodes: int = 1 << 16) -> Iterator[Array]:
         """The indices of all episodes, in runs of a few megabytes, or of one episode."""

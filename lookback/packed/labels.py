@@ -51,8 +51,11 @@ class Labels:
     def chosen(self, indices: Array) -> Labels:
         return Labels(len(indices), {name: column[indices] for name, column in self.columns.items()})
 
+    def check_whole(self) -> None:
+        """Raise a `CorruptFileError` if these episodes lie in files, and any of them fails its checksum."""
+
     def in_memory(self) -> Labels:
-        """Labels that have all their `columns` at hand."""
+        """Labels that have all their `columns` at hand. They are for a copy of whole episodes, so it checks those."""
         return self
 
 

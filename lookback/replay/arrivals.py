@@ -91,6 +91,7 @@ def _viewed(store: Any, rows: slice) -> Steps:
 
 def _of_contents(contents: Contents) -> Arrivals:
     steps, labels = contents.steps, contents.labels
+    labels.check_whole()
     is_agent = [team is not None for team in labels.values("multi_agent_episode_id")]
     facts = [column.tolist() for column in steps.chunks]
     chunks = map(Chunk, labels.values("id"), *facts, is_agent, labels.values("is_reset"))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from operator import attrgetter
@@ -13,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import flag, integer, number, shown, warn
+from lookback.arguments import flag, integer, number, shown
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column, read_only
 from lookback.batches.drawing import generator_from, sampled, uniform, weighted
@@ -33,6 +31,7 @@ from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
+from lookback.processes import ProcessGenerator, fork_safe_lock
 from lookback.replay.arrivals import arrivals_of
 from lookback.replay.chunks import AddChunks
 from lookback.replay.priorities import checked_masses
@@ -51,9 +50,6 @@ T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MOST_FIELDS_SHOWN = 8
-_process = object()  # A forked process gets another. Asking for the pid on each draw would cost a system call.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: globals().update(_process=object()))
 
 
 class Deferred(Protocol):
@@ -80,7 +76,7 @@ def _atomic(method: Method) -> Method:
 class ReplayBuffer(Stateful):
     """The newest `capacity` steps, each stored once. N-step returns, stacks and sequences are worked out when read.
 
-    Threads may share it: each call is atomic.
+    Threads may share it: each call is atomic. In a child process it draws other batches than in the parent.
 
     Args:
         observation_space, action_space: They fix shapes and dtypes. Without them, the first step stored does.
@@ -103,7 +99,6 @@ class ReplayBuffer(Stateful):
         "_generator",
         "_lock",
         "_name",
-        "_process",
         "_ring",
         "_runs",
         "_spaces",
@@ -128,9 +123,8 @@ class ReplayBuffer(Stateful):
             "obs": spaces.check_space(observation_space, "observation_space"),
             "action": spaces.check_space(action_space, "action_space"),
         }
-        self._generator = np.random.default_rng(None if seed is None else integer(seed, "seed"))
-        self._process = _process
-        self._lock = threading.RLock()
+        self._generator = ProcessGenerator(np.random.default_rng(None if seed is None else integer(seed, "seed")))
+        self._lock = fork_safe_lock()
         self._deferred = None
         capacity = integer(capacity, "capacity", 1)
         self._ring = allocated(partial(Ring, capacity, self._alpha), capacity, capacity * BYTES_OF_LINKS, "its links")
@@ -419,10 +413,7 @@ class ReplayBuffer(Stateful):
     def _sample(self, read: Read, batch_size: int, beta: float, rng: Seed) -> Batch:
         count = integer(batch_size, "batch_size", 1)
         beta = number(beta, "beta", most=math.inf)
-        if rng is None and self._process is not _process:
-            self._process = _process
-            warn("this forked process draws with its parent's generator, as its siblings do; pass each its own rng=")
-        generator = self._generator if rng is None else generator_from(rng)
+        generator = self._generator.get() if rng is None else generator_from(rng)
         if self._deferred is not None:
             slots = self._drawn_early(self._deferred, read, count, generator)
             if slots is not None:
@@ -462,7 +453,7 @@ class ReplayBuffer(Stateful):
             "alpha": self._alpha,
             "num_envs": self.num_envs,
             "name": self._name,
-            "generator": self._generator.bit_generator.state,
+            "generator": self._generator.state(),
             "ring": ring,
             "lanes": state_of_writer(self._writer),
             "runs": [tuple(run) for run in self._runs.by_last.values()],
@@ -498,10 +489,8 @@ class ReplayBuffer(Stateful):
             "obs": spaces.from_plain(state["observation_space"]),
             "action": spaces.from_plain(state["action_space"]),
         }
-        self._generator = np.random.default_rng(0)
-        self._generator.bit_generator.state = state["generator"]
-        self._process = _process
-        self._lock = threading.RLock()
+        self._generator = ProcessGenerator.from_state(state["generator"])
+        self._lock = fork_safe_lock()
         self._deferred = None
         self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
 

@@ -217,16 +217,20 @@ def test_a_save_keeps_permissions_and_follows_a_link(tmp_path):
 
 
 def test_a_process_killed_during_a_save_leaves_a_whole_file(tmp_path):
-    script = (
-        "import lookback, numpy\nfor i in range(999):\n lookback.save('a', numpy.full(10**6, i)); print(flush=True)"
-    )
-    for delay in np.random.default_rng(0).uniform(0, 0.04, 8):
+    script = """
+import itertools, lookback, numpy
+for number in itertools.count():
+    lookback.save("a", numpy.full(10**6, number))
+    print(flush=True)
+"""
+    rng, kills = np.random.default_rng(0), 0
+    while kills < 8 or len(os.listdir(tmp_path)) == 1:  # Until some kill has landed within a save.
         with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as process:
             assert process.stdout.readline()
-            time.sleep(delay)
+            time.sleep(rng.uniform(0, 0.04))
             process.kill()
+        kills += 1
         assert len(np.unique(lookback.load(tmp_path / "a"))) == 1
-    assert len(os.listdir(tmp_path)) > 1  # Some kill did land within a save.
 
 
 def test_a_write_that_runs_out_of_space_leaves_the_old_file(tmp_path):

@@ -102,10 +102,11 @@ def test_copies_of_a_handle_draw_from_both_shards():
     assert {ray.cloudpickle.loads(handle).sample(1)["id"][0] % 2 for _ in range(40)} == {0, 1}
 
 
-def test_a_shard_that_is_away_for_a_moment_is_not_called_dead():
+def test_a_shard_that_is_away_for_a_moment_is_not_called_dead(tmp_path):
     class SlowToRestart(Shard):
         def __init__(self):
-            time.sleep(3 if ray.get_runtime_context().was_current_actor_reconstructed else 0)
+            while ray.get_runtime_context().was_current_actor_reconstructed and not (tmp_path / "go on").exists():
+                time.sleep(0.05)
             super().__init__(9)
 
     sharded = ShardedReplay(9, shards=1)
@@ -113,8 +114,9 @@ def test_a_shard_that_is_away_for_a_moment_is_not_called_dead():
     assert len(sharded) == 0
     ray.kill(sharded._shards[0], no_restart=False)
     with pytest.raises(RuntimeError, match="shard 0 of 1 cannot be reached just now"):
-        for _ in range(1000):
+        while True:
             len(sharded)
+    (tmp_path / "go on").touch()
 
 
 def test_episodes_cross_the_object_store_without_a_copy():

@@ -1,4 +1,4 @@
-"""One add. Under the index's write lock, the rows go to the leaves' files and to the disk, and only then the commit.
+"""One add. Under the folder's lock, the rows go to the leaves' files and to the disk, and only then the commit.
 
 Bytes past the last commit count for nothing, so an add that is cut off at any moment leaves nothing to repair.
 """
@@ -12,30 +12,32 @@ from contextlib import suppress
 from sqlite3 import Connection
 from typing import Any
 
+from lookback.batches.columns import blocks_of
 from lookback.commits import Write, commit
 from lookback.files.dataset import index, labels
 from lookback.files.dataset.arrays import FILE_NAME, ArrayFile
 from lookback.files.dataset.connections import finish, patiently, writing
-from lookback.files.dataset.fields import Arrays, Fields
+from lookback.files.dataset.fields import Arrays, Field, Fields
 from lookback.files.replacing import sync_folder
 from lookback.items.steps import extras_of
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.store import Store
 
 
 class Addition:
-    """Some episodes on their way into the dataset of that name."""
+    """Some episodes on their way into the dataset that is known."""
 
-    def __init__(self, folder: str, name: str | None, contents: Contents, skip_unknown: bool) -> None:
+    def __init__(self, folder: str, known: index.Identity | None, contents: Contents, skip_unknown: bool) -> None:
         self._folder = folder
-        self._name = name
+        self._known = known
         self._contents = contents
         self._cells = labels.cells_of(contents, skip_unknown)
         self._has_written = False
 
-    def run(self, compress: bool, afterwards: Callable[[int], Write]) -> None:
-        """`afterwards(episodes in all)` gives a write that is made if, and only if, the add takes effect."""
+    def run(self, compress: bool, afterwards: Callable[[index.Identity], Write]) -> None:
+        """`afterwards(the dataset's new identity)` gives a write that is made if, and only if, the add takes effect."""
         try:
             writing(self._folder, lambda connection: self._add(connection, compress, afterwards))
         except BaseException:
@@ -44,8 +46,8 @@ class Addition:
                     writing(self._folder, self._tidy)
             raise
 
-    def _add(self, connection: Connection, compress: bool, afterwards: Callable[[int], Write]) -> None:
-        before = index.checked_summary(connection, self._folder, self._name)
+    def _add(self, connection: Connection, compress: bool, afterwards: Callable[[index.Identity], Write]) -> None:
+        before = index.checked_summary(connection, self._folder, self._known)
         steps, fields = self._contents.steps, before.fields
         if not fields.layouts or (steps.size and not before.rows):
             fields = fields.fixed_by(self._contents, compress)
@@ -55,7 +57,7 @@ class Addition:
         fields.check_sizes(self._folder, sizes)
         cells = labels.numbered(connection, self._cells)
         for part in self._contents.parts():
-            self._write(fields, sizes, self._appended(fields, sizes, part))
+            self._write_episodes(fields, sizes, part)
             arrays = fields.mapped(self._folder, sizes)
             last = self._list(connection, before._replace(fields=fields), arrays, part, cells)
         for file in fields.files:
@@ -65,30 +67,29 @@ class Addition:
             sync_folder(self._folder)
         count = before.episodes + self._contents.labels.count
         index.set_summary(connection, index.Summary(before.name, count, before.rows + steps.size, sizes, fields))
-        _commit(connection, last, afterwards(count))
+        _commit(connection, self._folder, last, afterwards(index.Identity(before.name, count, last[-1])))
 
-    def _appended(self, fields: Fields, sizes: dict[str, int], part: Array) -> dict[str, Array]:
-        """By file, the rows of these episodes."""
-
-        def mapped(file: ArrayFile) -> Array:
-            return file.mapped(self._folder, sizes[file.name])
-
+    def _write_episodes(self, fields: Fields, sizes: dict[str, int], part: Array) -> None:
+        """Append the rows of these episodes to the files, a few megabytes at a time."""
         steps, first, last = self._contents.steps, int(part[0]), int(part[-1])
-        rows = slice(int(steps.stops[first - 1]) if first else 0, int(steps.stops[last]))
+        rows = range(int(steps.stops[first - 1]) if first else 0, int(steps.stops[last]))
         stores = steps.columns if steps.size else {key: ArrayStore.zeros(own, 0) for key, own in fields.layouts.items()}
         last_obs = self._contents.last_obs
         if not steps.size and all(cell is not None for cell in self._cells["is_reset"]):  # None has an observation.
             last_obs = ArrayStore.zeros(fields.layouts["obs"], last_obs.size)
-        result: dict[str, Array] = {}
         for key, store in stores.items():
-            result |= fields.by_key[key].appended(mapped, store, rows)
-        return result | fields.by_key["next_obs"].appended(mapped, last_obs, slice(first, last + 1))
+            self._write_rows(fields.by_key[key], sizes, store, rows)
+        self._write_rows(fields.by_key["next_obs"], sizes, last_obs, range(first, last + 1))
 
-    def _write(self, fields: Fields, sizes: dict[str, int], appended: Arrays) -> None:
-        self._has_written = True
-        for file in fields.files:
-            file.write(self._folder, sizes[file.name], appended[file.name])
-            sizes[file.name] += len(appended[file.name])
+    def _write_rows(self, field: Field, sizes: dict[str, int], store: Store, rows: range) -> None:
+        def mapped(file: ArrayFile) -> Array:
+            return file.mapped(self._folder, sizes[file.name])
+
+        for block in list(blocks_of(rows, store.layout.leaves)) or [rows]:  # With no rows, it still makes the files.
+            for file, values in field.appended(mapped, store, slice(block.start, block.stop)).items():
+                self._has_written = True
+                file.write(self._folder, sizes[file.name], values)
+                sizes[file.name] += len(values)
 
     def _list(
         self, connection: Connection, before: index.Summary, arrays: Arrays, part: Array, cells: list[tuple[Any, ...]]
@@ -109,7 +110,7 @@ class Addition:
 
     def _tidy(self, connection: Connection) -> None:
         """Take back what does not count, so that a full disk has its room again."""
-        summary = index.checked_summary(connection, self._folder, self._name)
+        summary = index.checked_summary(connection, self._folder, self._known)
         for file in summary.fields.files:
             file.end_at(self._folder, summary.sizes[file.name])
         _remove_others(self._folder, summary.fields)
@@ -122,15 +123,15 @@ def _remove_others(folder: str, *kept: Fields) -> None:
             os.unlink(os.path.join(folder, name))
 
 
-def _commit(connection: Connection, last: tuple[int, ...], afterwards: Write) -> None:
+def _commit(connection: Connection, folder: str, last: tuple[int, ...], afterwards: Write) -> None:
     """If an error leaves it open whether the commit took effect, the row of the last episode tells."""
     try:
-        finish(connection)
+        finish(connection, folder)
         commit(afterwards)
     except BaseException:
         with suppress(sqlite3.Error):
             if not connection.in_transaction:
-                found = patiently(connection, "SELECT * FROM episodes WHERE number = ?", last[0]).fetchall()
+                found = patiently(connection, folder, "SELECT * FROM episodes WHERE number = ?", last[0])
                 if found == [last]:
                     commit(afterwards)
         raise

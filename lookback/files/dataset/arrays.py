@@ -13,6 +13,7 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.archive import npy_header
+from lookback.files.replacing import sync_file
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
 
@@ -67,7 +68,7 @@ class ArrayFile(NamedTuple):
     def sync(self, folder: str) -> None:
         """Bring it to the disk."""
         with open(os.path.join(folder, self.name), "r+b", buffering=0) as file:
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
 
     def has_header(self, folder: str, rows: int) -> bool:
         """Whether its header is right, for at least so many rows. An add that was cut off may have left more."""

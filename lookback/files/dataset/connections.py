@@ -7,13 +7,12 @@ import os
 import shutil
 import sqlite3
 import tempfile
-import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-from lookback.commits import locked
 from lookback.errors import CorruptFileError
+from lookback.files.dataset.locks import Busy, Wait, lock_of
+from lookback.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
@@ -27,57 +26,85 @@ _SYSTEM_ERRORS = {
     "readonly database": errno.EACCES,
     "unable to open": errno.EACCES,
 }
-
-# A process that was forked in the middle of a transaction would take the index for locked, for good.
-LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
-_IN_TRANSACTION = threading.Lock()  # Only the holder of `LOCK` takes it, and so can tell that it has it.
+_SETTINGS = [
+    "PRAGMA synchronous = EXTRA",
+    "PRAGMA fullfsync = ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
+    "PRAGMA cache_spill = OFF",  # Else a large add would need every other connection gone long before its commit.
+]
+_BEGIN_READING = ["BEGIN", "SELECT count(*) FROM sqlite_master"]  # The second takes SQLite's lock for a reader.
+# The first two find a user's open cursor now, when waiting for it holds nobody up, and not at the commit.
+_BEGIN_WRITING = ["BEGIN EXCLUSIVE", "ROLLBACK", "BEGIN IMMEDIATE"]
+_OTHER_CONNECTION = f"another SQLite connection to let go of its {INDEX}, such as one with an open cursor"
 
 
 def reading(folder: str, function: Callable[[sqlite3.Connection], T]) -> T:
     """Call a function that sees the index as it is at one moment."""
-    try:
-        return _transaction(folder, folder, "rw", "BEGIN", function)
-    except OSError:
-        if os.access(folder, os.W_OK) or not os.path.exists(os.path.join(folder, JOURNAL)):
-            raise
-    with tempfile.TemporaryDirectory() as scratch:  # A writer was killed, and SQLite cannot undo its work in place.
-        for name in (INDEX, JOURNAL):
-            shutil.copyfile(os.path.join(folder, name), os.path.join(scratch, name))
-        return _transaction(folder, scratch, "rw", "BEGIN", function)
+    lock = lock_of(folder)
+
+    def read() -> T:
+        if not os.path.exists(os.path.join(folder, JOURNAL)):
+            return _transaction(folder, folder, _BEGIN_READING, function)
+        lock.take(exclusive=True)  # A writer was killed, and whoever opens the index next undoes its work.
+        try:
+            return _transaction(folder, folder, _BEGIN_READING, function)
+        except OSError as error:
+            raise_if_from_handler(error)
+            if error.errno not in _SYSTEM_ERRORS.values():
+                raise
+        with tempfile.TemporaryDirectory() as scratch:  # This reader may not write to the folder or to its files.
+            for name in (INDEX, JOURNAL):
+                shutil.copyfile(os.path.join(folder, name), os.path.join(scratch, name))
+            return _transaction(folder, scratch, _BEGIN_READING, function)
+
+    _check_index_exists(folder)
+    return lock.call(read, writes=False)
 
 
 def writing(folder: str, function: Callable[[sqlite3.Connection], T], create: bool = False) -> T:
-    """Call a function while no other writer runs. What it does not `finish` is undone."""
-    return _transaction(folder, folder, "rwc" if create else "rw", "BEGIN IMMEDIATE", function)
+    """Call a function while nobody else uses the index. What it does not `finish` is undone."""
+    if not create:
+        _check_index_exists(folder)
+    return lock_of(folder).call(lambda: _transaction(folder, folder, _BEGIN_WRITING, function), writes=True)
 
 
-def finish(connection: sqlite3.Connection) -> None:
+def finish(connection: sqlite3.Connection, folder: str) -> None:
     """Commit, and bring that to the disk."""
-    patiently(connection, "COMMIT")
+    patiently(connection, folder, "COMMIT")
 
 
-def patiently(connection: sqlite3.Connection, statement: str, *parameters: Any) -> sqlite3.Cursor:
-    """Run a statement once other processes let it."""
+def patiently(connection: sqlite3.Connection, folder: str, statement: str, *parameters: Any) -> list[Any]:
+    """The rows of a statement, which runs once other connections let it."""
+    wait = Wait(folder)
     while True:
         try:
-            return connection.execute(statement, parameters)
-        except sqlite3.OperationalError as error:
-            if "database is locked" not in str(error):
-                raise
+            return _executed(connection, statement, *parameters)
+        except Busy as reason:
+            wait.pause(reason)
 
 
-def _transaction(folder: str, place: str, mode: str, begin: str, function: Callable[[sqlite3.Connection], T]) -> T:
+def _executed(connection: sqlite3.Connection, statement: str, *parameters: Any) -> list[Any]:
+    try:
+        return connection.execute(statement, parameters).fetchall()
+    except sqlite3.OperationalError as error:
+        if "database is locked" in str(error):
+            raise Busy(_OTHER_CONNECTION) from None
+        raise
+
+
+def _check_index_exists(folder: str) -> None:
+    """SQLite would create an empty one in place of an index that has been deleted."""
+    os.stat(os.path.join(folder, INDEX))
+
+
+def _transaction(folder: str, place: str, begin: list[str], function: Callable[[sqlite3.Connection], T]) -> T:
+    """Call a function on the index in `place`. Errors speak of `folder`."""
+    path = os.path.join(place, INDEX)  # Not a URI: SQLite takes none that names a host, as a Windows share's does.
     opened: list[sqlite3.Connection] = []
 
     def run() -> T:
-        uri = f"{Path(place, INDEX).as_uri()}?mode={mode}"
-        opened.append(connection := sqlite3.connect(uri, timeout=_PATIENCE, isolation_level=None, uri=True))
-        patiently(connection, "PRAGMA synchronous = EXTRA")
-        patiently(connection, "PRAGMA cache_spill = OFF")  # Else a large add would lock readers out until its end.
-        patiently(connection, begin)
-        patiently(connection, "SELECT count(*) FROM sqlite_master").fetchall()  # This takes a reader's lock.
+        opened.append(connection := sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None))
+        for statement in (*_SETTINGS, *begin):
+            _executed(connection, statement)
         result = function(connection)
         connection.close()
         return result
@@ -90,15 +117,8 @@ def _transaction(folder: str, place: str, mode: str, begin: str, function: Calla
                 connection.close()
             raise
 
-    def enter() -> T:
-        if not _IN_TRANSACTION.locked():
-            return locked(_IN_TRANSACTION, run_and_close)
-        if begin != "BEGIN":  # It would wait for itself.
-            raise RuntimeError("a dataset cannot be written to from within a call of one, as from a signal handler")
-        return run_and_close()
-
     try:
-        return locked(LOCK, enter)
+        return run_and_close()
     except CorruptFileError as error:
         raise CorruptFileError(f"cannot use {folder}: {error}") from error.__cause__
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:

@@ -9,14 +9,17 @@ from lookback.arguments import flag, path_name, shown, warn
 from lookback.commits import Write, assigning, locked, nothing, together
 from lookback.episodes.selection import AnyEpisodes
 from lookback.files.dataset.appending import Addition
-from lookback.files.dataset.connections import LOCK
 from lookback.files.dataset.folders import check_exists, make_writable
+from lookback.files.dataset.index import Identity
 from lookback.files.dataset.snapshots import Snapshot, snapshot_of
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection, current_of
 from lookback.packed.contents import Contents, contents_of
+from lookback.processes import fork_safe_lock
 from lookback.storage.compressed import lz4_block
 from lookback.text import printable
+
+_SNAPSHOTS = fork_safe_lock()  # Held only for the moment in which a dataset takes another snapshot in place of its own.
 
 
 class Dataset(EpisodeCollection):
@@ -47,7 +50,7 @@ class Dataset(EpisodeCollection):
                 lz4_block()
             make_writable(folder, compress)
         snapshot = snapshot_of(folder)
-        if compress and snapshot.count and not snapshot.compress:
+        if compress and snapshot.episodes and not snapshot.compress:
             warn(f"{folder} was begun without compress=True, and stays so; lookback convert --compress makes a copy")
         self._open(folder, snapshot, None, False)
         self._mode = mode
@@ -64,11 +67,11 @@ class Dataset(EpisodeCollection):
         """See the episodes that others have added since. A selection stays as it is."""
         self._current()
         if not self._is_selection:
-            locked(LOCK, self._read_up_to, None)
+            self._catch_up(up_to_date=True)
 
     def close(self) -> None:
         """Let go of the files. No data depends on it."""
-        locked(LOCK, assigning(self, _snapshot=None, _contents=None))
+        locked(_SNAPSHOTS, assigning(self, _snapshot=None, _contents=None))
 
     def __enter__(self) -> Dataset:
         return self
@@ -83,8 +86,8 @@ class Dataset(EpisodeCollection):
         return printable(f"Dataset({self._folder!r}, closed)") if self._snapshot is None else super().__repr__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        snapshot = self._caught_up()
-        return reopened, (type(self), self._folder, snapshot.name, snapshot.count, self._chosen, self._is_selection)
+        name, count, checksum = self._caught_up().identity or (None, 0, None)
+        return reopened, (type(self), self._folder, name, count, self._chosen, self._is_selection, checksum)
 
     def _open(self, folder: str, snapshot: Snapshot, chosen: Array | None, is_selection: bool) -> Dataset:
         """Become a reader of the episodes with the `chosen` numbers, or of all."""
@@ -92,7 +95,7 @@ class Dataset(EpisodeCollection):
         self._mode = "r"
         self._compress = False
         self._snapshot = snapshot
-        self._added = 0  # The episodes in all after its own last add. They are read when they are needed.
+        self._added: Identity | None = None  # As of its own last add, whose episodes are read when they are needed.
         self._chosen = chosen
         self._contents = None if chosen is None else snapshot.contents.selected(chosen)
         self._is_selection = is_selection
@@ -104,13 +107,25 @@ class Dataset(EpisodeCollection):
             raise ValueError(printable(f"the dataset {self._folder} is closed"))
         return snapshot
 
+    def _known(self) -> Identity | None:
+        """The most that it knows of the dataset: from its snapshot, or from an add of its own since then."""
+        snapshot, added = self._opened(), self._added
+        return added if added is not None and added.episodes > snapshot.episodes else snapshot.identity
+
     def _caught_up(self) -> Snapshot:
-        if self._opened().count < self._added:
-            locked(LOCK, lambda: self._read_up_to(max(self._added, self._opened().count)))
+        """Its snapshot, with the episodes that it has added."""
+        if self._added is not None and self._opened().episodes < self._added.episodes:
+            self._catch_up(up_to_date=False)
         return self._opened()
 
-    def _read_up_to(self, count: int | None) -> None:
-        self._snapshot = snapshot_of(self._folder, self._opened(), count)
+    def _catch_up(self, up_to_date: bool) -> None:
+        earlier = self._opened()
+        locked(_SNAPSHOTS, self._take, snapshot_of(self._folder, self._known(), earlier, up_to_date))
+
+    def _take(self, snapshot: Snapshot) -> None:
+        """Another thread may have taken a later snapshot, or closed the dataset."""
+        if self._opened().episodes <= snapshot.episodes:
+            self._snapshot = snapshot
 
     def _current(self) -> Contents:
         selected = self._contents
@@ -128,11 +143,21 @@ class Dataset(EpisodeCollection):
 
 
 def reopened(
-    cls: type[Dataset], folder: str, name: str | None, count: int, chosen: Array | None, is_selection: bool
+    cls: type[Dataset],
+    folder: str,
+    name: str | None,
+    count: int,
+    chosen: Array | None,
+    is_selection: bool,
+    checksum: int | None = None,
 ) -> Dataset:
     """What a pickle stands for. Pickles name this function, so it stays where it is."""
     check_exists(folder)
-    return object.__new__(cls)._open(folder, snapshot_of(folder, None, count, name), chosen, is_selection)
+    if name is None:  # The dataset had yet to be created.
+        snapshot = Snapshot(None, False, contents_of([]))
+    else:
+        snapshot = snapshot_of(folder, Identity(name, count, checksum), up_to_date=False)
+    return object.__new__(cls)._open(folder, snapshot, chosen, is_selection)
 
 
 def check_writable(dataset: Dataset) -> None:
@@ -150,5 +175,5 @@ def add_to(dataset: Dataset, episodes: Any, afterwards: Write = nothing, skip_un
     contents = current_of(episodes) if isinstance(episodes, EpisodeCollection) else contents_of(episodes)
     if not contents.labels.count:
         return afterwards()
-    addition = Addition(dataset._folder, dataset._opened().name, contents, skip_unknown)
-    addition.run(dataset._compress, lambda count: together([assigning(dataset, _added=count), afterwards]))
+    addition = Addition(dataset._folder, dataset._known(), contents, skip_unknown)
+    addition.run(dataset._compress, lambda identity: together([assigning(dataset, _added=identity), afterwards]))

@@ -51,9 +51,9 @@ class Field:
             return CompressedStore(self.layout, LeafStore(inner_layout(self.layout), readers, size))
         return LeafStore(self.layout, readers, size)
 
-    def appended(self, mapped: Callable[[ArrayFile], Array], store: Store, rows: slice) -> dict[str, Array]:
+    def appended(self, mapped: Callable[[ArrayFile], Array], store: Store, rows: slice) -> dict[ArrayFile, Array]:
         """By file, what to add to it for these rows of a store. `mapped` gives what a file has so far."""
-        result: dict[str, Array] = {}
+        result: dict[ArrayFile, Array] = {}
         given = self.layout.aligned(store.layout, store.view(rows), self._label)
         for leaf, values, dtype, path in zip(self.leaves, given, self.layout.dtypes, self.layout.paths, strict=True):
             name = place(self._label, path)
@@ -63,7 +63,7 @@ class Field:
                     f"found {dtypes.first_not_held(dtype, values, exact=True)}"
                 )
             more = leaf.appended(mapped, values.astype(dtype, copy=False), name)
-            result |= {file.name: own for file, own in zip(leaf.files, more, strict=True)}
+            result |= dict(zip(leaf.files, more, strict=True))
         return result
 
 
@@ -89,6 +89,10 @@ class Fields:
     def packet(self) -> bytes:
         states = {key: state_of_store(ArrayStore.zeros(layout, 0)) for key, layout in self.layouts.items()}
         return packet_of({"compress": self.compress, "fields": states}, "the fields")
+
+    @property
+    def has_compressed_leaves(self) -> bool:
+        return any(isinstance(leaf, CompressedLeaf) for field in self.by_key.values() for leaf in field.leaves)
 
     def fixed_by(self, contents: Contents, compress: bool) -> Fields:
         """The fields of these episodes. Observations stay as they are, if earlier episodes of no steps gave them."""

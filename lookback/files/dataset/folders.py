@@ -9,13 +9,23 @@ from sqlite3 import Connection
 from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
 from lookback.files.dataset.arrays import FILE_NAME
-from lookback.files.dataset.connections import INDEX, writing
+from lookback.files.dataset.connections import INDEX, JOURNAL, writing
 from lookback.files.replacing import sync_folder
 from lookback.text import printable
+
+_LONGEST_SQLITE_PATH = 1040 if os.name == "nt" else 512  # Bytes.
 
 
 def has_own_files(folder: str) -> bool:
     return any(name == INDEX or FILE_NAME.fullmatch(name) for name in os.listdir(folder))
+
+
+def check_path(folder: str) -> None:
+    """Refuse a folder whose index SQLite could not open. Links count as what they lead to."""
+    size, most = len(os.fsencode(os.path.realpath(folder))), _LONGEST_SQLITE_PATH - len(f"/{JOURNAL}")
+    if size > most:
+        problem = f"The path of a dataset is too long: expected at most {most} bytes, as SQLite needs, found {size}"
+        raise OSError(errno.ENAMETOOLONG, problem, folder)
 
 
 def check_exists(folder: str) -> None:
@@ -33,15 +43,16 @@ def make_writable(folder: str, compress: bool) -> None:
 
     def create(connection: Connection) -> None:
         if index.summary_in(connection, folder) is None:
-            index.create(connection, compress)
+            index.create(connection, folder, compress)
 
     writing(folder, create, create=True)
 
 
 def _has_index(folder: str) -> bool:
     """A folder that has other files and no index is an error."""
+    check_path(folder)
     try:
-        names = os.listdir(folder)
+        names = index.files_in(folder)
     except FileNotFoundError:
         return False
     except NotADirectoryError:

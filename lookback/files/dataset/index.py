@@ -15,8 +15,10 @@ from lookback.episodes.lifecycle import new_id
 from lookback.errors import CorruptFileError
 from lookback.files.dataset.connections import INDEX, JOURNAL, finish
 from lookback.files.dataset.fields import Fields, fields_in
+from lookback.items.values import Array
 from lookback.packed.state import checked_chunks
 from lookback.packed.steps import Chunks
+from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
 VERSION = 1
@@ -28,6 +30,7 @@ _APPLICATION = int.from_bytes(b"lkbk", "big")
 _CHUNKS = "length, lookback, t_started, terminated, truncated"
 EPISODE_COLUMNS = f"number, first_row, {_CHUNKS}, checksum"
 _ROWS_AT_ONCE = 1 << 12
+_SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
 _TABLES = {
     "summary": "name, episodes, rows, sizes, fields, checksum",
     "episodes": f"number INTEGER PRIMARY KEY, first_row, {_CHUNKS}, checksum",
@@ -46,9 +49,22 @@ class Summary(NamedTuple):
     fields: Fields
 
 
+class Identity(NamedTuple):
+    """What tells a dataset from another in its place, even from a copy of it that has since grown in another way."""
+
+    name: str
+    episodes: int = 0  # How many of them are known,
+    checksum: int | None = None  # and the checksum of the last of those. Pickles of release 0.2 lack it.
+
+
 def checksum_of(row: Any) -> int:
     """Of values from a table: the CRC-32 of their JSON, in which a blob stands as its own CRC-32."""
     return zlib.crc32(_JSON.encode(row).encode())
+
+
+def files_in(folder: str) -> list[str]:
+    """The names in a folder, less those that a system or a file browser puts into any, such as `.DS_Store`."""
+    return [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _SYSTEMS_OWN]
 
 
 def summary_in(connection: Connection, folder: str) -> Summary | None:
@@ -57,7 +73,7 @@ def summary_in(connection: Connection, folder: str) -> Summary | None:
         connection.execute(statement).fetchone()[0]
         for statement in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
     )
-    if not (application or tables or set(os.listdir(folder)) - {INDEX, JOURNAL}):
+    if not (application or tables or set(files_in(folder)) - {INDEX, JOURNAL}):
         return None
     if application != _APPLICATION or version < 1:
         raise CorruptFileError(f"its {INDEX} is damaged, cut off or someone else's")
@@ -72,21 +88,33 @@ def summary_in(connection: Connection, folder: str) -> Summary | None:
     return Summary(name, episodes, rows, json.loads(sizes), fields_in(fields))
 
 
-def checked_summary(connection: Connection, folder: str, name: str | None) -> Summary:
-    """That of the dataset with this name, or of any for None."""
+def checked_summary(connection: Connection, folder: str, known: Identity | None) -> Summary:
+    """That of the dataset that is known, or of any for None."""
     summary = summary_in(connection, folder)
-    if summary is None or name not in (None, summary.name):
+    if summary is None or (known is not None and not _is_same(connection, summary, known)):
         raise ValueError(printable(f"{folder} no longer holds the dataset that was opened there"))
     return summary
 
 
-def create(connection: Connection, compress: bool) -> None:
+def identity_of(connection: Connection, name: str, episodes: int) -> Identity:
+    """That of this dataset, as far as its first episodes go."""
+    last = selected(connection, "episodes", "checksum", range(max(episodes - 1, 0), episodes))
+    return Identity(name, episodes, last[0][0] if last else None)
+
+
+def _is_same(connection: Connection, summary: Summary, known: Identity) -> bool:
+    if known.name != summary.name or known.episodes > summary.episodes:
+        return False
+    return known.checksum is None or known == identity_of(connection, summary.name, known.episodes)
+
+
+def create(connection: Connection, folder: str, compress: bool) -> None:
     connection.execute(f"PRAGMA application_id = {_APPLICATION}")
     connection.execute(f"PRAGMA user_version = {VERSION}")
     for table, columns in _TABLES.items():
         connection.execute(f"CREATE TABLE {table} ({columns})")
     set_summary(connection, Summary(new_id(), 0, 0, {}, Fields({}, compress)))
-    finish(connection)
+    finish(connection, folder)
 
 
 def set_summary(connection: Connection, summary: Summary) -> None:
@@ -108,6 +136,12 @@ def selected(connection: Connection, table: str, columns: str, numbers: range) -
     return rows
 
 
+def rows_at(connection: Connection, table: str, columns: str, numbers: Array) -> list[tuple[Any, ...]]:
+    """As `selected`, for numbers in any order."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1) if len(numbers) else []
+    return [row for run in runs for row in selected(connection, table, columns, range(run[0], run[-1] + 1))]
+
+
 def chunks_in(connection: Connection, numbers: range) -> Chunks:
     parts = [np.zeros(0, np.int64)]
     try:
@@ -117,7 +151,16 @@ def chunks_in(connection: Connection, numbers: range) -> Chunks:
         columns = np.concatenate(parts).reshape(-1, len(Chunks._fields)).T.copy()
         return checked_chunks(dict(zip(Chunks._fields, columns, strict=True)))
     except (OverflowError, TypeError, ValueError) as error:
+        raise_if_from_handler(error)
         raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({error})") from error
+
+
+def space_packet(connection: Connection, number: int) -> bytes:
+    """The packet of the space with this number, if it is whole."""
+    found = connection.execute("SELECT packet, checksum FROM spaces WHERE number = ?", (number,)).fetchall()
+    if not found or not isinstance(packet := found[0][0], bytes) or zlib.crc32(packet) != found[0][1]:
+        raise CorruptFileError(f"the spaces in its {INDEX} are damaged")
+    return packet
 
 
 def space_number(connection: Connection, packet: bytes) -> int:

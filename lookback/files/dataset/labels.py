@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from sqlite3 import Connection
 from typing import Any
 
-import numpy as np
-
-from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
 from lookback.files.dataset.connections import reading
 from lookback.files.packets import packet_of, value_of
@@ -71,13 +68,25 @@ def _space_packet(space: Any) -> bytes:
 
 
 class StoredLabels(Labels):
-    """Those of the episodes with these numbers. They stay in the index until they are asked for."""
+    """Those of the episodes with these numbers. They stay in the index until they are asked for.
 
-    def __init__(self, folder: str, name: str, numbers: Array, read: dict[Any, Any] | None = None) -> None:
+    Args:
+        check: Raises a `CorruptFileError` if any of the episodes with some numbers is damaged.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        identity: index.Identity,
+        numbers: Array,
+        check: Callable[[Array], None],
+        read: dict[Any, Any] | None = None,
+    ) -> None:
         super().__init__(len(numbers), {})
         self.numbers = numbers
         self._folder = folder
-        self._name = name
+        self._identity = identity
+        self._check = check
         self._spaces = {} if read is None else read  # Those that have been read, by number.
         self._read: dict[str, Array | None] = {}
 
@@ -87,17 +96,20 @@ class StoredLabels(Labels):
         return self._read[name]
 
     def chosen(self, indices: Array) -> StoredLabels:
-        return StoredLabels(self._folder, self._name, self.numbers[indices], self._spaces)
+        return StoredLabels(self._folder, self._identity, self.numbers[indices], self._check, self._spaces)
+
+    def check_whole(self) -> None:
+        self._check(self.numbers)
 
     def in_memory(self) -> Labels:
+        self.check_whole()
         return Labels(self.count, reading(self._folder, partial(self._columns, index.LABELS)))
 
     def _columns(self, names: tuple[str, ...], connection: Connection) -> dict[str, Array]:
-        index.checked_summary(connection, self._folder, self._name)
-        runs = np.split(self.numbers, np.flatnonzero(np.diff(self.numbers) != 1) + 1) if self.count else []
-        parts = (index.selected(connection, "labels", ", ".join(names), range(run[0], run[-1] + 1)) for run in runs)
+        index.checked_summary(connection, self._folder, self._identity)
+        rows = index.rows_at(connection, "labels", ", ".join(names), self.numbers)
         columns = {}
-        for name, cells in zip(names, zip(*chain.from_iterable(parts), strict=True), strict=False):
+        for name, cells in zip(names, zip(*rows, strict=True), strict=False):
             if any(cell is not None for cell in cells):
                 columns[name] = compact([self._value(connection, name, cell) for cell in cells])
         return columns
@@ -108,8 +120,5 @@ class StoredLabels(Labels):
         if name not in SPACES:
             return value_of(cell) if isinstance(cell, bytes) else cell
         if cell not in self._spaces:
-            found = connection.execute("SELECT packet FROM spaces WHERE number = ?", (cell,)).fetchall()
-            if not found:
-                raise CorruptFileError(f"its index lacks the space {cell!r}")
-            self._spaces[cell] = value_of(found[0][0])
+            self._spaces[cell] = value_of(index.space_packet(connection, cell))
         return self._spaces[cell]

@@ -9,45 +9,55 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
+from lookback.files.dataset.checksums import Checksums
 from lookback.files.dataset.connections import INDEX, reading
+from lookback.files.dataset.index import Identity
 from lookback.files.dataset.labels import StoredLabels
 from lookback.packed.contents import Contents, contents_of
 from lookback.packed.steps import Chunks, PackedSteps
 
 
 class Snapshot(NamedTuple):
-    """Nothing changes it, and neither does any writer."""
+    """The first episodes of a dataset. Nothing changes it, and neither does any writer."""
 
-    name: str | None  # None if the dataset has yet to be created.
-    count: int  # type: ignore[assignment]
+    identity: Identity | None  # None if the dataset has yet to be created.
     compress: bool
     contents: Contents
 
+    @property
+    def episodes(self) -> int:
+        return self.contents.labels.count
+
 
 def snapshot_of(
-    folder: str, earlier: Snapshot | None = None, count: int | None = None, name: str | None = None
+    folder: str, known: Identity | None = None, earlier: Snapshot | None = None, up_to_date: bool = True
 ) -> Snapshot:
-    """The first `count` episodes, or all, of the dataset with that name. What `earlier` has is not read again."""
-    name = name if earlier is None else earlier.name
+    """The episodes of the dataset that is known, or of any.
+
+    Args:
+        earlier: A snapshot of the same dataset. What it has is not read again.
+        up_to_date: Whether to take all episodes, and not only those that are known.
+    """
 
     def read(connection: Connection) -> Snapshot:
-        if name is None and index.summary_in(connection, folder) is None:
-            return Snapshot(None, 0, False, contents_of([]))
-        summary = index.checked_summary(connection, folder, name)
-        stop = summary.episodes if count is None else count
-        if not stop:
-            return Snapshot(summary.name, 0, summary.fields.compress, contents_of([]))
-        if earlier is not None and earlier.count == stop:
+        if known is None and index.summary_in(connection, folder) is None:
+            return Snapshot(None, False, contents_of([]))
+        summary = index.checked_summary(connection, folder, known)
+        count = summary.episodes if up_to_date or known is None else known.episodes
+        identity = index.identity_of(connection, summary.name, count)
+        if not count:
+            return Snapshot(identity, summary.fields.compress, contents_of([]))
+        if earlier is not None and earlier.episodes == count:
             return earlier
-        chunks = index.chunks_in(connection, range(0 if earlier is None else earlier.count, stop))
+        chunks = index.chunks_in(connection, range(0 if earlier is None else earlier.episodes, count))
         if earlier is not None:
             chunks = Chunks(*map(np.concatenate, zip(earlier.contents.steps.chunks, chunks, strict=True)))
-        return Snapshot(summary.name, stop, summary.fields.compress, _contents(folder, summary, chunks))
+        return Snapshot(identity, summary.fields.compress, _contents(folder, identity, summary, chunks))
 
     return reading(folder, read)
 
 
-def _contents(folder: str, summary: index.Summary, chunks: Chunks) -> Contents:
+def _contents(folder: str, identity: Identity, summary: index.Summary, chunks: Chunks) -> Contents:
     count, rows = len(chunks.lengths), int(chunks.lengths.sum() + chunks.lookbacks.sum())
     if rows > summary.rows or (count == summary.episodes and rows != summary.rows):
         raise CorruptFileError(f"the episodes in its {INDEX} have {rows:,} rows, and its files {summary.rows:,}")
@@ -57,4 +67,6 @@ def _contents(folder: str, summary: index.Summary, chunks: Chunks) -> Contents:
         key: field.store(arrays, count if key == "next_obs" else rows) for key, field in summary.fields.by_key.items()
     }
     last_obs = stores.pop("next_obs")
-    return Contents(PackedSteps(stores, last_obs, chunks), StoredLabels(folder, summary.name, np.arange(count)))
+    steps = PackedSteps(stores, last_obs, chunks)
+    checksums = Checksums(folder, identity, summary.fields, arrays, steps)
+    return Contents(steps, StoredLabels(folder, identity, np.arange(count), checksums.check))

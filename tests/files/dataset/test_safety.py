@@ -132,18 +132,20 @@ def test_a_write_from_within_a_write_is_an_error_and_no_wait(tmp_path, monkeypat
     assert not len(Dataset(tmp_path))
 
 
-def test_a_read_only_folder_in_which_a_writer_died_within_its_commit():
+@pytest.mark.parametrize(("of_folder", "of_files"), [("555", "555"), ("777", "555"), ("555", "777")])
+def test_a_reader_with_few_rights_where_a_writer_died_within_its_commit(of_folder, of_files):
     code = """
 import shutil, sqlite3
-live, folder = sys.argv[1:]
+live, folder, of_folder, of_files = sys.argv[1:]
 write(live, 0, 2)
 checked_ids(lookback.Dataset(live))
 connection = sqlite3.connect(f"{live}/index.sqlite")
 connection.executescript("PRAGMA cache_size = 1; BEGIN; DELETE FROM summary; UPDATE labels SET id = zeroblob(99999)")
 shutil.copytree(live, folder)
 assert os.path.getsize(f"{folder}/index.sqlite-journal")
-for path in (*Path(folder).iterdir(), Path(folder)):
-    path.chmod(0o555)
+for path in Path(folder).iterdir():
+    path.chmod(int(of_files, 8))
+Path(folder).chmod(int(of_folder, 8))
 lookback.verify(live + "/../empty")
 if not os.getuid():
     os.setuid(65534)
@@ -157,7 +159,8 @@ except PermissionError:
     with tempfile.TemporaryDirectory() as parent:
         os.chmod(parent, 0o755)
         Dataset(f"{parent}/empty", "a")
-        assert finished(start(code, f"{parent}/live", f"{parent}/data")) == "0-0 0-1 0-2 0-3\nrefused\n"
+        process = start(code, f"{parent}/live", f"{parent}/data", of_folder, of_files)
+        assert finished(process) == "0-0 0-1 0-2 0-3\nrefused\n"
 
 
 @pytest.fixture

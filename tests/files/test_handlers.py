@@ -1,0 +1,63 @@
+"""What a signal handler raises during a load or a save comes out as itself."""
+
+import signal
+from itertools import count
+
+import numpy as np
+import pytest
+
+import lookback
+from lookback.errors import CorruptFileError
+from tests.files import release_0_2_values as release
+from tests.interrupts import moments, traced
+
+
+class Preempted(Exception):
+    pass
+
+
+def signalled_at_each_line(call, kind):
+    """What reaches the caller when a real handler raises, at each line of the call in turn."""
+    raised = []
+
+    def handler(*_):
+        raised.append(kind("from the handler"))
+        raise raised[-1]
+
+    call()
+    previous = signal.signal(signal.SIGTERM, handler)
+    try:
+        for moment in moments(call):
+            turns = count()
+            with pytest.raises(kind) as caught:
+                traced(call, lambda frame: next(turns) == moment and signal.raise_signal(signal.SIGTERM))  # noqa: B023
+            yield caught.value, raised[-1]
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, Preempted, ValueError])
+@pytest.mark.parametrize("call", [lookback.load, lookback.verify])
+def test_an_interrupt_of_a_load_is_not_taken_for_damage(tmp_path, call, kind):
+    lookback.save(tmp_path / "good", [release.filmed(0, 2), np.ones(3)])
+    assert all(found is raised for found, raised in signalled_at_each_line(lambda: call(tmp_path / "good"), kind))
+
+
+def test_an_interrupt_of_a_save_is_not_taken_for_an_error_of_the_disk(tmp_path):
+    outcomes = signalled_at_each_line(lambda: lookback.save(tmp_path / "file", np.ones(3)), TimeoutError)
+    assert all(found is raised for found, raised in outcomes)
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, Preempted])
+def test_an_interrupt_of_reading_a_dataset_is_not_taken_for_damage(tmp_path, kind):
+    lookback.Dataset(tmp_path, "a").add(release.filmed(0, 2))
+    assert all(found is raised for found, raised in signalled_at_each_line(lambda: lookback.load(tmp_path)[0], kind))
+
+
+def test_damage_is_still_damage_while_a_handlers_error_is_being_handled(tmp_path):
+    (tmp_path / "cut").write_bytes(b"PK\x03\x04")
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        with pytest.raises(CorruptFileError, match="damaged or cut off"):
+            lookback.load(tmp_path / "cut")

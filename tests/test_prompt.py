@@ -121,7 +121,7 @@ def test_a_buffer_works_in_numpy(phase):
         4,
         3,
     )
-    assert plain(buffer[~np.isnan(buffer)]) == plain(buffer[[True, False, True]]) == plain(buffer[0, 2]) == [1, 3]
+    assert plain(buffer[~np.isnan(buffer)]) == plain(buffer[[True, False, True]]) == plain(buffer[[0, 2]]) == [1, 3]
     buffer[np.isnan(buffer)] = [2]
     np.asarray(buffer)[:] = 0
     assert (
@@ -130,15 +130,6 @@ def test_a_buffer_works_in_numpy(phase):
     )
     with pytest.raises(IndexError, match="a mask with an entry for each of 3 items, found 4"):
         buffer[np.ones(4, bool)]
-
-
-def test_plus_and_equals_stay_as_they_are_on_either_side(phase):
-    buffer, array = phase(Buffer([1, 2])), np.array([1, 2])
-    assert (list(buffer + array), list(buffer + np.int64(1))) == ([1, 2, 1, 2], [2, 3])
-    assert [buffer == array, array == buffer, array != buffer, np.int64(1) == buffer] == [False, False, True, False]
-    for left in (array, np.float64(1), 1):
-        with pytest.raises(TypeError):
-            left + buffer
 
 
 def test_shapes_and_dtypes_nest_as_items_do():
@@ -166,8 +157,8 @@ def test_in_asks_for_a_key(episode):
         assert [key in holder for key in ("v", "next_obs", "terminated", "other")] == [True, True, True, False]
     assert episode.finalize() in episodes and len(episodes[np.where([False, True])]) == 1
     assert "a" in MultiAgentEpisode(observations=[{"a": 0}])
-    with pytest.raises(TypeError, match=r"index an array, such as episode\['obs'\]"):
-        episode.observations[:, 1]
+    with pytest.raises(TypeError, match=r"use brackets, as in episode\.observations\[:, 0\]"):
+        episode.get_observations((slice(None), 1))
 
 
 def test_a_data_loader_takes_a_history_of_text():
@@ -190,10 +181,36 @@ def test_a_buffer_that_is_assigned_is_copied_and_keeps_the_fields_in_step(episod
 @pytest.mark.parametrize("read", [lookback.transitions, lookback.Episodes, ReplayBuffer(9).add])
 @pytest.mark.parametrize("name", ["rewards", "observations"])
 def test_a_field_that_was_put_out_of_step_is_not_read(episode, name, read):
-    with pytest.warns(UserWarning, match="with a list or an array appends"):
-        setattr(episode, name, getattr(episode, name) + getattr(episode, name).get())
+    getattr(episode, name).extend(getattr(episode, name).get())
     with pytest.raises(lookback.errors.EpisodeError, match=f"{name}: expected"):
         read(episode)
+
+
+@pytest.mark.parametrize(
+    "assign",
+    [
+        lambda extras, value: extras.update(new=value),
+        lambda extras, value: extras.update([("new", value)]),
+        lambda extras, value: extras.setdefault("new", value),
+        lambda extras, value: extras.__ior__({"new": value}),
+    ],
+)
+def test_every_way_to_put_an_extra_in_is_an_assignment(episode, assign):
+    before = episode.fork()
+    for wrong in ([1, 2], Buffer([1, 2])):
+        with pytest.raises(IndexError, match=r"extra_model_outputs\['new'\]: expected 3 items"):
+            assign(episode.extra_model_outputs, wrong)
+    assert episode == before
+    assign(episode.extra_model_outputs, [1, 2, 3])
+    assert plain(lookback.transitions(episode)["new"]) == [1, 2, 3]
+
+
+def test_an_update_of_several_extras_is_whole_or_absent(episode):
+    before = episode.fork()
+    with pytest.raises(IndexError):
+        episode.extra_model_outputs.update(v=[7, 8, 9], short=[1])
+    assert episode.extra_model_outputs.setdefault("v", [7, 8, 9]) is episode.extra_model_outputs["v"]
+    assert episode == before
 
 
 def test_columns_of_pandas_are_values_and_masks(episode):

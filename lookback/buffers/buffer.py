@@ -12,6 +12,8 @@ import numpy as np
 
 from lookback.arguments import flag, integer, shown
 from lookback.buffers import reading, writing
+from lookback.buffers.arithmetic import Elementwise, is_array, shifted
+from lookback.buffers.entries import Entries
 from lookback.buffers.indexing import Indices, resolve
 from lookback.buffers.writing import BufferStore, Traits
 from lookback.commits import Write, commit
@@ -20,7 +22,7 @@ from lookback.items.describing import cell
 from lookback.items.layout import Layout, layout_before_items, layout_of_arrays, layout_of_item
 from lookback.items.spaces import Space
 from lookback.items.structure import flatten, leaves_of, structure_of, with_opaque
-from lookback.items.values import Array, as_numbers, copy_value, equal
+from lookback.items.values import Array, copy_value, equal
 from lookback.states import Stateful
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
@@ -29,8 +31,11 @@ from lookback.text import printable
 _EDGE_ITEMS = 3  # Of each end, in a repr.
 
 
-class InfiniteLookbackBuffer(Stateful):
+class InfiniteLookbackBuffer(Elementwise, Stateful):
     """An append-only sequence whose first items are lookback: history that lies before index 0.
+
+    With a number or an array it computes as the array of its items does. As in RLlib, `==` between two buffers is one
+    boolean, `+` with a buffer or a list joins them, and `+` with a number gives a buffer.
 
     Args:
         data: A list of items, or one structure of arrays with time first, which makes the buffer finalized.
@@ -46,7 +51,6 @@ class InfiniteLookbackBuffer(Stateful):
     """
 
     __slots__ = ("_lookback", "_store", "_traits")
-    __array_priority__ = 100  # With an array on the left, `+` and `==` are still the buffer's, and not elementwise.
 
     _lookback: int
     _store: BufferStore
@@ -114,7 +118,9 @@ class InfiniteLookbackBuffer(Stateful):
     def extend(self, items: Any) -> None:
         """Add a list of items, or one structure of arrays with time first."""
         if isinstance(items, InfiniteLookbackBuffer):
-            self._store = writing.joined(self._store, items_from(items, 0), self._traits, exact=False)
+            theirs = items_from(items, 0)
+            example = theirs.item(0) if theirs.size and isinstance(theirs, ArrayStore) else None
+            self._store = writing.joined(self._store, theirs, self._traits, example)
         else:
             self._store = writing.extended(self._store, items, self._traits)
 
@@ -174,11 +180,16 @@ class InfiniteLookbackBuffer(Stateful):
             yield self._store.item(position)
             position += 1
 
-    def __getitem__(self, indices: Indices) -> Any:
+    def __getitem__(self, indices: Indices | tuple[Any, ...]) -> Any:
+        if isinstance(indices, tuple):
+            return Entries(self._store, self._lookback, self._traits, indices).read()
         return read_buffer(self, indices, False, None, False, True)
 
-    def __setitem__(self, indices: Indices, new_data: Any) -> None:
-        self.set(new_data, at_indices=indices)
+    def __setitem__(self, indices: Indices | tuple[Any, ...], new_data: Any) -> None:
+        if not isinstance(indices, tuple):
+            return self.set(new_data, at_indices=indices)
+        store, put = Entries(self._store, self._lookback, self._traits, indices).prepare_set(new_data)
+        commit(put, prepare_store(self, store))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -188,9 +199,9 @@ class InfiniteLookbackBuffer(Stateful):
             return np.array(list(self), dtype)
         return np.array(self._store.view(slice(self._lookback, self._store.size))[0], dtype)
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         if not isinstance(other, InfiniteLookbackBuffer):
-            return NotImplemented
+            return self._equals(other)
         a, b = self._store, other._store
         if (a.size, self._lookback, self.finalized) != (b.size, other._lookback, other.finalized):
             return False
@@ -200,7 +211,20 @@ class InfiniteLookbackBuffer(Stateful):
             return equal(a.layout.build(a.leaves()), b.layout.build(b.leaves()))
         return equal(a.items(), b.items())
 
-    def __add__(self, other: Any) -> InfiniteLookbackBuffer:
+    def __ne__(self, other: object) -> Any:
+        return not self == other if isinstance(other, InfiniteLookbackBuffer) else self._differs(other)
+
+    def __radd__(self, other: Any) -> Any:
+        if _is_array_to_add(other):
+            return self._plus_reflected(other)
+        return self + other if isinstance(other, numbers.Number) else NotImplemented
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._plus_in_place(other) if _is_array_to_add(other) else self + other
+
+    def __add__(self, other: Any) -> Any:
+        if _is_array_to_add(other):
+            return self._plus(other)
         result = self.fork()
         if not isinstance(other, numbers.Number):
             result.extend(other)
@@ -208,7 +232,7 @@ class InfiniteLookbackBuffer(Stateful):
             store = writing.finalized(self._store, self._traits)
             if not isinstance(store, ArrayStore):
                 raise TypeError(f"expected numbers to add {other} to, found infos")
-            sums = store.layout.build([_plus(leaf, other) for leaf in store.leaves()])
+            sums = store.layout.build([shifted(leaf, other) for leaf in store.leaves()])
             result._store = writing.extended(self._store.part(0, 0), sums, self._traits)
         return result
 
@@ -220,6 +244,18 @@ class InfiniteLookbackBuffer(Stateful):
         items = ", ".join("..." if index is None else cell(self[index]) for index in edges)
         facts = f"len={len(self)}, lookback={self._lookback}, {phase}, {summary_of(self)}"
         return printable(f"InfiniteLookbackBuffer([{items}], {facts})")
+
+    def _operand(self) -> Array:
+        items = np.asarray(self)
+        if items.dtype.kind == "O" and self._layout().paths != [()]:
+            raise TypeError(
+                f"expected a buffer of numbers to compute with, found items like {self._layout()}; "
+                "choose a leaf first, as in buffer[:, key]"
+            )
+        return items
+
+    def _set_all(self, items: Any) -> None:
+        self.set(items)
 
     def _layout(self) -> Layout:
         """Infos, and items that differ in structure, are objects."""
@@ -389,8 +425,6 @@ def _restored_arrays(state: Mapping[str, Any], space: Space | None, size: int, c
     return ArrayStore(layout, copy_value(arrays) if copy else arrays, size, shared=not copy)
 
 
-def _plus(leaf: Array, number: Any) -> Array:
-    if leaf.dtype.kind in "biu" and isinstance(number, numbers.Integral):
-        exact = as_numbers((leaf.astype(object) + int(number)).tolist())  # NumPy would wrap around.
-        return leaf if exact is None else exact
-    return np.asarray(leaf.astype(np.promote_types(leaf.dtype, np.float64)) + number)
+def _is_array_to_add(value: Any) -> bool:
+    """Whether `+` with this is elementwise. With a buffer or a number it is RLlib's."""
+    return is_array(value) and not isinstance(value, (InfiniteLookbackBuffer, numbers.Number))

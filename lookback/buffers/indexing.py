@@ -70,8 +70,8 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
         return np.flatnonzero(mask) + lookback
     if isinstance(indices, tuple) and any(isinstance(entry, slice) for entry in indices):
         raise TypeError(
-            f"indices: expected integers, found {shown(indices)}; a tuple is a list of indices, so for further axes "
-            "index an array, such as episode['obs']"
+            f"indices: expected integers, found {shown(indices)}; here a tuple is a list of indices, so for further "
+            "axes use brackets, as in episode.observations[:, 0]"
         )
     entries = integer_array(indices, "indices")
     if not len(entries):

@@ -15,6 +15,7 @@ from lookback.arguments import shown
 from lookback.buffers.indexing import Positions, as_rows
 from lookback.commits import Write, nothing
 from lookback.items.layout import layout_of_plain, layout_of_space, own_item, split_batch, split_item
+from lookback.items.precision import rounded
 from lookback.items.spaces import Space
 from lookback.items.structure import flatten, structure_of
 from lookback.items.values import as_numbers, copy_value
@@ -65,7 +66,8 @@ def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
     _check_numeric(item, traits)
     if isinstance(store, ArrayStore):
         try:
-            return store.extended(store.layout.split_item(item, traits.name, traits.space), 1)
+            rows = store.layout.split_item(item, traits.name, traits.space)
+            return store.extended(rounded(store.layout, rows, item, traits.space, is_batch=False), 1)
         except ValueError:
             if traits.finalized:
                 raise
@@ -81,7 +83,7 @@ def appended(store: BufferStore, item: Any, traits: Traits) -> BufferStore:
 def extended(store: BufferStore, data: Any, traits: Traits) -> BufferStore:
     """The store with a list of items, or a batch, at its end."""
     if is_batch(data) and not holds_infos(store):
-        return joined(store, _viewing(data, store, traits), traits, exact=False)
+        return joined(store, _viewing(data, store, traits), traits, data)
     if not isinstance(data, Iterable) or isinstance(data, (str, bytes, Mapping)):
         raise TypeError(f"{traits.name}: expected a list of items or a structure of arrays, found {shown(data)}")
     result = store
@@ -96,8 +98,8 @@ def extended(store: BufferStore, data: Any, traits: Traits) -> BufferStore:
     return result
 
 
-def joined(store: BufferStore, other: BufferStore, traits: Traits, exact: bool) -> BufferStore:
-    """The store with the items of another at its end. With `exact`, a leaf widens rather than round a float."""
+def joined(store: BufferStore, other: BufferStore, traits: Traits, given: Any = None) -> BufferStore:
+    """The store with the items of another at its end. No float is rounded, unless they are a batch that was `given`."""
     if isinstance(other, ArrayStore) and other.layout.has_objects:
         _check_numeric(other.layout.build(other.leaves()), traits)
     if isinstance(other, ArrayStore) and is_unset(store):
@@ -107,7 +109,10 @@ def joined(store: BufferStore, other: BufferStore, traits: Traits, exact: bool) 
         return store
     if isinstance(store, ArrayStore) and isinstance(other, ArrayStore):
         try:
-            return store.extended(store.layout.aligned(other.layout, other.leaves(), traits.name), other.size, exact)
+            leaves = store.layout.aligned(other.layout, other.leaves(), traits.name)
+            if given is not None:
+                leaves = rounded(store.layout, leaves, given, traits.space, is_batch=True)
+            return store.extended(leaves, other.size)
         except ValueError:
             if traits.finalized:
                 raise

@@ -7,7 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol, cast
 
-from lookback.arguments import mapping, warn
+from lookback.arguments import mapping
 from lookback.buffers.buffer import InfiniteLookbackBuffer, part_of, prepare_set, read_buffer, traits_of
 from lookback.buffers.indexing import Indices
 from lookback.commits import Write, commit
@@ -31,8 +31,8 @@ def _field(name: str) -> Field:
         field = getattr(episode, name)
         if _are_items(value, len(field), field.lookback):
             return commit(prepare_set(field, _items(value), None, False))
-        if len(value) != len(field) and episode.is_reset:
-            warn(f"{name} now has {len(value)} items in place of {len(field)}; + with a list or an array appends to it")
+        if episode.is_reset and len(value) != len(field):
+            _check_length(name, value, len(episode) + (name in ("observations", "infos")))
         buffer = value if value is field else value.fork()
         setattr(episode, f"_{name}", buffer)
         episode._extras.actions = episode._actions
@@ -44,6 +44,14 @@ def _field(name: str) -> Field:
 def _are_items(value: Any, length: int, lookback: int) -> bool:
     """Whether a value that is assigned to a field sets its items. Any other buffer takes the field's place."""
     return not isinstance(value, InfiniteLookbackBuffer) or (len(value) == length and value.lookback != lookback)
+
+
+def _check_length(name: str, buffer: InfiniteLookbackBuffer, expected: int) -> None:
+    if len(buffer) != expected:
+        raise IndexError(
+            f"{name}: expected {expected} items, found {len(buffer)}; + with a list or a buffer joins the two, "
+            "so to add elementwise, use an array"
+        )
 
 
 def _items(value: Any) -> Any:
@@ -58,15 +66,39 @@ class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
     actions: InfiniteLookbackBuffer  # The episode's, for its length, lookback and phase.
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        commit(self._prepare_assignment(key, value))
+
+    def update(self, *given: Any, **named: Any) -> None:
+        """Assign to each of these keys, or to none if one is refused."""
+        commit(*[self._prepare_assignment(key, value) for key, value in dict(*given, **named).items()])
+
+    def setdefault(self, key: Any, default: Any = None) -> InfiniteLookbackBuffer:
+        """The buffer of this key, after assigning to it if it is new."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def __ior__(self, given: Any) -> ExtraFields:  # type: ignore[misc, override]
+        self.update(given)
+        return self
+
+    def _prepare_assignment(self, key: Any, value: Any) -> Write:
         if not _are_items(value, len(self.actions), self.actions.lookback):
-            super().__setitem__(key, value.fork())
+            _check_length(fields.extra_name(key), value, len(self.actions))
+            buffer = value.fork()
         elif key in self:
-            commit(prepare_set(self[key], _items(value), None, False))
+            return prepare_set(self[key], _items(value), None, False)
         else:
-            super().__setitem__(key, _new_extra(self.actions, key, _items(value)))
+            buffer = _new_extra(self.actions, key, _items(value))
+        return prepare_extras(self, {key: buffer})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def prepare_extras(extras: dict[Any, InfiniteLookbackBuffer], buffers: dict[Any, InfiniteLookbackBuffer]) -> Write:
+    """The write that makes these very buffers an episode's extras, with no check and no copy."""
+    return partial(dict.update, extras, buffers)
 
 
 class FieldAccess(Episode):
@@ -95,8 +127,7 @@ class FieldAccess(Episode):
     def extra_model_outputs(self, given: Mapping[Any, Any]) -> None:
         extras = ExtraFields()
         extras.actions = self._actions
-        for key, value in mapping(given, "extra_model_outputs").items():
-            extras[key] = value
+        extras.update(mapping(given, "extra_model_outputs"))
         self._extras = extras
 
     @property
@@ -236,7 +267,7 @@ def prepare_set_extra(episode: FieldAccess, key: Any, new_data: Any, indices: An
         return prepare_set(episode.extra_model_outputs[key], new_data, indices, from_lookback)
     if indices is not None:
         raise EpisodeError(f"{no_extra(episode, key)}; to add it, give a value for every step and no at_indices")
-    return partial(episode.extra_model_outputs.update, {key: _new_extra(episode.actions, key, new_data)})
+    return prepare_extras(episode.extra_model_outputs, {key: _new_extra(episode.actions, key, new_data)})
 
 
 def _new_extra(actions: InfiniteLookbackBuffer, key: Any, items: Any) -> InfiniteLookbackBuffer:

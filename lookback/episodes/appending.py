@@ -12,7 +12,7 @@ from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_append, prep
 from lookback.buffers.writing import is_unset
 from lookback.commits import Write, assigning, commit, together
 from lookback.episodes import fields
-from lookback.episodes.access import ExtraFields, FieldAccess
+from lookback.episodes.access import ExtraFields, FieldAccess, prepare_extras
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.lifecycle import refused_step
 from lookback.items.steps import check_same_extras
@@ -144,7 +144,7 @@ def prepare_action(episode: Appending, action: Any, extras: Any, later: tuple[An
         buffers = fields.new_extras(keys, episode.is_finalized)
     check_same_extras(buffers, keys, f"step {episode.t}")
     writes = [prepare_append(episode._actions, action), *(prepare_append(buffers[key], extras[key]) for key in extras)]
-    return together([*writes, partial(episode._extras.update, buffers)])
+    return together([*writes, prepare_extras(episode._extras, buffers)])
 
 
 def _staged_extras(buffers: Extras, extras: Any) -> list[Write] | None:

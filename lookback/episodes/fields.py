@@ -36,7 +36,7 @@ def new_field(name: str, data: Any, space: Space | None, finalized: bool) -> Inf
     if isinstance(data, InfiniteLookbackBuffer):
         if space is None:
             traits = traits._replace(space=data.space)
-        store = writing.joined(store, store_of(data), traits, exact=True)
+        store = writing.joined(store, store_of(data), traits)
     elif data is not None:
         store = writing.extended(store, data, traits)
     return assemble(store, 0, traits)

@@ -9,7 +9,7 @@ from lookback.buffers.buffer import InfiniteLookbackBuffer, items_from, prepare_
 from lookback.buffers.writing import BufferStore
 from lookback.commits import Write, in_turn
 from lookback.episodes import fields
-from lookback.episodes.access import FieldAccess
+from lookback.episodes.access import FieldAccess, prepare_extras
 from lookback.episodes.lifecycle import prepare_life_join
 from lookback.errors import EpisodeError
 from lookback.items.steps import check_same_extras
@@ -43,7 +43,7 @@ def prepare_join(episode: FieldAccess, other: FieldAccess, replace_last: bool = 
         episode.t = t
         if extras is not episode.extra_model_outputs:
             episode.extra_model_outputs.clear()
-            episode.extra_model_outputs.update(extras)
+            prepare_extras(episode.extra_model_outputs, extras)()
         if episode.observation_space is None:
             episode.observation_space = other.observation_space
         if episode.action_space is None:
@@ -67,4 +67,4 @@ def _joined(mine: InfiniteLookbackBuffer, theirs: InfiniteLookbackBuffer, drop: 
     store = store_of(mine)
     if drop:
         store = store.part(0, store.size - drop)
-    return writing.joined(store, items_from(theirs, skip), traits_of(mine), exact=True)
+    return writing.joined(store, items_from(theirs, skip), traits_of(mine))

@@ -18,7 +18,7 @@ from lookback.items import spaces
 from lookback.items.generators import has_plain_state
 from lookback.items.stand_ins import Stacked
 from lookback.items.structure import place as place_of
-from lookback.items.values import check_depth, from_tensor, object_array
+from lookback.items.values import FOREIGN, check_depth, from_tensor, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
 from lookback.states import Stateful, state_to_save
@@ -133,8 +133,8 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
         if kind == "deque":
             return deque(found, value.maxlen)
         return GraphInstance(*found) if kind == "graph" else COLLECTIONS[str(kind)](found)
-    if kind is None and (array := from_tensor(value)) is not None:
-        return array
+    if kind in (None, "array", "scalar") and (array := from_tensor(value)) is not None:
+        return array[()] if kind == "scalar" else array
     is_odd_array = kind in ("array", "scalar") and not is_plain_dtype(value.dtype)
     if kind is None or is_odd_array or (kind == "generator" and not has_plain_state(value)):
         skipped.append(f"{place}, of type {type(value).__name__},")
@@ -162,7 +162,7 @@ def _plain_dict(value: dict[Any, Any], place: str, skipped: list[str], is_users:
 
 
 def is_plain_dtype(dtype: np.dtype[Any]) -> bool:
-    return PLAIN_DTYPE.fullmatch(dtype.str) is not None
+    return dtype.isbuiltin != FOREIGN and PLAIN_DTYPE.fullmatch(dtype.str) is not None
 
 
 def _plain_space(space: Space[Any], where: str, skipped: list[str]) -> Space[Any] | None:

@@ -98,10 +98,10 @@ class VectorOffPolicyBuffer:
             if key not in stores:
                 raise ValueError(f"the key {key!r} is unknown: expected some of {list(stores)}")
         data = {key: self._for_each_env(key, value) for key, value in data.items()}
-        steps = self._check.checked(data, self._fields.layout_of)
+        steps = self._check.checked(data, self._fields)
         if self._penalty and "reward" in data and "cost" in data:
             reward, cost = (steps.leaves[name][0].astype(float) for name in ("reward", "cost"))
-            steps = self._check.checked(data | {"reward": reward - self._penalty * cost}, self._fields.layout_of)
+            steps = self._check.checked(data | {"reward": reward - self._penalty * cost}, self._fields)
         leaves = self._fields.fitted(steps, lambda name, layout: stores[name])[1]
         writes = [
             partial(tensor.__setitem__, self._count % self._max_size, self._torch.from_numpy(leaf.astype(dtype)))

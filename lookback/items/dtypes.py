@@ -49,16 +49,16 @@ def first_not_held(dtype: DType, values: Array, exact: bool = False) -> Any:
     return repr(flat[0]) if isinstance(flat[0], str) else flat[0]
 
 
-def stays(dtype: DType, values: Array, exact: bool = False) -> bool:
+def stays(dtype: DType, values: Array) -> bool:
     """Whether a leaf keeps this dtype when `values` are written to it."""
-    return not _is_higher_kind(values, dtype) and holds(dtype, values, exact)
+    return not _is_higher_kind(values, dtype) and holds(dtype, values, exact=True)
 
 
-def after_write(stored: Array, values: Array, exact: bool = False) -> DType:
-    """The dtype of a leaf that holds `stored` once `values` are written to it."""
+def after_write(stored: Array, values: Array) -> DType:
+    """The dtype of a leaf that holds `stored` once `values` are written to it. No value is rounded."""
     if _is_higher_kind(values, stored.dtype):
         return _first_that_holds(values.dtype, stored, values)  # The first float sets the precision.
-    return beside(stored, values, exact)
+    return beside(stored, values, exact=True)
 
 
 def beside(stored: Array, values: Array, exact: bool = False) -> DType:

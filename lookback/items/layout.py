@@ -142,7 +142,7 @@ def layout_of_plain(item: Any, space: Space | None) -> Layout | None:
     """What `split_item` gives, in less time, for a Python number or a numeric array in a space that does not nest."""
     if space is not None and type(space) not in (Box, Discrete):
         return None
-    if type(item) is np.ndarray and item.dtype.kind in "biuf" and item.dtype.isnative:
+    if type(item) is np.ndarray and item.dtype.kind in "biuf" and item.dtype.isbuiltin == 1:
         return layout_for(LEAF, (Leaf(item.dtype, item.shape),))
     return _OF_NUMBERS.get(type(item))
 

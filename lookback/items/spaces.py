@@ -158,7 +158,8 @@ def _(space: spaces.Text) -> Any:
 
 @to_plain.register
 def _(space: spaces.Dict) -> Any:
-    return {"type": "Dict", "keys": list(space.spaces), "parts": [to_plain(part) for part in space.spaces.values()]}
+    plain = {"type": "Dict", "keys": list(space.spaces), "parts": [to_plain(part) for part in space.spaces.values()]}
+    return plain if getattr(space, "sort_keys", True) else plain | {"sort_keys": False}
 
 
 @to_plain.register
@@ -216,6 +217,13 @@ def _box(plain: Any, parts: list[Any]) -> Space:
     return box
 
 
+def _dict(plain: Any, parts: list[Any]) -> Space:
+    space = spaces.Dict(list(zip(plain["keys"], parts, strict=True)))
+    if not plain.get("sort_keys", True):  # From Gymnasium 1.4 on, a batch of the space then keeps its order too.
+        vars(space)["sort_keys"] = False
+    return space
+
+
 def _discrete(plain: Any, parts: list[Any]) -> Space:
     # Older versions of Gymnasium take no dtype.
     dtype: dict[str, Any] = {} if plain["dtype"] == "int64" else {"dtype": np.dtype(plain["dtype"]).type}
@@ -229,7 +237,7 @@ _BUILDERS: dict[str, Callable[[Any, list[Any]], Space]] = {
     "MultiDiscrete": lambda plain, _: spaces.MultiDiscrete(plain["nvec"], plain["nvec"].dtype, start=plain["start"]),
     "MultiBinary": lambda plain, _: spaces.MultiBinary(plain["n"]),
     "Text": lambda plain, _: spaces.Text(plain["max"], min_length=plain["min"], charset=plain["charset"]),
-    "Dict": lambda plain, parts: spaces.Dict(list(zip(plain["keys"], parts, strict=True))),
+    "Dict": _dict,
     "Tuple": lambda _, parts: spaces.Tuple(parts),
     "OneOf": lambda _, parts: spaces.OneOf(parts),
     "Sequence": lambda plain, parts: spaces.Sequence(parts[0], stack=plain["stack"]),

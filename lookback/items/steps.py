@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from lookback.errors import EpisodeError
 from lookback.items import accessors
 from lookback.items.layout import Layout, layout_of_arrays, split_batch, split_item
+from lookback.items.precision import may_round, rounded
 from lookback.items.spaces import Space
 from lookback.items.values import Array
 from lookback.text import printable
@@ -43,6 +44,24 @@ class Steps:
         return Steps(self.form, leaves)
 
 
+class StoredFields(Protocol):
+    """What a check asks of the stores that the steps are for."""
+
+    def layout_of(self, name: Any) -> Layout | None:
+        """The layout that earlier steps have given a field, if they have."""
+
+    def is_declared(self, name: Any) -> bool:
+        """Whether a field's dtypes are fixed."""
+
+
+class KnownForm(NamedTuple):
+    """A form in which a writer has given its values before."""
+
+    form: Form
+    split: Callable[[dict[Any, Any]], Leaves | None]  # It takes values of this form apart, and gives None for others.
+    to_round: list[Any]  # The fields whose floats are wider than their stores or their spaces.
+
+
 class StepCheck:
     """Checks what one writer gives. Each value has a row for each of `num_envs` envs or, for None, is one item.
 
@@ -57,22 +76,38 @@ class StepCheck:
         self._num_envs = num_envs
         self._spaces = spaces
         self._label = label
-        self._recent: list[tuple[Form, Callable[[dict[Any, Any]], Leaves | None]]] = []
+        self._recent: list[KnownForm] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCheck, (self._num_envs, self._spaces, self._label)
 
-    def checked(self, values: dict[Any, Any], stored: Callable[[Any], Layout | None]) -> Steps:
-        """`stored` gives the layout that earlier steps have fixed for a field, if they have."""
-        for form, split in self._recent:
+    def checked(self, values: dict[Any, Any], stored: StoredFields) -> Steps:
+        """The values as the stores are to take them, which earlier steps have given their layouts."""
+        for form, split, to_round in self._recent:
             leaves = split(values)
             if leaves is not None:
-                return Steps(form, leaves)
-        fields = {name: self._split(name, value, stored(name)) for name, value in values.items()}
+                return Steps(form, self._rounded(leaves, to_round, values, stored) if to_round else leaves)
+        fields = {name: self._split(name, value, stored.layout_of(name)) for name, value in values.items()}
         form = tuple((name, layout) for name, (layout, _) in fields.items())
-        if all(form != known for known, _ in self._recent):
-            self._recent = [(form, _splitter(form, self._num_envs)), *self._recent[: _MOST_FORMS - 1]]
-        return Steps(form, {name: leaves for name, (_, leaves) in fields.items()})
+        leaves = {name: own for name, (_, own) in fields.items()}
+        to_round = [
+            name
+            for name, layout in form
+            if not stored.is_declared(name)
+            and may_round(stored.layout_of(name) or layout, leaves[name], self._spaces.get(name))
+        ]
+        if all(form != known.form for known in self._recent):
+            known = KnownForm(form, _splitter(form, self._num_envs), to_round)
+            self._recent = [known, *self._recent[: _MOST_FORMS - 1]]
+        return Steps(form, self._rounded(leaves, to_round, values, stored))
+
+    def _rounded(self, leaves: Leaves, names: list[Any], values: dict[Any, Any], stored: StoredFields) -> Leaves:
+        for name in names:
+            layout = stored.layout_of(name)
+            if layout is not None:
+                space, is_batch = self._spaces.get(name), self._num_envs is not None
+                leaves[name] = rounded(layout, leaves[name], values[name], space, is_batch)
+        return leaves
 
     def _split(self, name: Any, value: Any, like: Layout | None) -> tuple[Layout, list[Array]]:
         label, count, space = printable(self._label(name)), self._num_envs, self._spaces.get(name)

@@ -19,6 +19,7 @@ Array: TypeAlias = NDArray[Any]
 
 MAX_DEPTH = 64
 NUMERIC_KINDS = "biufc"
+FOREIGN = 2  # What `dtype.isbuiltin` is for a type that another library has added to NumPy.
 IMMUTABLE = frozenset(
     {int, float, bool, complex, str, bytes, type(None)} | {np.dtype(code).type for code in "?bBhHiIlLqQefdgFDGSU"}
 )
@@ -70,7 +71,12 @@ def own_objects(leaves: list[Array]) -> list[Array]:
 
 
 def from_tensor(value: Any) -> Array | None:
-    """A torch or JAX array as NumPy, perhaps sharing its memory; None for anything else."""
+    """A torch or JAX array in a dtype of NumPy's own, perhaps sharing its memory; None for anything else.
+
+    What `jax.device_get` gives counts too: a NumPy array of a type that NumPy lacks, such as bfloat16.
+    """
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _in_numpys_dtype(np.asarray(value)) if value.dtype.type.__module__ == "ml_dtypes" else None
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.float16:
@@ -78,8 +84,14 @@ def from_tensor(value: Any) -> Array | None:
         return np.asarray(value.numpy(force=True))
     if jax is not None and isinstance(value, jax.Array):
         array = np.asarray(value)
-        return array if array.dtype.kind in NUMERIC_KINDS else array.astype(np.float32)
+        return _in_numpys_dtype(array) if array.dtype.isbuiltin == FOREIGN else array
     return None
+
+
+def _in_numpys_dtype(array: Array) -> Array:
+    """Each of these holds all the values of the small types of its kind."""
+    name = array.dtype.name
+    return array.astype(np.int8 if "int" in name else np.complex64 if "complex" in name else np.float32)
 
 
 def object_array(entries: Iterable[Any]) -> Array:
@@ -99,8 +111,10 @@ def as_numbers(value: Any) -> Array | None:
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind == "O":
             return as_numbers(value.tolist()) if value.size else None
-        if value.dtype.kind not in NUMERIC_KINDS or hasattr(value, "mask"):
+        if hasattr(value, "mask"):
             return None
+        if value.dtype.kind not in NUMERIC_KINDS or value.dtype.isbuiltin == FOREIGN:
+            return from_tensor(value)
         return np.asarray(value, None if value.dtype.isnative else value.dtype.newbyteorder("="))
     if isinstance(value, (int, float, complex)):
         return np.asarray(value)
@@ -128,7 +142,7 @@ def _list_as_numbers(value: list[Any]) -> Array | None:
         exact = np.array(value, object)  # NumPy rounds a big integer that stands beside a float.
         if any(isinstance(entry, (int, np.integer)) and int(entry) != int(float(entry)) for entry in exact.flat):
             return exact
-    return array if array.dtype.kind in NUMERIC_KINDS else None
+    return as_numbers(array)
 
 
 def equal(a: Any, b: Any, depth: int = 0) -> bool:

@@ -107,7 +107,7 @@ def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Cal
             leaves = result.layout.aligned(store.layout, store.view(part), name)
         except ValueError as error:
             raise ValueError(printable(f"{error}, in {where(index)}")) from None
-        result = result.extended(leaves, part.stop - part.start, exact=True)
+        result = result.extended(leaves, part.stop - part.start)
     return result
 
 

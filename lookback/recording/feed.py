@@ -55,9 +55,9 @@ class Feed:
         casts = ring_of(self.replay).fields.casts_of(self._form_of(staged))
         if casts is None:
             return False
-        for name, position, dtype in casts:
+        for name, position, dtype, exact in casts:
             is_asked = names is None or name in names
-            if is_asked and not dtypes.holds(dtype, self._staged(staged, name, finals)[position]):
+            if is_asked and not dtypes.holds(dtype, self._staged(staged, name, finals)[position], exact):
                 return False
         return True
 

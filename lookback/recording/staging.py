@@ -53,7 +53,7 @@ class Staging:
             check_same_extras(self._given_extras(), extras, "step")
             self._bind()
         action = as_action(self._as_given(action, "action"), self._spaces["action"])
-        staged = tape.staged(fields, self._decisions.checked({"action": action, **extras}, fields.layout_of))
+        staged = tape.staged(fields, self._decisions.checked({"action": action, **extras}, fields))
         if is_first:
             store = staged.stores["action"]
             first = store.layout.read(store.view(tape.places(tape.row + 1)), 0)
@@ -70,7 +70,7 @@ class Staging:
             return staged
         flags = {"terminated": self.flags(terminated, "terminated"), "truncated": self.flags(truncated, "truncated")}
         values = {"obs": self._as_given(obs, "obs"), "reward": reward, **flags, **info_fields}
-        staged = tape.staged(staged, self._outcomes.checked(values, staged.layout_of))
+        staged = tape.staged(staged, self._outcomes.checked(values, staged))
         if not staged.stores["reward"].layout.is_array:
             raise TypeError(f"rewards: expected a number for each env, found {shown(reward)}")
         return staged
@@ -78,7 +78,7 @@ class Staging:
     def first_observations(self, obs: Any) -> Steps:
         """What a reset returned. A single env may have other shapes and dtypes in each episode."""
         tape = self._tape
-        stored = tape.fields.layout_of if tape.has_env_axis else lambda name: None
+        stored = tape.fields if tape.has_env_axis else FieldStores({})
         return self._resets.checked({"obs": self._as_given(obs, "obs")}, stored)
 
     def flags(self, value: Any, name: str) -> Array | bool:

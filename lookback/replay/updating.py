@@ -12,6 +12,7 @@ from lookback.arguments import integer_array, shown
 from lookback.batches.ids import check_known
 from lookback.commits import Write
 from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.precision import rounded
 from lookback.items.steps import Steps, extras_of
 from lookback.items.structure import flatten, place
 from lookback.items.values import Array, numbers_in, object_array
@@ -65,7 +66,7 @@ def _flat_leaves(value: Any, layout: Layout, shape: tuple[int, ...], name: str) 
                 f"found {array.shape}"
             )
         rows.append(array.reshape(math.prod(shape), *leaf.shape))
-    return layout.split_batch(layout.build(rows), name)
+    return rounded(layout, layout.split_batch(layout.build(rows), name), value, None, is_batch=True)
 
 
 def _objects(value: Any, depth: int) -> Array:

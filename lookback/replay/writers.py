@@ -154,7 +154,7 @@ class StepWriter(Writer):
         """Add the fields as the user gave them."""
         envs = None if mask is None else self._flags(mask, "mask").nonzero()[0]
         try:
-            steps = self._check.checked(values, ring.fields.layout_of)
+            steps = self._check.checked(values, ring.fields)
             fields, leaves = ring.fitted(steps if envs is None else steps.chosen(envs))
         except ValueError as error:
             raise self._with_hint(error, values["terminated"]) from None
@@ -228,12 +228,17 @@ def _updated(values: Array, envs: Array, new: Array | int) -> Array:
 
 
 def _differs(obs: list[Array], expected: list[Array]) -> Array | None:
-    """Whose `obs` is not its previous `next_obs`, byte for byte as stored; None if nobody's."""
+    """Whose `obs` is not its previous `next_obs`, byte for byte; None if nobody's.
+
+    A loop may pass on as `obs` what it has cast for its policy, so two floats are compared in the coarser dtype.
+    """
     differs = None
     for index, old in enumerate(expected):
         new = obs[index]
         if new.dtype is not old.dtype:
-            new = new.astype(old.dtype)
+            is_coarser = new.dtype.kind == old.dtype.kind == "f" and new.itemsize < old.itemsize
+            with np.errstate(over="ignore"):
+                new, old = (new, old.astype(new.dtype)) if is_coarser else (new.astype(old.dtype), old)
         if old.dtype.hasobject:
             is_other = np.array([not equal(a, b) for a, b in zip(new, old, strict=True)])
         elif (new_bytes := new.tobytes()) == (old_bytes := old.tobytes()):

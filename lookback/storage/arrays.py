@@ -119,9 +119,9 @@ class ArrayStore(Store):
         """Write an item to the first spare row, if there is one and the item needs no conversion."""
         return self.layout.write(self._arrays, self.size, item)
 
-    def extended(self, leaves: Sequence[Array], count: int, exact: bool = False) -> ArrayStore:
-        """These items and `count` more. With `exact`, a leaf widens rather than round a float."""
-        result = self._widened(leaves, exact).with_room(count)
+    def extended(self, leaves: Sequence[Array], count: int) -> ArrayStore:
+        """These items and `count` more. A leaf widens rather than change a value."""
+        result = self._widened(leaves).with_room(count)
         if count:
             result.put(slice(self.size, self.size + count), leaves)
         return result.resized(self.size + count)
@@ -141,7 +141,7 @@ class ArrayStore(Store):
 
     def writable(self, leaves: Sequence[Array]) -> ArrayStore:
         """An equal that `put` can write these leaves to, with no rounding."""
-        result = self._widened(leaves, exact=True)
+        result = self._widened(leaves)
         return result._moved(result.layout, result.size) if result._shared else result
 
     def prepare_removal(self, position: int) -> tuple[ArrayStore, Write]:
@@ -150,8 +150,8 @@ class ArrayStore(Store):
         result = self.writable(later).resized(self.size - 1)
         return result, partial(result.put, slice(position, result.size), later)
 
-    def _widened(self, leaves: Sequence[Array], exact: bool) -> ArrayStore:
-        layout = self.layout_for(leaves, exact)
+    def _widened(self, leaves: Sequence[Array]) -> ArrayStore:
+        layout = self.layout_for(leaves)
         return self if layout is self.layout else self._moved(layout, self.size)
 
     def _moved(self, layout: Layout, capacity: int) -> ArrayStore:

@@ -22,6 +22,7 @@ class Cast(NamedTuple):
     name: Any
     position: int
     dtype: DType
+    exact: bool  # Whether the leaf must widen rather than round a float.
 
 
 class FieldStores:
@@ -42,6 +43,9 @@ class FieldStores:
         store = self.stores.get(_STORED_WITH.get(name, name))
         return None if store is None else store.layout
 
+    def is_declared(self, name: Any) -> bool:
+        return _STORED_WITH.get(name, name) in self.declared
+
     def replaced(self, stores: Mapping[Any, Store], declared: bool = False) -> FieldStores:
         """These stores with some more or others."""
         return FieldStores({**self.stores, **stores}, self.declared.union(stores) if declared else self.declared)
@@ -55,8 +59,8 @@ class FieldStores:
         casts = self._casts.get(steps.form)
         if casts is None:
             return False
-        for name, position, dtype in casts:  # noqa: SIM110
-            if not dtypes.holds(dtype, steps.leaves[name][position]):
+        for name, position, dtype, exact in casts:  # noqa: SIM110
+            if not dtypes.holds(dtype, steps.leaves[name][position], exact):
                 return False
         return True
 
@@ -103,7 +107,7 @@ class FieldStores:
             stored = self.stores[_STORED_WITH.get(name, name)].layout
             for position, (given, dtype) in enumerate(zip(layout.dtypes, stored.dtypes, strict=True)):
                 if given != dtype and not self._may_round(name, given):
-                    casts.append(Cast(name, position, dtype))
+                    casts.append(Cast(name, position, dtype, not self.is_declared(name)))
         return casts
 
     def _may_round(self, name: Any, given: DType) -> bool:

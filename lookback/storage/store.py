@@ -77,13 +77,13 @@ class Store(ABC):
         leaves = own_objects(leaves)
         return self.layout.build([leaf[0] for leaf in leaves]), self.layout.build([leaf[1] for leaf in leaves])
 
-    def layout_for(self, leaves: Sequence[Array], exact: bool = False) -> Layout:
-        """The layout that holds these leaves as well. With `exact`, a leaf widens rather than round a float."""
+    def layout_for(self, leaves: Sequence[Array]) -> Layout:
+        """The layout that holds these leaves as well, with no value changed."""
         old = self.layout.dtypes
-        if old == [leaf.dtype for leaf in leaves] or all(map(dtypes.stays, old, leaves, [exact] * len(old))):
+        if old == [leaf.dtype for leaf in leaves] or all(map(dtypes.stays, old, leaves)):
             return self.layout
         new = [
-            dtype if dtypes.stays(dtype, leaf, exact) else dtypes.after_write(self._values_of(index), leaf, exact)
+            dtype if dtypes.stays(dtype, leaf) else dtypes.after_write(self._values_of(index), leaf)
             for index, (dtype, leaf) in enumerate(zip(old, leaves, strict=True))
         ]
         return self.layout if new == old else self.layout.with_dtypes(new)

@@ -169,7 +169,7 @@ def test_equality_compares_values_lookback_phase_and_space():
         Buffer(np.array([1.0, np.nan])),
         Buffer([1.0, np.nan], 0, Discrete(2)),
     ]
-    assert all(buffer != other for other in [*others, [1.0, np.nan]])
+    assert all(buffer != other for other in others)
     assert Buffer([2**53 + 1]) != Buffer([2.0**53])
 
 

@@ -61,7 +61,7 @@ def test_reads(phase, case):
 
 @pytest.mark.parametrize("indices", [(1, 0), range(1, -1, -1), np.array([1, 0], np.uint8), [np.int32(1), np.array(0)]])
 def test_any_sequence_of_integers_is_a_list_of_indices(phase, indices):
-    assert plain(phase(Buffer([10, 11, 12], lookback=1))[indices]) == [12, 11]
+    assert plain(phase(Buffer([10, 11, 12], lookback=1)).get(indices)) == [12, 11]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def inverted_box():
 
 SPOILERS = {
     "one more reward": add_a_reward,
-    "a list as an extra": lambda e: e.extra_model_outputs.update(v=[1.0]),
+    "a list as an extra": lambda e: dict.update(e.extra_model_outputs, v=[1.0]),
     "rewards as infos": lambda e: setattr(e, "infos", InfiniteLookbackBuffer([0, 0])),
     "another lookback": lambda e: setattr(e.actions, "lookback", 1),
     "a time": lambda e: setattr(e, "t", 5),

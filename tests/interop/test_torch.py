@@ -119,3 +119,27 @@ def test_omnisafes_warm_up_gives_one_value_for_all_envs_and_may_leave_keys_out()
     assert buffer.data["act"][0].tolist() == [[1, 2, 3]] * 2
     assert (buffer.data["reward"][:2].tolist(), buffer.data["cost"][1].tolist()) == ([[7, 7], [0, 0]], [4, 5])
     assert buffer.size == 2
+
+
+def test_float64_becomes_float32_on_apples_gpus(monkeypatch):
+    """No such device is at hand, so tensors stay where they are, and refuse float64 as torch does there."""
+    move = torch.Tensor.to
+
+    def to(tensor, target):
+        if isinstance(target, torch.dtype):
+            return move(tensor, target)
+        if tensor.dtype in (torch.float64, torch.complex128):
+            raise TypeError("MPS has no float64")
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    batch = {"a": np.ones(2), "b": [np.ones(2, complex), torch.ones(2, dtype=torch.float64)], "c": np.ones(2, int)}
+    for device in ("mps", "mps:0", torch.device("mps")):
+        found = to_torch(batch, device)
+        dtypes = [tensor.dtype for tensor in (found["a"], *found["b"], found["c"])]
+        assert dtypes == [torch.float32, torch.complex64, torch.float32, torch.int64]
+
+
+def test_a_bfloat16_array_becomes_a_tensor():
+    jax = pytest.importorskip("jax")
+    assert to_torch(jax.device_get(jax.numpy.array([0.5], "bfloat16"))).tolist() == [0.5]

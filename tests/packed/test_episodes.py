@@ -1,6 +1,4 @@
-import multiprocessing
 import tracemalloc
-import warnings
 from functools import partial
 
 import numpy as np
@@ -171,23 +169,6 @@ def test_a_generator_that_is_given_leaves_the_buffers_own_alone():
     assert plain(replay.sample(9, rng=1)) == plain(two().sample(9, rng=np.random.default_rng(1)))
     assert replay == twin
     assert plain(two().sample(99)) != plain(two().sample(99))
-
-
-def draws_in_child(replay, pipe):
-    with warnings.catch_warnings(record=True) as found:
-        warnings.simplefilter("always")
-        replay.sample(1, rng=0), replay.sample(1), replay.sample(1)
-    pipe.send([str(warning.message) for warning in found])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_is_warned_once_of_its_parents_generator():
-    replay, (ours, theirs) = ReplayBuffer(9), multiprocessing.Pipe()
-    replay.add(two())
-    child = multiprocessing.get_context("fork").Process(target=draws_in_child, args=(replay, theirs))
-    child.start(), child.join()
-    (message,) = ours.recv()
-    assert "rng=" in message
 
 
 def test_many_short_episodes_take_no_object_each():

@@ -26,7 +26,8 @@ def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda
     arrays = fields.mapped(folder, {f.name: f.rows_there(folder, summary.sizes[f.name]) for f in fields.files})
     identity = index.Identity(summary.name, summary.episodes)
     for done, name in enumerate(compared(folder, identity, fields, arrays, np.arange(summary.episodes)), 1):
-        hit += [name] if name else []
+        if name is not None:
+            hit.append(name)
         on_progress(done, summary.episodes)
     refuse_damaged(folder, hit)
     for file in fields.files:

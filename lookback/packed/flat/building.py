@@ -42,7 +42,7 @@ def contents_from_columns(table: Any, names: Any, extras: Any, last: Any, spaces
     columns: dict[Any, Store] = {key: _copied(store, rows) for key, store in fields.items()}
     lasts = stores.get("next_obs", stores["obs"])
     leaves = columns["obs"].layout.aligned(lasts.layout, lasts.take(ends), "next_obs")
-    layout = columns["obs"].layout_for(leaves, exact=True)
+    layout = columns["obs"].layout_for(leaves)
     if layout is not columns["obs"].layout:
         columns["obs"] = columns["obs"].cast(layout)
     last_obs = ArrayStore(layout, layout.concatenated([leaves]), len(ends))

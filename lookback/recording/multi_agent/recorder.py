@@ -215,7 +215,7 @@ class AgentsRecorder(Recorder):
             if agent not in self._checks:
                 self._checks[agent] = StepCheck(None, {"action": self.env.action_space(agent)})
             try:
-                decision = self._checks[agent].checked({**step.extras[agent], "action": action}, ring.fields.layout_of)
+                decision = self._checks[agent].checked({**step.extras[agent], "action": action}, ring.fields)
                 ring.fitted(decision, self._settings.info_fields)
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None

@@ -71,7 +71,7 @@ class Team:
         store = ArrayStore.zeros(layout, 0)
         for agent, item in zip(self.agents, items, strict=True):
             try:
-                store = store.extended(layout.split_item(item, name, space), 1, exact=True)
+                store = store.extended(layout.split_item(item, name, space), 1)
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
         leaves = store.leaves()

@@ -15,6 +15,7 @@ from lookback.arguments import warn
 from lookback.buffers.writing import Traits, extended
 from lookback.forking.layers import layers_of
 from lookback.items.layout import Layout
+from lookback.items.precision import rounded
 from lookback.items.spaces import Space
 from lookback.items.steps import Steps
 from lookback.items.structure import flatten
@@ -94,7 +95,8 @@ def final_observations(info: Mapping[str, Any], envs: Array, layout: Layout, spa
     if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object):
         store = extended(store, [final[env] for env in envs], traits)
     else:  # As in ale-py.
-        store = store.extended([leaf[envs] for leaf in layout.split_batch(final, traits.name, space)], len(envs))
+        leaves = [leaf[envs] for leaf in layout.split_batch(final, traits.name, space)]
+        store = store.extended(rounded(layout, leaves, final, space, is_batch=True), len(envs))
     return Steps((("obs", store.layout),), {"obs": store.part(0, len(envs)).leaves()})
 
 

@@ -12,6 +12,7 @@ from tests.plain import plain
 from tests.replay.test_array_rewards import episode_of
 
 USES = {
+    "packed": lookback.Episodes,
     "replay": lambda episode: ReplayBuffer(9).add(episode),
     "transitions": lookback.transitions,
     "sequences": lambda episode: lookback.sequences([episode], 2),
@@ -20,14 +21,26 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-def test_an_episode_that_is_all_lookback_is_pointed_out(use, recwarn):
+def test_an_episode_that_is_all_lookback_is_refused(use, recwarn):
     USES[use](episode_of([1, 1]).cut(2))
     assert not recwarn
     single = SingleAgentEpisode(observations=[0, 1], actions=[0], rewards=[1])
     for episode in (single, MultiAgentEpisode(observations=[{"a": 0}, {"a": 1}], actions=[{"a": 0}])):
-        with pytest.warns(UserWarning, match="pass len_lookback_buffer=0") as caught:
+        with pytest.raises(ValueError, match="pass len_lookback_buffer=0"):
             USES[use](episode)
-        assert caught[0].filename == __file__
+
+
+def test_nor_does_it_go_into_a_dataset(tmp_path):
+    dataset = lookback.Dataset(tmp_path, "a")
+    with pytest.raises(ValueError, match="pass len_lookback_buffer=0"):
+        dataset.add([episode_of([1]), SingleAgentEpisode(observations=[0, 1, 2], actions=[0, 1], rewards=[1, 1])])
+    assert len(dataset) == 0
+
+
+def test_a_warning_points_at_the_users_line(tmp_path):
+    with pytest.warns(UserWarning, match="not saved") as caught:
+        lookback.save(tmp_path / "file", [object()], skip_unknown=True)
+    assert caught[0].filename == __file__
 
 
 def test_a_sum_of_float16_does_not_overflow():

@@ -114,3 +114,25 @@ class Restless(ParallelEnv):
         rewards = {agent: float(actions[agent] * rng.integers(4)) if agent in before else 0 for agent in seen}
         infos = {agent: {"cost": self.t} for agent in seen}
         return {agent: self.spaces[0].sample() for agent in seen}, rewards, terminations, truncations, infos
+
+
+class OutOfTurn(Adding):
+    """It pays 1, 2, 4 and 8 to all. One agent leaves after a step, one joins after two, and one skips the second."""
+
+    ACTING = (["early", "idle"], [], ["late", "idle"], ["late", "idle"])
+    OBSERVING = (["early", "idle"], ["late", "idle"], ["late", "idle"], ["late", "idle"])
+    ENDING = (["early"], [], [], ["late", "idle"])
+
+    def __init__(self):
+        super().__init__()
+        self.possible_agents = ["early", "late", "idle"]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = ["early", "idle"], 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        seen, ending, reward = self.OBSERVING[self.t], self.ENDING[self.t], 2.0**self.t
+        self.t, self.agents = self.t + 1, [agent for agent in seen if agent not in ending]
+        flags = {agent: agent in ending for agent in seen}, dict.fromkeys(seen, False)
+        return dict.fromkeys(seen, self.t), dict.fromkeys(self.possible_agents, reward), *flags, {}

@@ -106,7 +106,8 @@ def _from_columns(columns: Any, given: dict[str, Any]) -> lookback.Episodes:
 
 
 def _with_flags(message: object) -> str:
-    return re.sub(r"names=\{'(\w+)': '?(.*?)'?\}", r"--name \1=\2", str(message))
+    with_names = re.sub(r"names=\{'(\w+)': (?:None|'?(.*?)'?)\}", r"--name \1=\2", str(message))
+    return re.sub(r"last='(\w+)'", r"--last \1", with_names)
 
 
 def _columns(path: str) -> Any:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from lookback.arguments import shown, warn
 from lookback.episodes.fields import summand
 from lookback.episodes.multi_agent.access import env_lookback_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.errors import EpisodeError
 
 AnyEpisodes: TypeAlias = "Iterable[SingleAgentEpisode | MultiAgentEpisode] | SingleAgentEpisode | MultiAgentEpisode"
 
@@ -24,11 +27,11 @@ def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:
         if not isinstance(episode, kinds):
             hint = "; convert it with from_rllib" if type(episode).__module__.startswith("ray.") else ""
             raise TypeError(f"expected an episode or a list of episodes, found {shown(episode)}{hint}")
-    if any(map(_is_all_lookback, found)):
-        warn(
-            "an episode has no steps, because all that its constructor was given counts as lookback, as in RLlib; "
-            "pass len_lookback_buffer=0 to it"
-        )
+        if _is_all_lookback(episode):
+            raise EpisodeError(
+                f"episode {episode.id_} has no steps, because all that its constructor was given counts as lookback, "
+                "as in RLlib; pass len_lookback_buffer=0 to it"
+            )
     return found
 
 
@@ -80,11 +83,22 @@ def with_late_rewards(episodes: list[SingleAgentEpisode], late: list[LateReward]
     places = {(episode.id_, episode.t): index for index, episode in enumerate(episodes) if len(episode)}
     for agent, episode_id, t, total in late:
         if (index := places.get((episode_id, t))) is None:
-            warn(f"agent {agent!r} was paid after its last step, which is not among these; that reward is left out")
+            if np.any(total):
+                report_unowned_reward(f"agent {agent!r}", never_acted=t == 0)
             continue
         result[index] = episodes[index].fork()
         result[index].set_rewards(new_data=summand(episodes[index].get_rewards(-1)) + total, at_indices=-1)
     return result
+
+
+def report_unowned_reward(agent: str, never_acted: bool) -> None:
+    """An agent was paid, and has no step here for that reward. If it may have one elsewhere, that is an error."""
+    if not never_acted:
+        raise EpisodeError(
+            f"{agent} was paid outside its own steps, and the step that this reward belongs to is not among these; "
+            "pass all chunks of the episode together, or drain with running=False"
+        )
+    warn(f"{agent} was paid, but ended before it ever acted; no step has that reward, so it is left out")
 
 
 def agent_places(agents: list[Any], is_multi: Collection[bool], agent_ids: Any) -> dict[Any, int] | None:

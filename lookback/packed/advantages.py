@@ -14,7 +14,7 @@ from lookback.batches.transitions import Transitions
 from lookback.batches.windows import window
 from lookback.commits import commit
 from lookback.episodes.access import prepare_set_extra
-from lookback.episodes.selection import AnyEpisodes
+from lookback.episodes.selection import AnyEpisodes, report_unowned_reward
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
@@ -26,7 +26,7 @@ from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes, set_columns
 from lookback.packed.reads import check_can_read
 from lookback.packed.setting import with_values
-from lookback.packed.teams import presence_in
+from lookback.packed.teams import Presence, presence_in
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
 
@@ -50,6 +50,7 @@ def add_advantages(
     Args:
         values: A function from a batch of observations to their values, called once for all episodes; the name of an
             extra field that holds them; or None for no critic, so that with `lam=1` the target is the return to go.
+            With None, a sum goes on through the later chunks of its episode that are among these.
         last_values: With a name, the value of each episode's last observation; for multi-agent episodes, of each
             agent's, in the order of `agent_episodes`. It may be left out if all have terminated.
         stack, pad, agent_ids: As in `transitions`.
@@ -91,12 +92,21 @@ def add_advantages(
     after[:-1] = before[1:]
     after[ends] = last.reshape(len(ends), *after.shape[1:])
     after[ends[chosen.steps.chunks.terminated[chosen.chunks]]] = 0
-    if team is None:
+    if team is None and values is not None:
         found = estimates(rewards, before, after, is_last, gamma, lam)
     else:
-        if isinstance(values, str):
-            team.check_values(after, is_last, values)
-        found = team.estimates(rewards, before, after, is_last, gamma, lam)
+        order, is_end = chosen.by_episode()
+        rewards, before, after = rewards[order], before[order], after[order]
+        is_last = is_end if values is None else is_last[order]  # With no critic, a sum goes on into the next chunk.
+        if team is None:
+            found = estimates(rewards, before, after, is_last, gamma, lam)
+        else:
+            team = Presence(team.acted[order], team.bootstraps[order])
+            rewards = _at_own_steps(rewards, team.owners(is_end), chosen, rows[order], is_end)
+            stored = values if isinstance(values, str) else None
+            found = team.estimates(rewards, before, after, is_last, gamma, lam, stored)
+        for column in found:
+            column[order] = column.copy()
     columns = dict(zip(("advantage", "value_target"), found, strict=True))
     if isinstance(episodes, Episodes):
         set_columns(episodes, {key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
@@ -118,6 +128,28 @@ def _is_central(values: Any, rewards: Array) -> bool:
     """Whether a team's values are one per observation, and not one per agent."""
     array = numbers_in(values)
     return array is not None and array.shape[1:] in (rewards.shape[2:], (*rewards.shape[2:], 1))
+
+
+def _at_own_steps(rewards: Array, owners: Array, chosen: Chosen, rows: Array, is_end: Array) -> Array:
+    """A team's rewards, each at the step that `owners` names for it."""
+    places, agents = np.nonzero(rewards.reshape(*owners.shape, -1).any(2))
+    is_owned = owners[places, agents] >= 0
+    if not is_owned.all():
+        _refuse_unless_whole(chosen, rows, is_end, places[~is_owned], agents[~is_owned])
+    places, agents = places[is_owned], agents[is_owned]
+    moved = np.zeros_like(rewards)
+    np.add.at(moved, (owners[places, agents], agents), rewards[places, agents])
+    return moved
+
+
+def _refuse_unless_whole(chosen: Chosen, rows: Array, is_end: Array, places: Array, agents: Array) -> None:
+    """These agents were paid at these places, and have no step here. In a whole episode they have none at all."""
+    steps, ends = chosen.steps, np.flatnonzero(is_end)
+    episodes = ends.searchsorted(places)
+    firsts, lasts = steps.chunk_of(rows[np.append(0, ends + 1)[episodes]]), steps.chunk_of(rows[ends[episodes]])
+    is_whole = (steps.chunks.t_started[firsts] == 0) & (steps.chunks.terminated | steps.chunks.truncated)[lasts]
+    worst = int(is_whole.argmin())
+    report_unowned_reward(f"agent {agents[worst]} of episode {chosen.id_of(int(firsts[worst]))}", bool(is_whole[worst]))
 
 
 def _from_critic(critic: Callable[[Any], Any], chosen: Chosen, rows: Array, stops: Array, read: Transitions) -> Any:

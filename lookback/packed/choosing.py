@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from lookback.items.steps import RESERVED
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection, current_of
 from lookback.packed.contents import Contents
+from lookback.packed.joining import Seams, episodes_among, has_repeated_ids
 from lookback.packed.packing import packed
 from lookback.packed.steps import Numbering, PackedSteps, ranges
 
@@ -28,17 +30,37 @@ class Chosen(NamedTuple):
     chunks: Array  # Those of `steps` that are chosen and have steps.
     has_steps: Array  # For each chosen episode, whether it is among those.
     agents: Array | None  # For each chunk of `steps`, its `agent_index`.
-    id_of: Callable[[int], Any]  # Of a chunk of `steps`.
+    seams: Callable[[], Seams]  # Those of the chunks of `steps`.
     episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list.
 
     @property
     def is_all(self) -> bool:
         return len(self.chunks) == len(self.steps.stops) or self.agents is None
 
+    def id_of(self, chunk: int) -> Any:
+        return self.seams().ids[chunk]
+
     def rows(self) -> Array:
         """Those of their steps."""
         steps = self.steps
         return steps.own_rows() if self.is_all else ranges(steps.starts[self.chunks], steps.chunks.lengths[self.chunks])
+
+    def by_episode(self) -> tuple[Array | slice, Array]:
+        """An order of its `rows` in which each chunk follows the one that it continues, and where episodes then end."""
+        chunks, seams = self.steps.chunks, self.seams()
+        lengths = np.zeros_like(chunks.lengths)
+        lengths[self.chunks] = chunks.lengths[self.chunks]
+        order: Array | slice = slice(None)
+        sizes = lengths[self.chunks]
+        if len(self.chunks) and has_repeated_ids(seams.ids):
+            by_time = self.chunks[chunks.t_started[self.chunks].argsort(kind="stable")]
+            episodes = episodes_among(chunks, seams, by_time.tolist())
+            in_turn = np.concatenate(episodes)
+            order = ranges((lengths.cumsum() - lengths)[in_turn], lengths[in_turn])
+            sizes = np.array([lengths[episode].sum() for episode in episodes])
+        is_end = np.zeros(lengths.sum(), bool)
+        is_end[sizes.cumsum() - 1] = True
+        return order, is_end
 
 
 def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookback: int) -> Chosen:
@@ -60,7 +82,8 @@ def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookb
     numbering = Numbering(numbers, (lengths.cumsum() - lengths)[numbers])
     steps = packed(filled, _fields_among(keys, filled, example), lookback, example, numbering)
     by_chunk = None if indices is None else indices[numbers]
-    return Chosen(steps, np.arange(len(filled)), lengths[is_chosen] > 0, by_chunk, lambda c: filled[c].id_, found)
+    seams = partial(Seams.of_episodes, filled)
+    return Chosen(steps, np.arange(len(filled)), lengths[is_chosen] > 0, by_chunk, seams, found)
 
 
 def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
@@ -72,7 +95,7 @@ def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
         indices = _indices(agents, agent_places(agents, labels.values("in_team"), agent_ids))
     if indices is not None:
         chunks, has_steps = chunks[indices[chunks] >= 0], has_steps[indices >= 0]
-    return Chosen(steps, chunks, has_steps, indices, lambda c: labels.chosen(np.array([c])).values("id")[0], [])
+    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [])
 
 
 def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:

@@ -12,6 +12,7 @@ from lookback.episodes.selection import episode_list, own_episodes, with_late_re
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import check_same_extras, extras_of
 from lookback.items.values import Array, equal
+from lookback.packed.joining import with_chunks_joined
 from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
 from lookback.packed.packing import end_to_end, packed
 from lookback.packed.steps import Chunks, PackedSteps, ranges
@@ -50,8 +51,8 @@ class Contents(NamedTuple):
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
         labels = self.labels.chosen(indices).in_memory()
         rows = ranges(steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths)
-        columns: dict[Any, Store] = {key: _taken(store, rows) for key, store in steps.columns.items()}
-        last_obs = _taken(self.last_obs, indices)
+        columns: dict[Any, Store] = {key: ArrayStore.taken(store, rows) for key, store in steps.columns.items()}
+        last_obs = ArrayStore.taken(self.last_obs, indices)
         return Contents(PackedSteps(columns, last_obs, chunks), labels)
 
     def parts(self, most_episodes: int = 1 << 16) -> Iterator[Array]:
@@ -99,6 +100,10 @@ class Contents(NamedTuple):
             labels = Labels(labels.count, labels.columns | {"extras": compact(extras)})
         return Contents(self.steps.with_columns(columns), labels)
 
+    def with_chunks_joined(self) -> Contents:
+        """The same steps, with each chunk joined to the earlier one that it continues. It must be in memory."""
+        return Contents(*with_chunks_joined(self.steps, self.labels))
+
     def equals(self, other: Contents) -> bool:
         """Whether its episodes equal the other's, one by one."""
         if not all(map(np.array_equal, self.steps.chunks, other.steps.chunks)):
@@ -107,13 +112,13 @@ class Contents(NamedTuple):
 
 
 def contents_of(episodes: Any) -> Contents:
-    """A copy of one episode or of many. Of a multi-agent one it takes the agents' own."""
+    """A copy of one episode or of many. Of a multi-agent one it takes the agents' own. Chunks are joined."""
     own = own_episodes(episode_list(episodes))
     steps = packed(with_late_rewards(own.episodes, own.late))
-    return Contents(steps, labels_of(own.episodes, own.in_team, extras_of(steps.columns)))
+    return Contents(steps, labels_of(own.episodes, own.in_team, extras_of(steps.columns))).with_chunks_joined()
 
 
-def joined(first: Contents, second: Contents) -> Contents:
+def concatenated(first: Contents, second: Contents) -> Contents:
     """The episodes of one and then of the other, which are both in memory."""
     parts = [first, second]
     if not (first.labels.count and second.labels.count):
@@ -140,10 +145,6 @@ def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
     episodes = [*first.each_episode(), *second.each_episode()]
     steps, in_team = packed(episodes), first.labels.values("in_team") + second.labels.values("in_team")
     return Contents(steps, labels_of(episodes, in_team, extras_of(steps.columns)))
-
-
-def _taken(store: Store, rows: Array) -> ArrayStore:
-    return ArrayStore(store.layout, store.take(rows), len(rows))
 
 
 def _same(first: Contents, second: Contents) -> bool:

@@ -14,7 +14,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection, current_of
-from lookback.packed.contents import Contents, contents_of, joined
+from lookback.packed.contents import Contents, concatenated, contents_of
 from lookback.packed.flat.building import contents_from_columns
 from lookback.packed.setting import column_from
 from lookback.packed.state import restored_contents, state_of_contents
@@ -26,7 +26,8 @@ class Episodes(EpisodeCollection, Stateful):
     """A copy of some episodes, packed: an array per leaf for them all, and no Python object for each.
 
     `episodes[3]` is an independent episode, a slice, a list or a mask gives new `Episodes`, and `episodes["reward"]` is
-    a read-only column with a row per step. Of a multi-agent episode it takes the agents' own.
+    a read-only column with a row per step. Of a multi-agent episode it takes the agents' own. A chunk is joined
+    to the earlier one that it continues, here and by `+`.
 
     >>> episodes = Episodes.from_columns({"obs": [1, 2, 3], "action": [7, 8, 9], "terminated": [0, 1, 1]})
     >>> episodes.lengths.tolist(), episodes[episodes.lengths > 1]["action"].tolist()
@@ -37,10 +38,10 @@ class Episodes(EpisodeCollection, Stateful):
 
     def __init__(self, episodes: AnyEpisodes = ()) -> None:
         if isinstance(episodes, Episodes):
-            self._contents: Contents = current_of(episodes)
+            self._contents: Contents = current_of(episodes).with_chunks_joined()
         elif isinstance(episodes, EpisodeCollection):
             contents = current_of(episodes)
-            self._contents = contents.copied(np.arange(contents.labels.count))
+            self._contents = contents.copied(np.arange(contents.labels.count)).with_chunks_joined()
         else:
             self._contents = contents_of(episodes)
 
@@ -77,7 +78,7 @@ class Episodes(EpisodeCollection, Stateful):
     def __add__(self, other: Iterable[SingleAgentEpisode | MultiAgentEpisode]) -> Episodes:
         if not isinstance(other, (EpisodeCollection, list, tuple)):
             return NotImplemented
-        return holding(joined(self._contents, current_of(Episodes(other))), type(self))
+        return holding(concatenated(self._contents, current_of(Episodes(other))).with_chunks_joined(), type(self))
 
     def _current(self) -> Contents:
         return self._contents

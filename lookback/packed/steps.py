@@ -110,6 +110,17 @@ class PackedSteps:
         store = self.columns[key]
         return store.take(self.own_rows()) if self.has_lookback else store.view(slice(self.size))
 
+    def first_observation(self, chunk: int) -> Any:
+        """A copy of the observation at a chunk's index 0."""
+        return self._observation(self.starts[chunk]) if self.chunks.lengths[chunk] else self.last_observation(chunk)
+
+    def last_observation(self, chunk: int) -> Any:
+        return self._observation(self.size + chunk)
+
+    def _observation(self, row: int) -> Any:
+        store = self.stores["obs"]
+        return store.layout.read(store.take(np.array([row])), 0)
+
     def rows_of(self, ids: Array) -> Array:
         if not self.has_lookback:
             return ids

@@ -163,9 +163,7 @@ class Cut:
         chunks, count = self.chunks, len(self.envs)
         rows = ranges(self.first_places(), chunks.lookbacks + chunks.lengths, self._tape.envs)
         columns: dict[Any, Store] = {
-            name: ArrayStore(store.layout, store.take(rows), len(rows))
-            for name, store in self.step_stores().items()
-            if name not in FLAGS
+            name: ArrayStore.taken(store, rows) for name, store in self.step_stores().items() if name not in FLAGS
         }
         labels = {
             "id": self.ids,

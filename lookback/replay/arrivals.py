@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,10 +99,4 @@ def _of_contents(contents: Contents) -> Arrivals:
     obs, last_obs = own.pop("obs"), ArrayStore(contents.last_obs.layout, contents.last_obs.take(filled), len(filled))
     kept: Chunks = steps.chunks.chosen(filled)._replace(lookbacks=np.zeros_like(filled))
     views = [[_viewed(store, slice(None))] if size else [] for store in (obs, last_obs)]
-    return Arrivals(chunks, PackedSteps(dict(own), None, kept), views[0], views[1], partial(_first_obs, steps))
-
-
-def _first_obs(steps: PackedSteps, index: int) -> Any:
-    row = steps.starts[index] if steps.chunks.lengths[index] else steps.size + index
-    store = steps.stores["obs"]
-    return store.layout.read(store.take(np.array([row])), 0)
+    return Arrivals(chunks, PackedSteps(dict(own), None, kept), views[0], views[1], steps.first_observation)

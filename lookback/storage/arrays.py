@@ -42,6 +42,11 @@ class ArrayStore(Store):
     def zeros(layout: Layout, size: int) -> ArrayStore:
         return ArrayStore(layout, layout.allocate(size), size)
 
+    @staticmethod
+    def taken(store: Store, rows: Array) -> ArrayStore:
+        """A copy of some rows of any store."""
+        return ArrayStore(store.layout, store.take(rows), len(rows))
+
     def take(self, rows: Array) -> list[Array]:
         # Clipping is also faster than the check of bounds that it replaces.
         return [array.take(rows, 0, None, "clip") for array in self._arrays]

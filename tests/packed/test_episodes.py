@@ -57,7 +57,7 @@ def test_pettingzoo_recorders_drain_their_agents_episodes():
     assert transitions(episodes, agent_ids="player_2")["action"].tolist() == [3, 4]
 
 
-def test_a_late_reward_goes_to_the_last_step_or_a_warning_says_so():
+def test_a_late_reward_goes_to_the_last_step_or_an_error_says_so():
     game = MultiAgentEpisode()
     game.add_env_reset(observations={"a": 0, "b": 0})
     game.add_env_step({"a": 1, "b": 1}, {"a": 0, "b": 0}, {"a": 1, "b": 1}, terminateds={"a": True})
@@ -67,8 +67,18 @@ def test_a_late_reward_goes_to_the_last_step_or_a_warning_says_so():
         chunks[-1].add_env_step({"b": 2}, {"b": 0}, {"a": 2.5})
     assert Episodes(chunks)["reward"].tolist() == transitions(chunks)["reward"].tolist() == [6, 1, 0, 0]
     assert game.get_return() == 2
-    with pytest.warns(UserWarning, match="agent 'a' was paid after its last step"):
-        Episodes(chunks[1:])
+    for read in (Episodes, transitions):
+        with pytest.raises(lookback.errors.EpisodeError, match=r"agent 'a' was paid outside .* running=False"):
+            read(chunks[1:])
+    assert transitions(chunks[1:], agent_ids=["b"])["reward"].tolist() == [0, 0]
+
+
+def test_the_pay_of_an_agent_that_never_acted_is_left_out_with_a_warning():
+    game = MultiAgentEpisode()
+    game.add_env_reset(observations={"a": 0})
+    game.add_env_step({"a": 1, "b": 1}, {"a": 0}, {"a": -1, "b": 1}, terminateds={"__all__": True})
+    with pytest.warns(UserWarning, match="agent 'b' was paid, but ended before it ever acted"):
+        assert Episodes(game).returns.tolist() == [-1, 0]
 
 
 def test_episodes_with_no_observation_or_other_extras_stay_as_they_are():

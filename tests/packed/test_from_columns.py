@@ -63,13 +63,16 @@ def test_a_done_row_is_truncated_if_a_column_says_so():
 
     assert ends() == ["T", "T", "T", ""]
     assert ends(truncated=[0, 1, 0, 0]) == ends(terminated=[1, 0, 1, 0]) == ["T", "t", "T", ""]
-    with pytest.warns(UserWarning, match="a flag is ignored where 'dones' is not set: in 1 rows, from row 3"):
-        assert ends(terminated=[1, 0, 1, 1], truncated=[1, 0, 0, 0]) == ["Tt", "t", "T", ""]
+    assert ends(terminated=[1, 0, 1, 0], truncated=[1, 0, 0, 0]) == ["Tt", "t", "T", ""]
+    with pytest.raises(ValueError, match=r"'terminated' says that an episode ends in row 3, and 'dones' .* names="):
+        ends(terminated=[1, 0, 1, 1])
 
 
-def test_an_episode_with_no_step_is_dropped_with_a_warning():
+def test_an_episode_with_no_step_is_dropped_only_if_that_is_asked_for():
+    with pytest.raises(ValueError, match=r"found 1 episode of one row, from row 2.*last='repeat'.*last='drop'"):
+        outline({"truncated": [0, 1, 1]})
     with pytest.warns(UserWarning, match="dropped 1 episode of one row, from row 2"):
-        assert outline({"truncated": [0, 1, 1]}) == [([0, 1], "t")]
+        assert outline({"truncated": [0, 1, 1]}, last="drop") == [([0, 1], "t")]
 
 
 def test_names_extras_and_ownership():
@@ -152,15 +155,17 @@ def test_the_layout_of_d4rl(suffix, tmp_path):
     else:
         opened = pytest.importorskip("h5py").File(tmp_path / "data.hdf5", "w")
         opened.update(data | {"task": ["walk"] * 6})
-    with opened, pytest.warns(UserWarning, match="dropped 1 episode"):
-        episodes = Episodes.from_columns(opened)
+    with opened:
+        with pytest.raises(ValueError, match="found 1 episode of one row, from row 5"):
+            Episodes.from_columns(opened)
+        episodes = Episodes.from_columns(opened, last="repeat")
     assert (episodes.lengths.tolist(), episodes.returns.tolist(), episodes.truncated.tolist()) == (
-        [2, 2],
-        [1, 5],
-        [False, True],
+        [2, 3, 1],
+        [1, 9, 5],
+        [False, True, False],
     )
     assert set(episodes[0].extra_model_outputs) == {"task", "infos" if suffix == "hdf5" else "infos/qpos"}
-    assert episodes["task"].tolist() == ["walk"] * 4
+    assert episodes["task"].tolist() == ["walk"] * 6
 
 
 @pytest.mark.parametrize(
@@ -191,9 +196,9 @@ def test_bad_columns(change, options, error, message):
 
 
 @pytest.mark.parametrize(("name", "ours"), [("episode_id", "episode"), ("terminal", "terminated"), ("rew", "reward")])
-def test_a_column_that_was_likely_meant_to_count_gets_a_warning(name, ours, recwarn):
+def test_a_column_that_was_likely_meant_to_count_is_not_passed_over(name, ours, recwarn):
     columns = {"obs": [0, 1, 2, 3], "action": [0] * 4, name: [0, 0, 1, 1]}
     Episodes.from_columns(columns, names={ours: None})
     assert not recwarn.list
-    with pytest.warns(UserWarning, match=f"give it one with names={{'{ours}': '{name}'}}"):
+    with pytest.raises(ValueError, match=f"give it one with names={{'{ours}': '{name}'}}"):
         Episodes.from_columns(columns)

@@ -185,14 +185,15 @@ def test_multi_agent_episodes(seed, split, agent_ids):
         for step in steps[split:]:
             if not chunks[1].is_done:
                 chunks[1].add_env_step(**step)
-    packed, keys = Episodes(chunks), ["action", "reward", "next_obs", "episode", "step_id", "advantage"]
-    for source in (chunks, packed):
-        lookback.add_advantages(source, None, agent_ids=agent_ids)
-    assert plain(lookback.transitions(packed, agent_ids=agent_ids, keys=keys)) == plain(
-        lookback.transitions(chunks, agent_ids=agent_ids, keys=keys)
-    )
     whole = chunks[0].fork() if len(chunks) == 1 else multi_played((first, steps), steps=chunks[1].env_t)
+    packed, keys = Episodes(chunks), ["action", "reward", "obs", "t", "advantage"]
+    for source in (chunks, packed, whole):
+        lookback.add_advantages(source, None, agent_ids=agent_ids)
+    chosen = agent_ids or list(whole.agent_episodes)
+    found = [rows(lookback.transitions(source, agent_ids=chosen, keys=keys)) for source in (chunks, packed, whole)]
+    assert sorted(found[0], key=repr) == sorted(found[1], key=repr) == sorted(found[2], key=repr)
     assert packed.returns.sum() == whole.get_return()
-    assert [(e.agent_id, e.multi_agent_episode_id) for e in packed] == [
-        (a, "id") for c in chunks for a in c.agent_episodes
-    ]
+    assert {e.agent_id: (e.multi_agent_episode_id, len(e), e.is_done) for e in packed} == {
+        agent: ("id", len(own), own.is_done) for agent, own in whole.agent_episodes.items()
+    }
+    assert len(packed) == len(whole.agent_episodes)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lookback.arguments import warn
 from lookback.batches.columns import blocks_of
 from lookback.items.values import Array, equal
 from lookback.packed.flat.values import as_scalars
@@ -19,8 +18,12 @@ def flags_of(stores: Mapping[str, ArrayStore], names: Mapping[str, str]) -> tupl
     if "done" not in stores:
         return terminated, truncated
     done = _flags(stores, names, "done")
-    if len(ignored := np.flatnonzero((terminated | truncated) & ~done)):
-        warn(f"a flag is ignored where {names['done']!r} is not set: in {len(ignored)} rows, from row {ignored[0]}")
+    if len(at_odds := np.flatnonzero((terminated | truncated) & ~done)):
+        ours = "terminated" if terminated[at_odds[0]] else "truncated"
+        raise ValueError(
+            f"{names[ours]!r} says that an episode ends in row {at_odds[0]}, and {names['done']!r} that it does not; "
+            f"say which to leave out, with names={{{ours!r}: None}} or names={{'done': None}}"
+        )
     if "terminated" not in stores:
         terminated = ~truncated
     return done & terminated, done & (truncated | ~terminated)

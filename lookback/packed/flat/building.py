@@ -117,13 +117,16 @@ def _chunks(stores: dict[str, ArrayStore], known: dict[str, Any], last: str) -> 
     t_started = times_of(stores["t"], known["t"])[firsts] if "t" in stores else np.zeros_like(lengths)
     kept = np.flatnonzero(lengths)
     if len(kept) < len(ends):
-        warn(
-            f"dropped {counted(len(ends) - len(kept), 'episode')} of one row, from row {firsts[lengths.argmin()]}: "
-            "with no next_obs, that gives no step. Pass last='repeat' to keep such rows."
-        )
+        found = f"{counted(len(ends) - len(kept), 'episode')} of one row, from row {firsts[lengths.argmin()]}"
+        if last == "auto":
+            raise ValueError(
+                f"found {found}, and with no next_obs that gives no step; "
+                "pass last='repeat' to keep such rows, or last='drop' to leave them out"
+            )
+        warn(f"dropped {found}: with last='drop', that is an observation and no step")
     chunks = Chunks(lengths, np.zeros_like(lengths), t_started, terminated, truncated)
     return chunks.chosen(kept), firsts[kept], ends[kept]
 
 
 def _copied(store: ArrayStore, rows: Array | None) -> ArrayStore:
-    return store.part(0, store.size) if rows is None else ArrayStore(store.layout, store.take(rows), len(rows))
+    return store.part(0, store.size) if rows is None else ArrayStore.taken(store, rows)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lookback.arguments import mapping, shown, warn
+from lookback.arguments import mapping, shown
 
 KNOWN = {
     "obs": ("observations", "observation.state"),
@@ -78,16 +78,17 @@ def meanings(found: list[Any], names: Any) -> dict[str, Any]:
                 f"expected a column for {ours!r}, named any of {[ours, *others]}, found {found}; "
                 f"say which it is with names={{{ours!r}: ...}}"
             )
-    _warn_of_near_misses([name for name in found if name not in result.values()], {*result, *given})
+    _refuse_near_misses([name for name in found if name not in result.values()], {*result, *given})
     return result
 
 
-def _warn_of_near_misses(others: list[Any], settled: set[str]) -> None:
+def _refuse_near_misses(others: list[Any], settled: set[str]) -> None:
     """With no reward, or nothing that ends an episode, a column whose name suggests it was likely meant to."""
     for ours, pattern in _LIKELY.items():
         is_settled = ours in settled if ours == "reward" else not settled.isdisjoint(_BOUNDARIES)
         for name in () if is_settled else [name for name in others if re.search(pattern, str(name).lower())]:
-            outcome = "all rewards are 0" if ours == "reward" else "all rows are one episode"
-            warn(
-                f"the column {name!r} has no known meaning, so {outcome}; give it one with names={{{ours!r}: {name!r}}}"
+            outcome = "all rewards would be 0" if ours == "reward" else "all rows would be one episode"
+            raise ValueError(
+                f"the column {name!r} has no known meaning, so {outcome}; give it one with "
+                f"names={{{ours!r}: {name!r}}}, or say that this is right with names={{{ours!r}: None}}"
             )

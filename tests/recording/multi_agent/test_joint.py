@@ -74,6 +74,45 @@ def test_each_agents_advantages_are_its_own(seed, steps, kind, has_critic):
     assert not batch["advantage"][~batch["acted"]].any()
 
 
+def paid_out_of_turn(joint, cuts=()):
+    """The chunks of an episode of `OutOfTurn`, which is drained after these steps and at its end."""
+    env, chunks = lookback.record(zoo.OutOfTurn(), joint=joint), []
+    env.reset()
+    for t, acting in enumerate(zoo.OutOfTurn.ACTING, 1):
+        env.step(dict.fromkeys(acting, 0))
+        chunks += env.drain() if t in cuts else []
+    return chunks + env.drain()
+
+
+def test_a_reward_goes_to_an_agents_own_step():
+    (team,) = paid_out_of_turn(joint=True)
+    lookback.add_advantages(team, None, gamma=0.5, lam=1)
+    assert team["reward"].T.tolist() == [[1, 2, 4, 8]] * 3
+    assert team["value_target"].T.tolist() == [[15, 0, 0, 0], [0, 0, 11, 8], [1 + 10 / 2, 0, 6 + 8 / 2, 8]]
+
+
+@pytest.mark.parametrize("cuts", [(), (1,), (2, 3)])
+@pytest.mark.parametrize("critic", [False, True])
+def test_that_is_the_step_that_the_plain_recorder_gives_it_to(cuts, critic):
+    together, (apart,) = Episodes(paid_out_of_turn(True, cuts)), paid_out_of_turn(False)
+    lookback.add_advantages(together, (lambda obs: obs["agents"] * 10.0) if critic else None, gamma=0.9, lam=0.7)
+    lookback.add_advantages(apart, (lambda obs: obs * 10.0) if critic else None, gamma=0.9, lam=0.7)
+    for index, agent in enumerate(["early", "late", "idle"]):
+        own = together["advantage"][together["acted"][:, index], index]
+        assert own == pytest.approx(apart[agent]["advantage"])
+
+
+def test_it_finds_that_step_in_another_chunk_of_a_list_or_says_that_it_cannot():
+    chunks = paid_out_of_turn(True, cuts=[1])
+    lookback.add_advantages(chunks, lambda obs: 0.0 * obs["agents"], gamma=1, lam=1)
+    assert chunks[0]["value_target"].tolist() == [[15, 0, 1]]
+    assert chunks[1]["value_target"][:, 1].tolist() == [0, 15, 8]
+    for chunk, agent in zip(paid_out_of_turn(True, cuts=[1]), [1, 0], strict=True):
+        with pytest.raises(ValueError, match=rf"agent {agent} of episode .* was paid outside .* running=False"):
+            lookback.add_advantages(chunk, None)
+        assert "advantage" not in chunk
+
+
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_a_central_critic_gets_the_summed_reward(shape):
     (episode,) = play(lookback.record(zoo.Restless(), joint=True, state=True), 0).drain()
@@ -83,10 +122,10 @@ def test_a_central_critic_gets_the_summed_reward(shape):
     assert plain(episode.get_extra_model_outputs("advantage")) == plain(expected)
 
 
-def test_recorded_values_that_leave_out_a_truncated_agent_get_a_warning():
+def test_recorded_values_that_leave_out_a_truncated_agent_are_refused():
     env = lookback.record(zoo.Restless(), joint=True)
     episodes = Episodes([episode for seed in range(5) for episode in play(env, seed).drain()])
-    with pytest.warns(UserWarning, match="'v' is 0 at its last observation"):
+    with pytest.raises(ValueError, match=r"'v' is 0 at the last observation .* every agent that is alive"):
         lookback.add_advantages(episodes, "v", last_values=np.zeros((5, 4)))
 
 

@@ -21,6 +21,11 @@ def raise_if_from_handler(error: BaseException) -> None:
         cause = cause.__context__
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Whether this came from outside the code that was running, so that the same call might well succeed."""
+    return not isinstance(error, Exception) or isinstance(error, MemoryError) or _is_from_handler(error)
+
+
 def _is_callers_own(error: BaseException) -> bool:
     """Whether code that is still running has caught this error. It was then raised before that code's call."""
     catcher = None if error.__traceback__ is None else error.__traceback__.tb_frame

@@ -102,7 +102,8 @@ def test_no_module_reaches_into_anothers_private_attributes():
     ]
     # In adding a step and reading the newest observation, a function call for each would cost a tenth of the time.
     hot = ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
-    assert reaches == [*hot, "interop/_from_rllib.py: _agent_to_module_mapping"]  # That one is RLlib's.
+    of_others = ["interop/_from_rllib.py: _agent_to_module_mapping", "recording/vector/finals.py: _observations"]
+    assert reaches == [*hot, *of_others]  # Those are RLlib's and Gymnasium's.
 
 
 @pytest.mark.parametrize("module", PUBLIC)

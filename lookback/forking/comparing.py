@@ -6,7 +6,7 @@ import copy
 import enum
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -14,6 +14,8 @@ import numpy as np
 
 from lookback.forking.copies import is_env, is_opaque
 from lookback.forking.outcomes import digest
+from lookback.forking.simulators import simulator_states
+from lookback.forking.spaces import spaces_of, within
 from lookback.items.values import IMMUTABLE, equal
 
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
@@ -23,7 +25,7 @@ _INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fu
 
 
 def differing_attributes(old: Any, new: Any) -> list[str]:
-    """Those of an env or wrapper whose values differ. What lies within a simulator cannot be compared."""
+    """Those of an env or wrapper whose values differ. Its simulators are left out."""
     own = {name: value for name, value in vars(old).items() if name != "_cached_spec"}  # Reading `spec` sets that.
     return [name for name, value in own.items() if _differs(value, vars(new).get(name), _DEPTH)]
 
@@ -58,6 +60,7 @@ def _is_comparable(value: Any) -> bool:
 def fingerprints_of(env: Any) -> dict[str, bytes]:
     """A digest of each attribute of an env or wrapper, for another process. It is empty where none can be taken."""
     own = {name: _outline(value, _DEPTH) for name, value in vars(env).items() if not _INCIDENTAL.search(name)}
+    own |= simulator_states(env)
     return {name: b"" if outline is ... else digest(outline) for name, outline in own.items()}
 
 
@@ -84,7 +87,7 @@ def generators_of(env: Any) -> dict[str, Any]:
         for name, value in vars(env).items()
         if isinstance(value, _GENERATORS)
     }
-    of_spaces = [[part._np_random for part in _within(space)] for space in _spaces_of(env)]
+    of_spaces = [[part._np_random for part in within(space)] for space in spaces_of(env)]
     return copy.deepcopy({"own": own, "spaces": of_spaces})
 
 
@@ -93,8 +96,8 @@ def set_generators(env: Any, generators: Mapping[str, Any]) -> None:
     generators = copy.deepcopy(generators)
     for name, value in generators["own"].items():
         _set_generator(env, name, value)
-    for space, by_part in zip(_spaces_of(env), generators["spaces"], strict=False):
-        for part, generator in zip(_within(space), by_part, strict=False):
+    for space, by_part in zip(spaces_of(env), generators["spaces"], strict=False):
+        for part, generator in zip(within(space), by_part, strict=False):
             part._np_random = generator
 
 
@@ -114,19 +117,3 @@ def _set_generator(owner: Any, name: str, like: Any) -> None:
         own.bit_generator.state = like.bit_generator.state
     else:
         vars(owner)[name] = like
-
-
-def _spaces_of(env: Any) -> list[Any]:
-    if not hasattr(env, "possible_agents"):
-        return [value for _, value in sorted(vars(env).items()) if isinstance(value, gymnasium.Space)]
-    return [of(agent) for agent in env.possible_agents for of in (env.observation_space, env.action_space)]
-
-
-def _within(value: Any) -> Iterator[Any]:
-    """A space and all the spaces that it holds."""
-    if isinstance(value, gymnasium.Space):
-        yield value
-        value = vars(value)
-    if isinstance(value, (dict, tuple, list)):
-        for entry in value.values() if isinstance(value, dict) else value:
-            yield from _within(entry)

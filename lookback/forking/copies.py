@@ -26,6 +26,7 @@ from lookback.arguments import shown
 from lookback.errors import ForkError
 from lookback.forking import mujoco
 from lookback.forking.memory import Memory
+from lookback.forking.spaces import follow_cached_spaces
 from lookback.items.values import IMMUTABLE
 from lookback.signals import raise_if_from_handler
 
@@ -104,7 +105,10 @@ def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
             copier.made[index] = copier.memory.followed(copier.made[index])
         copier.memory.check(lambda: [value for _, value in copier.memo.copy().values()])
         stream.seek(0)
-        return _Builder(stream, copier.made).load()  # type: ignore[no-any-return]
+        result: T = _Builder(stream, copier.made).load()
+        if not fresh and "pettingzoo" in sys.modules:
+            follow_cached_spaces(env, result, set(copier.memo.copy()))
+        return result
     except ForkError:
         raise
     except Exception as error:
@@ -196,7 +200,8 @@ class _Copier(pickle.Pickler):
             self.memory.simulations.has_others |= any(map(mujoco.is_whole, vars(env).values()))
             extra = {"_np_random": env.np_random, "spec": env.spec} if isinstance(env, gymnasium.Env) else {}
             return _blank, (type(env),), (cast(Any, env).__getstate__(), extra), None, None, _construct
-        state = dict(vars(env))
+        of_class = {name: getattr(type(env), name, None) for name in ("observation_space", "action_space")}
+        state = {name: space for name, space in of_class.items() if isinstance(space, gymnasium.Space)} | vars(env)
         slots = (name for cls in type(env).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__")
         state.update({name: getattr(env, name) for name in slots if hasattr(env, name)})
         if "env_fns" in state:

@@ -11,24 +11,26 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
 from lookback.errors import ForkError
-from lookback.forking.comparing import copy_generators, differing_attributes
+from lookback.forking.comparing import copy_generators, differing_attributes, generators_of, set_generators
 from lookback.forking.copies import grafted, rebuilt
 from lookback.forking.layers import inner_envs, layers_of
 from lookback.forking.outcomes import digest, outcome
-from lookback.items.values import copy_value
-from lookback.signals import raise_if_from_handler
+from lookback.forking.simulators import simulator_states
+from lookback.items.values import copy_value, equal
+from lookback.signals import is_interrupt, raise_if_from_handler
 
 _SET_GENERATOR = "np_random"
+_SET_ALL_GENERATORS = "generators"
 _TO_WORKERS = {"set_attr": "set_attr", "call_async": "call"}  # Of an async vector env, with the method that repeats it.
 
 
 class Call(NamedTuple):
-    """A call of the env; or, with no digest to check, a new generator or a message to an async env's workers."""
+    """A call of the env; or, with no digest to check, new generators or a message to an async env's workers."""
 
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    digest: bytes | None  # None if the env raised.
+    digest: bytes | None  # None if the call did not finish.
 
 
 class History:
@@ -38,6 +40,7 @@ class History:
         self._name = type(env.unwrapped).__name__
         self.calls: list[Call] = []
         self._problem = ""
+        self._is_unfinished = False  # Whether the last call is.
         self._spec = env.spec if isinstance(env, gymnasium.Env) else None
         self._unused = None
         try:
@@ -50,6 +53,7 @@ class History:
 
     def watch(self, env: Any) -> None:
         """From now on, note what is done to this env beside the calls: it is the history's own, or a fork of that."""
+        self._layers = list(layers_of(env))
         self._innermost = _innermost(env)
         self._generators = self._current_generators()
         self._is_calling = False
@@ -60,15 +64,25 @@ class History:
     def call(self, env: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call, and keep it."""
         self._note_new_generators()
-        self.calls.append(Call(method, copy_value(args, True), copy_value(kwargs, True), None))
-        self._is_calling = True
+        call, count = Call(method, copy_value(args, True), copy_value(kwargs, True), None), len(self.calls)
+        has_returned = False
         try:
-            result = getattr(env, method)(*args, **kwargs)
-        finally:
-            self._is_calling = False
+            self._is_calling, self._is_unfinished = True, True
+            result, has_returned = getattr(env, method)(*args, **kwargs), True
+            self.calls[count:] = [call._replace(digest=digest(outcome(env, method, result)))]
             self._generators = self._current_generators()
-        self.calls[-1] = self.calls[-1]._replace(digest=digest(outcome(env, method, result)))
-        return result
+            self._is_calling, self._is_unfinished = False, False
+            return result
+        except BaseException as error:
+            # An env that was cut off has most likely not moved. An error of its own comes again in a replay.
+            is_cut_off = not has_returned and is_interrupt(error)
+            self.calls[count:] = [] if is_cut_off else [call]
+            self._is_calling = False
+            raise
+
+    def note_unfinished_call(self) -> None:
+        """Have the generators noted before the next call, for a replay may leave them elsewhere."""
+        self._is_unfinished = True
 
     def all_calls(self) -> list[Call]:
         self._note_new_generators()
@@ -100,6 +114,9 @@ class History:
 
     def _note_new_generators(self) -> None:
         current = self._current_generators()
+        if self._is_unfinished:
+            self.calls.append(Call(_SET_ALL_GENERATORS, tuple(map(generators_of, self._layers)), {}, None))
+            self._is_unfinished = False
         for index, generator in enumerate(current):
             if generator is not self._generators[index]:
                 self.calls.append(Call(_SET_GENERATOR, (index, copy.deepcopy(generator)), {}, None))
@@ -121,6 +138,13 @@ class History:
             if not any(old is layer for layer in chosen):
                 continue
             copy_generators(old, new)
+            states = simulator_states(new)
+            for name, state in simulator_states(old).items():
+                if not equal(state, states.get(name)):
+                    raise ForkError(
+                        f"{type(old).__name__}.{name} is not where replaying its history leaves it. Seed the first "
+                        "reset and change the simulator only through the recorder, or call register_fork"
+                    )
             for name in differing_attributes(old, new):
                 if name == "_np_random_seed":
                     vars(new)[name] = vars(old)[name]
@@ -163,6 +187,9 @@ def repeat_calls(env: Any, calls: list[Call]) -> None:
         try:
             if method == _SET_GENERATOR:
                 _innermost(env)[args[0]].np_random = copy.deepcopy(args[1])
+            elif method == _SET_ALL_GENERATORS:
+                for layer, generators in zip(layers_of(env), args, strict=True):
+                    set_generators(layer, generators)
             elif method in _TO_WORKERS.values():
                 getattr(env.unwrapped, method)(*args, **kwargs)
             else:
@@ -170,7 +197,7 @@ def repeat_calls(env: Any, calls: list[Call]) -> None:
         except Exception as error:
             raise_if_from_handler(error)
             failure = error
-        if found != expected:
+        if expected is not None and found != expected:
             raise ForkError(
                 f"{type(env.unwrapped).__name__} did not repeat its history: call {index}, a {method}, gave another "
                 "result. Seed the first reset and make every call through the recorder, or call register_fork"

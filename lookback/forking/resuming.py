@@ -29,15 +29,21 @@ def checked_calls(state: Mapping[str, Any], env: Any) -> list[Call]:
     return [Call(*_copied(Call(*call))) for call in state["calls"]]
 
 
-def resumed(history: History, env: Any, calls: list[Call], state: Mapping[str, Any]) -> History:
-    """Bring the env of this history to the saved state, or raise `ForkError`. It gives the history from there on."""
+def resumed(history: History, env: Any, calls: list[Call], state: Mapping[str, Any], was_interrupted: bool) -> History:
+    """Bring the env of this history to the saved state, or raise `ForkError`. It gives the history from there on.
+
+    If the saved env `was_interrupted` within a call, no replay can leave it just so, and it must be reset anyway.
+    """
     try:
         repeat_calls(env, calls)
     finally:
         history.calls = history.all_calls() + calls  # They were made, whatever came of them.
     result = copy.copy(history)
     result.calls = calls
-    _check_attributes(result, env, state["layers"])
+    if was_interrupted:
+        result.note_unfinished_call()
+    else:
+        _check_attributes(result, env, state["layers"])
     for layer, saved in zip(layers_of(env), state["layers"], strict=True):
         set_generators(layer, saved["generators"])
     return result

@@ -39,6 +39,12 @@ class Recorder(ForksItself):
         self._blocked = NOT_RESET
         self._history = History(self.env) if settings.keep_history else None
 
+    def __copy__(self: R) -> R:
+        """Another name for this recorder. Both wrap one env, so each must know what the other has recorded."""
+        result = object.__new__(type(self))
+        result.__dict__ = self.__dict__
+        return result
+
     def __getstate__(self) -> dict[str, Any]:
         is_remade = any(isinstance(layer, EzPickle) for layer in layers_of(self.env))
         return {**vars(self), "_blocked": REMADE} if is_remade else vars(self)
@@ -145,7 +151,7 @@ class Recorder(ForksItself):
         if self._history is None or calls is None:
             return commit(write, assigning(self, _blocked=RESUMED))
         self._blocked = INTERRUPTED
-        history = resumed(self._history, self.env, calls, state["history"])
+        history = resumed(self._history, self.env, calls, state["history"], blocked == INTERRUPTED)
         commit(write, assigning(self, _history=history, _blocked=blocked), partial(history.watch, self.env))
 
     def _recording_state(self, replays: list[ReplayBuffer]) -> dict[str, Any]:

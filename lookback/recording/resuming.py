@@ -12,7 +12,7 @@ from lookback.items.values import equal
 from lookback.replay.buffer import ReplayBuffer, mark_of
 from lookback.text import printable
 
-VERSION = 1
+VERSION = 2  # Version 1 has no call in its history that sets all generators.
 
 
 def described(space: Space | None) -> Any:
@@ -23,9 +23,10 @@ def described(space: Space | None) -> Any:
 def check_fits(state: Any, settings: dict[str, Any], own_spaces: dict[Any, Any], replays: list[ReplayBuffer]) -> None:
     if not isinstance(state, Mapping) or "recording_version" not in state:
         raise TypeError(f"expected what get_recording gave, found {shown(state)}")
-    if state["recording_version"] != VERSION:
+    if state["recording_version"] not in range(1, VERSION + 1):
         raise ValueError(
-            f"expected a recording of version {VERSION}, found {shown(state['recording_version'])}; upgrade lookback-rl"
+            f"expected a recording of version {VERSION} or earlier, found {shown(state['recording_version'])}; "
+            "upgrade lookback-rl"
         )
     for name, value in settings.items():
         if (saved := state["settings"].get(name)) != value:

@@ -34,7 +34,7 @@ class TapeRecorder(Recorder):
         return self._drain(running, packed)
 
     def stats(self) -> dict[str, Array]:
-        """The `return`, `length` and `env_index` of each episode that ended since the last call."""
+        """The `return`, `length` and `env_index` of each episode that ended since the last call, up to a million."""
         return self._recording.stats()
 
     def _prepare_drain(self, running: bool, packed: bool) -> Drain:

@@ -114,3 +114,37 @@ def test_check_fork_stores_none_of_its_steps(is_vector, into):
     env.step(one, value=one)
     episodes = replay.episodes() if into else env.drain()
     assert [(len(episode), episode.is_truncated) for episode in episodes] == [(1, True), (1, False)]
+
+
+def restore_an_earlier_frame(env):
+    state = env.unwrapped.clone_state()
+    run(env, 30)
+    env.unwrapped.restore_state(state)
+
+
+BY_HAND = {
+    "restore_state": ("ale_py:ALE/Pong-v5", restore_an_earlier_frame),
+    "memory": ("ale_py:ALE/Pong-v5", lambda env: env.unwrapped.ale.setRAM(13, 9)),
+    "body": ("LunarLander-v3", lambda env: setattr(env.unwrapped.lander, "position", (5, 9))),
+    "joints": ("Hopper-v5", lambda env: env.unwrapped.set_state(env.unwrapped.init_qpos, env.unwrapped.init_qvel)),
+}
+
+
+@pytest.mark.parametrize("change", BY_HAND)
+def test_a_change_within_a_simulator_is_refused_before_any_step_shows_it(change):
+    name, make_change = BY_HAND[change]
+    env = started(make(name))
+    lookback.record(make(name), keep_history=True).set_recording(env.get_recording())
+    make_change(env)
+    with pytest.raises(ForkError, match=r"\.(ale|world|data) is not what it was in the saved run"):
+        lookback.record(make(name), keep_history=True).set_recording(env.get_recording())
+    if change != "joints":  # MuJoCo is copied.
+        with pytest.raises(ForkError, match=r"\.(ale|world) is not where replaying its history leaves it"):
+            env.fork()
+
+
+def test_drawing_a_box2d_env_is_no_change():
+    env = started(make("LunarLander-v3", render_mode="rgb_array"))
+    for _ in range(12):
+        env.step(2), env.render()
+    assert run(env.fork(), 20) == run(env, 20)

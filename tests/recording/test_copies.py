@@ -1,6 +1,7 @@
 """A pickle or deep copy of a recorder, with its replay buffer, goes on as the original would."""
 
 import copy
+import gc
 import pickle
 
 import gymnasium
@@ -8,7 +9,7 @@ import pytest
 
 import lookback
 from lookback.errors import EpisodeError
-from tests.envs import Counting
+from tests.envs import Counting, vector
 from tests.plain import plain
 from tests.recording.test_interrupts import KINDS, Run
 
@@ -58,3 +59,25 @@ def test_a_copy_whose_env_is_made_anew_keeps_its_steps_and_asks_for_a_reset(copi
         twin.step(0)
     twin.reset(), twin.step(0), env.step(0)
     assert [(len(episode), episode.is_truncated) for episode in twin.drain()] == [(1, True), (1, False)]
+
+
+def test_discarding_a_shallow_copy_leaves_the_original_recording(tmp_path):
+    dataset = lookback.Dataset(tmp_path, "a")
+    env = lookback.record(vector([lambda: Counting([1])] * 2, gymnasium.vector.AutoresetMode.SAME_STEP), into=dataset)
+    env.reset(seed=0)
+    copy.copy(env)
+    gc.collect()
+    for _ in range(5):
+        env.step([0, 0])
+    assert (len(dataset), env.unwrapped.closed) == (10, False)
+
+
+def test_a_shallow_copy_and_its_original_are_one_recorder():
+    env = lookback.record(Counting([2]))
+    twin = copy.copy(env)
+    twin.reset(seed=0)
+    env.step(1)
+    twin.step(2)
+    with pytest.raises(EpisodeError, match="the episode has ended"):
+        env.step(0)
+    assert ([plain(episode["action"]) for episode in env.drain()], twin.drain()) == ([[1, 2]], [])

@@ -12,7 +12,7 @@ from lookback.episodes.multi_agent.appending import is_done
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.items.values import copy_value
 from lookback.recording.multi_agent.recorder import AgentsRecorder
-from lookback.recording.settings import PAUSED, Settings, ZooArguments
+from lookback.recording.settings import ENDED, INTERRUPTED, PAUSED, Settings, ZooArguments
 
 optional_module("pettingzoo")
 
@@ -133,12 +133,19 @@ class AECRecorder(AgentsRecorder, BaseWrapper):  # type: ignore[misc]
         self._views.pop(agent, None)
         if is_recording:
             self._note({}, {}, {})
+        elif self._blocked == ENDED and self._agents_playing():  # The env has reset itself.
+            self._blocked, self._views = INTERRUPTED, {}
+            self._begin(self._look([self.env.agent_selection]), self.env.infos)
+
+    def _agents_playing(self) -> list[Any]:
+        env = self.env
+        return [agent for agent in env.agents if not (env.terminations[agent] or env.truncations[agent])]
 
     def _note(self, actions: dict[Any, Any], extras: dict[Any, Any], rewards: Any) -> None:
         """Record a move. Agents that it finished observe at once; so does the agent whose turn comes."""
         env = self.env
-        done = [agent for agent in env.agents if env.terminations[agent] or env.truncations[agent]]
-        alive = [agent for agent in env.agents if agent not in done]
+        alive = self._agents_playing()
+        done = [agent for agent in env.agents if agent not in alive]
         observers = [agent for agent in done if not is_done(self._running(), agent)]
         if env.agent_selection in alive:
             observers.append(env.agent_selection)

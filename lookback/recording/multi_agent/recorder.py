@@ -25,6 +25,7 @@ from lookback.items.layout import layout_of_space
 from lookback.items.steps import StepCheck
 from lookback.items.values import copy_value
 from lookback.packed.episodes import Episodes
+from lookback.recording import stats
 from lookback.recording.delivery import Drain
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
@@ -103,16 +104,17 @@ class AgentsRecorder(Recorder):
     def stats(self) -> dict[str, Any]:
         """The `return` by agent, the `length` in env steps and the `env_index` of the episodes that ended.
 
-        An agent that took no part in an episode has a return of 0 there.
+        It keeps the newest million. An agent that took no part in an episode has a return of 0 there.
         """
-        known = {agent: total for returns, _ in self._ended for agent, total in returns.items()}
+        ended = self._ended[-stats.MOST_EPISODES :]
+        known = {agent: total for returns, _ in ended for agent, total in returns.items()}
         by_agent = {
-            agent: np.array([returns.get(agent, np.zeros_like(total)) for returns, _ in self._ended], float)
+            agent: np.array([returns.get(agent, np.zeros_like(total)) for returns, _ in ended], float)
             for agent, total in known.items()
         }
-        lengths = np.array([length for _, length in self._ended], np.int64)
-        stats = {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
-        return hand_over(stats, self, "_ended", [])
+        lengths = np.array([length for _, length in ended], np.int64)
+        columns = {"return": by_agent, "length": lengths, "env_index": np.zeros_like(lengths)}
+        return hand_over(columns, self, "_ended", [])
 
     def _check_agents_are_alike(self) -> None:
         """A dataset would else refuse the first episode, once it has been played."""
@@ -257,6 +259,8 @@ class AgentsRecorder(Recorder):
         """What the recorder itself notes of a step, once the episode has it."""
         returns = {agent: self._returns.get(agent, 0.0) + fields.summand(r) for agent, r in step.rewards.items()}
         extras = {agent: given for agent, given in step.extras.items() if given}
+        if len(self._ended) > stats.MOST_EPISODES * 1.01:  # Not for each episode, as it moves all the others.
+            del self._ended[: -stats.MOST_EPISODES]
         ended, finished = len(self._ended), len(self._undrained.finished)
 
         def write() -> None:

@@ -7,43 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from lookback.arguments import warn
 from lookback.items.trees import map_together
 from lookback.items.values import Array, as_numbers
 from lookback.recording.settings import entry_of
 from lookback.storage.fields import FieldStores
 
 
-class InfoFields:
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
-        self._dtypes: dict[str, Any] = {}
-        self._warned: set[str] = set()
-
-    def values(self, info: Mapping[str, Any], running: Array, finals: Array | None, staged: FieldStores) -> Any:
-        """Each field, with a row per env. The envs in the mask `finals` have theirs in `final_info`."""
-        if not running.any():  # Every env is resetting, so the row is never read.
-            layouts = {name: staged.stores[name].layout for name in self._names}
-            return {name: layout.build(layout.allocate(len(running))) for name, layout in layouts.items()}
-        if finals is None or "final_info" not in info:  # ale-py has none, so its step's own info must do.
-            return {name: self._entry(info, name, running) for name in self._names}
-        values = {name: self._entry(info["final_info"], name, finals) for name in self._names}
-        if finals.all():
-            return values
-        others = {name: self._entry(info, name, ~finals) for name in self._names}
-        return map_together(lambda both: _merged(finals, *both), [values, others])
-
-    def _entry(self, info: Mapping[str, Any], name: str, needed: Array) -> Any:
-        values = _values_of(info, name, needed)
-        dtype = getattr(values, "dtype", None)
-        first = self._dtypes.setdefault(name, dtype)
-        if first != dtype and name not in self._warned:
-            self._warned.add(name)
-            warn(
-                f"the dtype of info[{name!r}] changed from {first} to {dtype}. Gymnasium casts every env's value "
-                "to the first env's type, so 0 and 0.5 arrive as 0 and 0; make the env always give the same type."
-            )
+def info_fields(
+    names: tuple[str, ...], info: Mapping[str, Any], running: Array, finals: Array | None, staged: FieldStores
+) -> Any:
+    """Each field, with a row per env. The envs in the mask `finals` have theirs in `final_info`."""
+    if not running.any():  # Every env is resetting, so the row is never read.
+        layouts = {name: staged.stores[name].layout for name in names}
+        return {name: layout.build(layout.allocate(len(running))) for name, layout in layouts.items()}
+    if finals is None or "final_info" not in info:  # Without one, the step's own info is all there is.
+        return {name: _values_of(info, name, running) for name in names}
+    values = {name: _values_of(info["final_info"], name, finals) for name in names}
+    if finals.all():
         return values
+    others = {name: _values_of(info, name, ~finals) for name in names}
+    return map_together(lambda both: _merged(finals, *both), [values, others])
 
 
 def _values_of(info: Mapping[str, Any], name: str, needed: Array) -> Any:

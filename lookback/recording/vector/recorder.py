@@ -6,18 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lookback.arguments import warn
 from lookback.batches.source import Pad
-from lookback.commits import Write, assigning, nothing, together
+from lookback.commits import Write, assigning, together
 from lookback.items.values import Array, copy_value, equal
 from lookback.recording.recording import Recording
 from lookback.recording.settings import PAUSED, RESUMED, GymnasiumArguments, Settings, needs_reset
 from lookback.recording.tape import Finals
 from lookback.recording.tape_recorder import TapeRecorder
-from lookback.recording.vector import autoreset, infos
-from lookback.recording.vector.info_fields import InfoFields
+from lookback.recording.vector import autoreset, finals, infos
+from lookback.recording.vector.gathering import Gathering
+from lookback.recording.vector.info_fields import info_fields
 from lookback.recording.vector.infos import VectorInfo
 from lookback.storage.fields import FieldStores
 
@@ -35,6 +36,11 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         checked = Settings(**settings)
         checked.check_kind()
         self._mode = autoreset.autoreset_mode(env, checked.autoreset_mode)
+        if autoreset.is_ale(env) and self._mode is AutoresetMode.SAME_STEP and checked.info_fields:
+            raise ValueError(
+                "info_fields: in same-step mode, ale-py gives the new episode's info in place of that of an episode's "
+                "last step; make the env in next-step mode"
+            )
         self._start(checked)
         spaces = {"obs": env.single_observation_space, "action": env.single_action_space}
         resets_in_step = self._mode is AutoresetMode.SAME_STEP
@@ -43,8 +49,10 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         self._game_starts = np.zeros(env.num_envs)  # Of ale-py's envs, as of the last call.
         self._needs_infos = resets_in_step or self._is_ale or bool(checked.info_fields)
         self._statistics = autoreset.keys_of_statistics(env) if resets_in_step else ()
-        self._info_fields = InfoFields(checked.info_fields)
-        self._may_warn = not self._is_ale  # Of an overwritten final observation.
+        self._gathering = Gathering.of(env) if checked.infos or self._needs_infos else None
+        # ale-py copies its last observations, and `Gathering` those of a `SyncVectorEnv`.
+        is_copied = self._is_ale or isinstance(env.unwrapped, SyncVectorEnv)
+        self._overwrites = None if is_copied else finals.OverwriteCheck()
 
     @property
     def t(self) -> Array:
@@ -103,10 +111,17 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         return self._recording.window(k, field, pad, one_hot_discrete)
 
     def __del__(self) -> None:
-        """Gymnasium may close an env that is collected. That can happen at any moment, so it writes to no dataset."""
-        if "_settings" in vars(self):
-            self._settings.delivery = None
-            getattr(super(), "__del__", nothing)()
+        """Some versions of Gymnasium would close the env here, though a copy of this recorder may still be using it."""
+
+    def _reset_env(self, seed: Any, options: Any) -> Any:
+        if self._gathering is None:
+            return super()._reset_env(seed, options)
+        return self._gathering.during(self.env.unwrapped, super()._reset_env, seed, options)
+
+    def _step_env(self, action: Any) -> Any:
+        if self._gathering is None:
+            return super()._step_env(action)
+        return self._gathering.during(self.env.unwrapped, super()._step_env, action)
 
     def _described_settings(self) -> dict[str, Any]:
         own = {"kind": "VectorEnv", "num_envs": int(self.num_envs), "autoreset_mode": self._mode.value}
@@ -131,13 +146,15 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         if self._is_ale and self._mode is AutoresetMode.NEXT_STEP:
             self._follow_games(packed)
         if self._settings.info_fields:
-            fields = self._info_fields.values(packed, recording.progress().is_running(), is_final, staged)
+            fields = info_fields(
+                self._settings.info_fields, packed, recording.progress().is_running(), is_final, staged
+            )
         staged = recording.staging.outcome(staged, obs, rewards, terminated, truncated, fields)
         if is_final is None:
             recording.add_step(staged, self._own(self._without_finals(info)))
         else:
-            finals = self._finals(staged, packed, is_final.nonzero()[0])
-            recording.add_step(staged, self._own(infos.without(info, (*infos.FINAL_KEYS, *self._statistics))), finals)
+            lasts = self._finals(staged, obs, packed, is_final.nonzero()[0])
+            recording.add_step(staged, self._own(infos.without(info, (*infos.FINAL_KEYS, *self._statistics))), lasts)
 
     def _really_reset(self, mask: Array, observations: Any) -> Array:
         """The mask or, if the other envs' observations show that it was ignored, all envs."""
@@ -159,12 +176,14 @@ class VectorRecorder(TapeRecorder, VectorWrapper):
         self._recording.go_on(waiting[starts[waiting] == self._game_starts[waiting]])
         self._game_starts = starts
 
-    def _finals(self, staged: FieldStores, info: Any, ended: Array) -> Finals:
+    def _finals(self, staged: FieldStores, returned: Any, info: Any, ended: Array) -> Finals:
         tape, store = self._recording.tape, staged.stores["obs"]
-        obs = autoreset.final_observations(info, ended, store.layout, self.single_observation_space)
-        if self._may_warn:
+        obs = finals.final_observations(info, ended, store.layout, self.single_observation_space)
+        if self._gathering is not None:
+            finals.check_wrapped_too(self.env, self._gathering, info, ended, returned)
+        if self._overwrites is not None:
             before, first = (store.take(tape.places(row).start + ended) for row in (tape.row, tape.row + 1))
-            self._may_warn = not autoreset.warn_if_overwritten(self.env, info, ended, obs, before, first)
+            self._overwrites.check(self.env.unwrapped, info["final_obs"], returned, ended, obs, before, first)
         statistics = {key: info[key] for key in self._statistics if key in info}
         return Finals(ended, obs, self._own({**info.get("final_info", {}), **statistics}))
 

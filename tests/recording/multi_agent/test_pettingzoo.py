@@ -158,3 +158,36 @@ def test_bad_arguments_are_refused_before_the_env_is_stepped():
     with pytest.raises(ValueError, match="v: expected a dict with a value for each"):
         env.step(actions, v=1.0)
     assert (env.unwrapped.num_moves, env.drain()) == (0, [])
+
+
+@pytest.mark.parametrize("into", [False, True])
+def test_an_env_that_resets_itself_gives_each_of_its_episodes(into):
+    from pettingzoo.classic import tictactoe_v3
+    from pettingzoo.utils.wrappers import MultiEpisodeEnv
+
+    replay = lookback.ReplayBuffer(99) if into else None
+    env = lookback.record(MultiEpisodeEnv(tictactoe_v3.env(), 3), into=replay)
+    env.reset(seed=0)
+    for _ in env.agent_iter():
+        obs, _, terminated, truncated, _ = env.last()
+        env.step(None if terminated or truncated else int(obs["action_mask"].argmax()))
+    assert plain(env.stats()) == {
+        "return": {"player_1": [1] * 3, "player_2": [-1] * 3},
+        "length": [7] * 3,
+        "env_index": [0] * 3,
+    }
+    episodes = replay.episodes() if into else env.drain(packed=True)
+    assert [plain(episode["action"]) for episode in episodes] == [[0, 2, 4, 6], [1, 3, 5]] * 3
+    assert not episodes[2]["obs"]["observation"][0].any()
+
+
+def test_stats_keep_the_newest_episodes(monkeypatch):
+    from tests.zoo_envs import Adding
+
+    monkeypatch.setattr("lookback.recording.stats.MOST_EPISODES", 3)
+    env = lookback.record(Adding(1), into=lookback.ReplayBuffer(9))
+    for action in range(9):
+        env.reset()
+        env.step({"a": action, "b": 0})
+    assert len(env.get_recording()["own"]["ended"]) < 6
+    assert plain(env.stats()["return"]["a"]) == [6, 7, 8]

@@ -159,7 +159,7 @@ def test_ales_own_vector_env_equals_one_env_at_a_time(mode):
         img_height=20,
         img_width=20,
     )
-    env = started(make(2, autoreset_mode=mode), info_fields=["lives"])
+    env = started(make(2, autoreset_mode=mode), info_fields=["lives"] if mode is NEXT else [])
     for _ in range(40):
         env.step(np.array([2, 3]))
     episodes = env.drain(running=False)
@@ -288,47 +288,21 @@ def test_info_fields_come_from_the_steps_own_info(mode):
         assert found["deep"] == [{"action": action} for action in found["action"]]
 
 
-def test_an_info_field_that_changes_its_dtype_warns_and_a_missing_one_is_an_error():
+def test_an_info_field_may_change_its_dtype_and_a_missing_one_is_an_error():
     env = started(
         vector([partial(Counting, [9], {"cost": 0}), partial(Counting, [9], {"cost": 0.5})]), info_fields=["cost"]
     )
     env.step([0, 0])
     env.unwrapped.envs[0].info = {"cost": 0.5}
-    with pytest.warns(UserWarning, match="changed from int64 to float64"):
-        env.step([0, 0])
+    env.step([0, 0])
     env.unwrapped.envs[1].info = {}
     with pytest.raises(ValueError, match="found none in env 1"):
         env.step([0, 0])
     with pytest.raises(EpisodeError, match="must reset all envs"):
         env.reset(options={"reset_mask": np.array([True, False])})
     env.reset()
-    assert [(len(episode), episode.is_truncated) for episode in env.drain()] == [(2, True)] * 2
-
-
-class Reusing(gymnasium.ObservationWrapper):
-    def __init__(self):
-        super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=1))
-        self.array = np.zeros(4, np.float32)
-
-    def observation(self, observation):
-        self.array[:] = observation
-        return self.array
-
-
-@pytest.mark.parametrize("kind", ["sync", "async"])
-def test_an_overwritten_final_observation_warns(kind):
-    with (
-        contextlib.closing(started(vector([Reusing], SAME, kind))) as env,
-        pytest.warns(UserWarning, match="return a copy"),
-    ):
-        env.step([0])
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_episode_that_ends_where_the_next_starts_does_not_warn():
-    env = started(vector([lambda: Scripted([np.zeros(1, "f4") for _ in range(2)], space=spaces.Box(0, 1, (1,)))], SAME))
-    env.step([0])
-    assert len(env.drain()) == 1
+    found = [(plain(episode["cost"]), episode.is_truncated) for episode in env.drain()]
+    assert found == [([0, 0.5], True), ([0.5, 0.5], True)]
 
 
 @pytest.mark.parametrize(
@@ -367,7 +341,7 @@ def test_the_mode_is_never_guessed():
     with pytest.raises(ValueError, match="pass autoreset_mode="):
         lookback.record(env)
     assert lookback.record(env, autoreset_mode="NextStep").num_envs == 2
-    with pytest.warns(UserWarning, match="the env says SameStep"):
+    with pytest.raises(ValueError, match="expected SameStep, which is how this SyncVectorEnv resets, found NextStep"):
         lookback.record(vector([Counting], SAME), autoreset_mode=NEXT)
 
 

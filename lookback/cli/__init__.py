@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import lookback
 from lookback.cli import convert, record, show, verify
+from lookback.cli.stopping import Stopped, on_stop, stop
 from lookback.text import printable
 
 
@@ -31,13 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     convert.add_arguments(commands.add_parser("convert", help="make a dataset from a file"))
     options = parser.parse_args(argv)
     try:
-        status: int = options.run(options)
+        with on_stop(stop):
+            status: int = options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `lookback show ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return interrupt.status if isinstance(interrupt, Stopped) else 130
     except (OSError, ImportError, LookupError, MemoryError, TypeError, ValueError) as error:
         message = str(error.args[0]) if isinstance(error, KeyError) else str(error)
         print(f"lookback {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)

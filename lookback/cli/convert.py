@@ -18,10 +18,14 @@ import lookback
 from lookback.arguments import optional_module
 from lookback.buffers.buffer import store_of
 from lookback.cli.progress import Bar
-from lookback.cli.sources import EPISODES, minari_dataset, parts_of
+from lookback.cli.sources import EPISODES, HOLDERS, as_collection, minari_dataset, parts_of
+from lookback.commits import commit
 from lookback.files.archive import MANIFEST
+from lookback.files.dataset.connections import INDEX
+from lookback.files.dataset.index import files_in
 from lookback.files.replacing import sync_folder, temporary_beside
 from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.episodes import holding
 from lookback.packed.flat.names import meanings, names_in
 from lookback.packed.flat.values import store_from
 from lookback.text import counted, printable
@@ -48,12 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The dataset is made beside its place and then renamed, so that no half of one is taken for the whole."""
+    """The dataset is made in a hidden folder and then put in its place, so that half of one never passes for all."""
     folder = os.path.realpath(options.folder)
-    if os.path.exists(folder) and os.listdir(folder):
+    exists = os.path.exists(folder)
+    if exists and files_in(folder):
         raise ValueError(f"expected a new or empty folder, found files in {options.folder}")
     total, parts = _source(options)
-    temporary = temporary_beside(folder)
+    temporary = temporary_beside(os.path.join(folder, "dataset") if exists else folder)
     try:
         with lookback.Dataset(temporary, "a", compress=options.compress) as dataset, Bar() as bar:
             done = 0
@@ -64,12 +69,25 @@ def run(options: argparse.Namespace) -> int:
             sizes = f"{counted(len(dataset), 'episode')}, {counted(dataset.num_steps, 'step')}"
         if options.compress and not any(name.endswith(".lz4.npy") for name in os.listdir(temporary)):
             print("nothing was compressed: no leaf of the observations has 1 kB or more", file=sys.stderr)
-        os.replace(temporary, folder)
+        if exists:
+            _move_files(temporary, folder)
+        else:
+            os.replace(temporary, folder)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
-    sync_folder(os.path.dirname(folder))
+    sync_folder(folder if exists else os.path.dirname(folder))
     print(f"{printable(options.folder)}: {sizes}")
     return 0
+
+
+def _move_files(source: str, folder: str) -> None:
+    """Fill a folder that stays what it is, as someone may be in it. It holds no dataset until the index has come."""
+
+    def move() -> None:
+        for name in sorted(os.listdir(source), key=lambda name: name == INDEX):
+            os.replace(os.path.join(source, name), os.path.join(folder, name))
+
+    commit(move)
 
 
 def _source(options: argparse.Namespace) -> Parts:
@@ -130,8 +148,7 @@ def _collections_in(value: Any, name: str) -> list[EpisodeCollection]:
     parts = [part for _, part in parts_of(value)]
     found = [
         lookback.Episodes([part for part in parts if isinstance(part, EPISODES)]),
-        *(part for part in parts if isinstance(part, EpisodeCollection)),
-        *(lookback.Episodes(part.episodes()) for part in parts if isinstance(part, lookback.ReplayBuffer)),
+        *(as_collection(part) for part in parts if isinstance(part, HOLDERS)),
     ]
     if not any(map(len, found)):
         raise ValueError(f"expected episodes in {name}, found none")
@@ -139,7 +156,9 @@ def _collections_in(value: Any, name: str) -> list[EpisodeCollection]:
 
 
 def _in_parts(collections: list[EpisodeCollection]) -> Parts:
-    parts = (whole[indices] for whole in collections for indices in current_of(whole).parts(_EPISODES_AT_ONCE))
+    """The parts copy nothing, so an add takes even one long episode a block at a time."""
+    wholes = map(current_of, collections)
+    parts = (holding(whole.selected(indices)) for whole in wholes for indices in whole.parts(_EPISODES_AT_ONCE))
     return sum(map(len, collections)), parts
 
 

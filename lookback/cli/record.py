@@ -7,7 +7,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 
 import lookback
 from lookback.cli.progress import Bar
+from lookback.cli.stopping import Stopped, on_stop
 from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.dataset.dataset import add_to
@@ -39,21 +39,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     count = 0
+    signals: list[int] = []
+
+    def stop_between_steps(number: int, frame: Any) -> None:
+        """A second Ctrl-C stops at once. Other signals may come twice unasked, from a scheduler and its shell."""
+        if signals and number == signal.SIGINT:
+            raise Stopped(number)
+        signals.append(number)
+
     with (
         contextlib.closing(_make(options.env_id, options.envs)) as env,
-        _catching_interrupt() as interrupted,
+        on_stop(stop_between_steps),
         _keeping(options.out) as keep,
         Bar() as bar,
     ):
         print(_ROW.format("episode", "steps", "return", "ended"))
-        for episode in _play(env, options.episodes, options.seed, interrupted):
+        for episode in _play(env, options.episodes, options.seed, lambda: bool(signals)):
             if episode is not None:
                 keep(episode)
                 bar.clear()
                 print(_ROW.format(count, len(episode), _number(episode.get_return()), status_of(episode)))
                 count += 1
             bar.show(count, options.episodes)
-    return 130 if interrupted.is_set() else 0
+    return Stopped(signals[0]).status if signals else 0
 
 
 @contextlib.contextmanager
@@ -78,7 +86,7 @@ def _keeping(out: str | None) -> Iterator[Callable[[SingleAgentEpisode], None]]:
 
 
 def _play(
-    env: Any, episodes: int, seed: int | None, interrupted: threading.Event
+    env: Any, episodes: int, seed: int | None, is_stopped: Callable[[], bool]
 ) -> Iterator[SingleAgentEpisode | None]:
     """Each episode as it ends, and None after every step."""
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
@@ -89,7 +97,7 @@ def _play(
     env.reset(seed=seed)
     while any(left):
         _, _, terminated, truncated, _ = env.step(env.action_space.sample())
-        is_last = interrupted.is_set()
+        is_last = is_stopped()
         if is_last or np.any(terminated) or np.any(truncated):
             for episode in env.drain(running=is_last):
                 if left[episode.custom_data["env_index"]]:
@@ -122,25 +130,6 @@ def _check_writable(path: str) -> None:
         raise ValueError("--out: expected a file or a folder, found an empty name")
     if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
         raise ValueError(f"--out: the folder {folder} does not exist, or cannot be written to")
-
-
-@contextlib.contextmanager
-def _catching_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets an event, so that the run stops between steps. A second one interrupts as usual."""
-    event = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield event
-        return
-
-    def on_interrupt(*_: Any) -> None:
-        event.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    previous = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield event
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _number(value: Any) -> str:

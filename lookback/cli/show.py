@@ -55,8 +55,8 @@ def run(options: argparse.Namespace) -> int:
     reads = options.field is not None or options.index is not None or options.fill is not None or options.one_hot
     chosen = _choose(entries, options.episode) if reads or options.episode is not None else None
     if options.plot is not None:
-        episodes = [entry for entry in entries if not isinstance(entry, InfiniteLookbackBuffer)]
-        lookback.plot(episodes if chosen is None else chosen).savefig(options.plot, dpi=110)
+        episodes = (entry for entry in entries if not isinstance(entry, InfiniteLookbackBuffer))
+        lookback.plot(list(episodes) if chosen is None else chosen).savefig(options.plot, dpi=110)
     if chosen is None:
         _print_summary(options, found, entries)
     elif _is_some_steps(chosen, options):
@@ -107,7 +107,7 @@ def _print_summary(options: argparse.Namespace, found: list[tuple[str, Any]], en
     for place, value in list(others.items())[:40]:
         print(printable(f"{place}: {value!r}" if isinstance(value, HOLDERS) else f"{place}: {cell(value)}"))
     if entries:
-        print(printable(f"first: {entries[0]!r}"))
+        print(printable(f"first: {entries.repr_of_first()}"))
         print(*map(printable, summary.summary_lines(entries, facts, noun)), sep="\n")
         print(summary.table_of_facts(facts, numbers, noun).text())
 

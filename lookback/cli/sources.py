@@ -9,12 +9,19 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, groupby
 from typing import Any
 
+import numpy as np
+
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.single import SingleAgentEpisode
+from lookback.episodes.single import SingleAgentEpisode, repr_of
+from lookback.items.layout import layout_of_item
 from lookback.items.trees import all_leaves
-from lookback.packed.collection import EpisodeCollection
-from lookback.replay.buffer import ReplayBuffer
+from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.contents import Contents
+from lookback.packed.episodes import holding
+from lookback.packed.steps import PackedSteps
+from lookback.replay.buffer import ReplayBuffer, packed_in
+from lookback.storage.arrays import ArrayStore
 
 EPISODES = (SingleAgentEpisode, MultiAgentEpisode)
 ENTRIES = (*EPISODES, InfiniteLookbackBuffer)
@@ -22,7 +29,7 @@ HOLDERS = (EpisodeCollection, ReplayBuffer)
 
 
 class Entries:
-    """The episodes and buffers in some parts of a value, numbered in turn. Those of a dataset are read one by one."""
+    """The episodes and buffers in some parts of a value, numbered in turn. Packed ones are read one by one."""
 
     def __init__(self, parts: list[Any]) -> None:
         self.groups: list[Any] = []
@@ -31,7 +38,7 @@ class Entries:
                 self.groups.append(list(run))
             else:
                 holders = [part for part in run if isinstance(part, HOLDERS)]
-                self.groups += [part.episodes() if isinstance(part, ReplayBuffer) else part for part in holders]
+                self.groups += map(as_collection, holders)
         self._starts = list(accumulate(map(len, self.groups), initial=0))
         self.steps = sum(sum(map(len, own)) if isinstance(own, list) else own.num_steps for own in self.groups)
 
@@ -44,6 +51,22 @@ class Entries:
     def __getitem__(self, number: int) -> Any:
         group = bisect_right(self._starts, number) - 1
         return self.groups[group][number - self._starts[group]]
+
+    def repr_of_first(self) -> str:
+        """The repr of entry 0, whose observations it does not unpack."""
+        group = next(own for own in self.groups if len(own))
+        if isinstance(group, list):
+            return repr(group[0])
+        first = current_of(group).selected(np.zeros(1, np.int64))
+        no_leaves = layout_of_item(())
+        columns = first.steps.columns | {"obs": ArrayStore.zeros(no_leaves, first.steps.size)}
+        blind = Contents(PackedSteps(columns, ArrayStore.zeros(no_leaves, 1), first.steps.chunks), first.labels)
+        return repr_of(next(blind.each_episode()), str(first.last_obs.layout))
+
+
+def as_collection(holder: EpisodeCollection | ReplayBuffer) -> EpisodeCollection:
+    """A replay buffer that nothing writes to, as episodes whose steps stay where they are."""
+    return holding(packed_in(holder)) if isinstance(holder, ReplayBuffer) else holder
 
 
 def minari_dataset(name: str) -> Any:

@@ -225,17 +225,7 @@ class SingleAgentEpisode(Appending):
         return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
 
     def __repr__(self) -> str:
-        extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in self._extras.items()]
-        if len(extras) > _MOST_EXTRAS_SHOWN:
-            extras[_MOST_EXTRAS_SHOWN:] = ["..."]
-        return printable(
-            f"SingleAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
-            f"lookback={self._actions.lookback}, t={self.t_started}..{self.t}, "
-            f"{status_of(self)}, {'finalized' if self.is_finalized else 'list'}, obs={summary_of(self._observations)}, "
-            f"action={summary_of(self._actions)}, "
-            + (f"extras={{{', '.join(extras)}}}, " if extras else "")
-            + f"id={str(self.id_)[:8]})"
-        )
+        return repr_of(self, summary_of(self._observations))
 
     def _step(self, index: int) -> dict[Any, Any]:
         """As a row of `transitions`."""
@@ -308,6 +298,21 @@ class SingleAgentEpisode(Appending):
             rename(buffers[-1], name)
         hold(self, buffers, extras, integer(state["t_started"], "t_started"), integer(state["t"], "t"))
         self._check_state()
+
+
+def repr_of(episode: SingleAgentEpisode, obs: str) -> str:
+    """An episode's repr. `obs` says what kind of observations it has, so that those need not be at hand."""
+    extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in episode._extras.items()]
+    if len(extras) > _MOST_EXTRAS_SHOWN:
+        extras[_MOST_EXTRAS_SHOWN:] = ["..."]
+    return printable(
+        f"SingleAgentEpisode(len={len(episode)}, return={shown_return(episode.get_return)}, "
+        f"lookback={episode._actions.lookback}, t={episode.t_started}..{episode.t}, "
+        f"{status_of(episode)}, {'finalized' if episode.is_finalized else 'list'}, obs={obs}, "
+        f"action={summary_of(episode._actions)}, "
+        + (f"extras={{{', '.join(extras)}}}, " if extras else "")
+        + f"id={str(episode.id_)[:8]})"
+    )
 
 
 def steps_between(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,12 @@ from lookback.interop.torch import to_torch
 from lookback.items.values import Array
 from lookback.replay import buffer as ours
 
-optional_module("stable_baselines3", "stable-baselines3")
+_version = optional_module("stable_baselines3", "stable-baselines3").__version__
+if tuple(map(int, re.findall(r"\d+", _version)[:3])) < (2, 9, 2):
+    raise ImportError(
+        f"this needs Stable-Baselines3 2.9.2 or later, found {_version}, which ignores an algorithm's n_steps in "
+        "silence when it is given a replay buffer; run: pip install 'stable-baselines3>=2.9.2'"
+    )
 
 from stable_baselines3.common import buffers, type_aliases  # noqa: E402
 
@@ -67,13 +73,16 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         obs, next_obs = (self._by_env(value, self.observation_space) for value in (obs, next_obs))
         action, reward = self._by_env(action, self.action_space), np.reshape(reward, self.n_envs)
+        ours.trust_steps(self.replay)  # Their loop never hands over a reset, whatever the steps look like.
         self.replay.add_step(obs, action, reward, next_obs, ended & ~truncated, truncated)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = len(self.replay) == self.replay.capacity
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Their samples, normalised by `env` if that is a `VecNormalize`."""
-        return self._samples(self.replay.sample(batch_size, n_step=self.n_steps), env)
+        # As their own buffer does, it draws from NumPy's global state, which their `seed=` sets.
+        rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        return self._samples(self.replay.sample(batch_size, n_step=self.n_steps, rng=rng), env)
 
     def size(self) -> int:
         """The steps stored for each env."""

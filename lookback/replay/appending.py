@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from lookback.batches.source import LOST, START
-from lookback.commits import Write
+from lookback.commits import Write, nothing
 from lookback.items.steps import Leaves
 from lookback.items.values import Array
 from lookback.replay.ring import Ring
@@ -118,15 +119,26 @@ class Append:
             ring.priorities.renew(where)
         ring.count = self._stop
 
-    def prepare_observations(self, first: int, leaves: list[Array], count: int) -> Write:
-        """A write for after `write`, if that was given no `obs`: those of so many steps from the `first` on."""
+    def prepare_observations(self, first: int, read: Callable[[], list[Array]], count: int) -> Write:
+        """A write for after `write`, if that was given no `obs`: those of so many steps from the `first` on.
+
+        It holds them only in compressed form, or else not at all until the write reads them.
+        """
         skipped = len(self.ids) - len(self._t)
         start, stop = max(first - skipped, 0), max(first + count - skipped, 0)
         slots: Rows = self._slots[start:stop]
         if isinstance(self._where, slice):
             slots = slice(self._where.start + start, self._where.start + stop)
         store = self._fields.stores["obs"]
-        return partial(store.put, slots, store.prepared([leaf[count - (stop - start) :] for leaf in leaves]))
+
+        def kept() -> list[Array]:
+            return [leaf[count - (stop - start) :] for leaf in read()]
+
+        if start == stop:
+            return nothing
+        if self._ring.compress:
+            return partial(store.put, slots, store.prepared(kept()))
+        return lambda: store.put(slots, kept())
 
     def newest(self, envs: int) -> Newest:
         """For the next write, if the last steps of this one are of each env in turn, and none has ended."""

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.batches.columns import blocks_of
 from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.steps import Steps
+from lookback.items.steps import Form
+from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection, current_of
 from lookback.packed.contents import Contents
 from lookback.packed.packing import arrays_of, packed, shared_extras
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.store import Rows, Store
 
 
 class Chunk(NamedTuple):
@@ -41,14 +44,29 @@ class Chunk(NamedTuple):
         return self.terminated or self.truncated
 
 
+class Block(NamedTuple):
+    """Some observations, which stay in their store until they are needed: all of them might not fit in memory."""
+
+    store: Store
+    rows: Rows
+    size: int
+
+    @property
+    def form(self) -> Form:
+        return (("obs", self.store.layout),)
+
+    def read(self) -> list[Array]:
+        """Their leaves, to read and not to change."""
+        return self.store.view(self.rows) if isinstance(self.rows, slice) else self.store.take(self.rows)
+
+
 class Arrivals(NamedTuple):
     """Chunks to add."""
 
     chunks: Iterable[Chunk]
     steps: PackedSteps  # Of those that have steps, with no lookback and no observations.
-    # Views of the observations, for a copy might be as large as the ring: of the steps, and the last of each chunk.
-    observations: list[Steps]
-    last_obs: list[Steps]
+    observations: list[Block]  # Those of the steps,
+    last_obs: list[Block]  # and the last of each chunk that has steps.
     first_obs: Callable[[int], Any]  # That of the chunk with this index.
 
 
@@ -61,8 +79,8 @@ def arrivals_of(episodes: Any, agents: Container[Any] | None) -> Arrivals:
     return Arrivals(
         [_chunk_of(*pair) for pair in pairs],
         packed(filled, ["action", "reward", *shared_extras(filled)], 0),
-        [_viewed(store, slice(lookback, store.size - 1)) for store, lookback in stores],
-        [_viewed(store, slice(store.size - 1, store.size)) for store, _ in stores],
+        [Block(store, slice(lookback, store.size - 1), store.size - 1 - lookback) for store, lookback in stores],
+        [Block(store, slice(store.size - 1, store.size), 1) for store, _ in stores],
         lambda index: pairs[index][0].observations[0],
     )
 
@@ -84,10 +102,6 @@ def _chunk_of(e: SingleAgentEpisode, late: Any) -> Chunk:
     return Chunk(e.id_, len(e), e.actions.lookback, e.t_started, *flags, late)
 
 
-def _viewed(store: Any, rows: slice) -> Steps:
-    return Steps((("obs", store.layout),), {"obs": store.view(rows)})
-
-
 def _of_contents(contents: Contents) -> Arrivals:
     steps, labels = contents.steps, contents.labels
     labels.check_whole()
@@ -95,8 +109,14 @@ def _of_contents(contents: Contents) -> Arrivals:
     facts = [column.tolist() for column in steps.chunks]
     chunks = map(Chunk, labels.values("id"), *facts, is_agent, labels.values("is_reset"))
     filled, size = steps.chunks.lengths.nonzero()[0], len(steps.stored)
-    own = {key: ArrayStore(store.layout, steps.own_leaves(key), size, True) for key, store in steps.columns.items()}
-    obs, last_obs = own.pop("obs"), ArrayStore(contents.last_obs.layout, contents.last_obs.take(filled), len(filled))
+    own: dict[Any, Store] = {
+        key: ArrayStore(store.layout, steps.own_leaves(key), size, True)
+        for key, store in steps.columns.items()
+        if key != "obs"
+    }
     kept: Chunks = steps.chunks.chosen(filled)._replace(lookbacks=np.zeros_like(filled))
-    views = [[_viewed(store, slice(None))] if size else [] for store in (obs, last_obs)]
-    return Arrivals(chunks, PackedSteps(dict(own), None, kept), views[0], views[1], steps.first_observation)
+    obs, rows = steps.columns["obs"], steps.own_rows() if steps.has_lookback else None
+    parts = [slice(part.start, part.stop) for part in blocks_of(steps.stored, obs.layout.leaves)]
+    blocks = [Block(obs, part if rows is None else rows[part], part.stop - part.start) for part in parts]
+    last_obs = [Block(contents.last_obs, filled, len(filled))]
+    return Arrivals(chunks, PackedSteps(own, None, kept), blocks, last_obs, steps.first_observation)

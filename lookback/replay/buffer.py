@@ -31,6 +31,7 @@ from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
+from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator, fork_safe_lock
 from lookback.replay.arrivals import arrivals_of
 from lookback.replay.chunks import AddChunks
@@ -38,7 +39,7 @@ from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
 from lookback.replay.runs import Run, Runs
-from lookback.replay.unpacking import episodes_of, outline_of
+from lookback.replay.unpacking import contents_in, outline_of
 from lookback.replay.updating import ids_of_any_shape, prepare_update
 from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
 from lookback.replay.writers import StepWriter
@@ -199,6 +200,9 @@ class ReplayBuffer(Stateful):
             mask: Which envs to store. Leave out those whose call was a next-step autoreset.
             first: Whether the step starts an episode. By default it does after an end, and where `obs` is not that
                 env's previous `next_obs`.
+
+        Raises:
+            ValueError: If the steps show that a loop stores its resets, or never passes `next_obs` on as `obs`.
         """
         values = {
             "obs": obs,
@@ -318,7 +322,7 @@ class ReplayBuffer(Stateful):
     @_atomic
     def episodes(self) -> list[SingleAgentEpisode]:
         """The stored steps as finalized episodes, or as chunks where the start is gone. They have no infos."""
-        return episodes_of(self._ring, self._outline(), self._spaces)
+        return list(packed_in(self).each_episode())
 
     @_atomic
     def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
@@ -441,9 +445,9 @@ class ReplayBuffer(Stateful):
         return is_alike and same_observations(self._ring, other._ring)
 
     def _contents(self) -> dict[str, Any]:
-        """Its state, less the names that it has made up."""
+        """Its state, less the names that it has made up and what it suspects of its caller."""
         state = self._state_around(contents_of(self._caught_up()._ring))
-        del state["name"], state["lanes"]["episodes"]
+        del state["name"], state["lanes"]["episodes"], state["lanes"]["suspicions"]
         return state
 
     def _state_around(self, ring: dict[str, Any]) -> dict[str, Any]:
@@ -514,6 +518,16 @@ def atomically(replay: ReplayBuffer, function: Callable[..., T], *args: Any) -> 
         return function(*args)
 
     return locked(replay._lock, call)
+
+
+def packed_in(replay: ReplayBuffer) -> Contents:
+    """Its steps as packed episodes, with nothing copied. They hold until it changes."""
+    return contents_in(replay._ring, replay._outline(), replay._spaces)
+
+
+def trust_steps(replay: ReplayBuffer) -> None:
+    """Have `add_step` look for no mistakes, as the caller is a bridge whose library's loop makes none."""
+    replay._writer.suspicions = None
 
 
 def mark_of(replay: ReplayBuffer) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from heapq import merge
 from itertools import accumulate, chain, islice
 
@@ -15,7 +16,7 @@ from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.values import Array, equal
 from lookback.packed.steps import ranges
 from lookback.replay.appending import Append
-from lookback.replay.arrivals import Arrivals, Chunk
+from lookback.replay.arrivals import Arrivals, Block, Chunk
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Run, Runs
 
@@ -35,7 +36,7 @@ class AddChunks:
         self._first_obs = arrivals.first_obs
         self.fields = ring.fields
         self._leaves: Leaves = {}
-        self._observations: list[list[Array]] = []
+        self._observations = arrivals.observations
         if self._steps.size:
             self._fit(arrivals)
         self._new = Runs()  # The runs that this call makes or changes,
@@ -61,22 +62,25 @@ class AddChunks:
 
     def _fit(self, arrivals: Arrivals) -> None:
         stores, ring = self._steps.stores, self._ring
-        parts = arrivals.observations + arrivals.last_obs
+        blocks = arrivals.observations + arrivals.last_obs
         form = tuple((name, store.layout) for name, store in stores.items())
         leaves = {name: store.view(slice(self._steps.size)) for name, store in stores.items()}
-        fields, leaves = ring.fitted(Steps((*parts[0].form, *form), parts[0].leaves | leaves))
+        fields, leaves = ring.fitted(Steps((*blocks[0].form, *form), {"obs": blocks[0].read()} | leaves))
         for _ in range(2):  # A later chunk may widen the store, which must then hold the earlier ones too.
-            before, fitted = fields, []
-            for part in parts:
-                fields, own = (fields, part.leaves) if fields.fits(part) else fields.fitted(part, ring.new_store)
-                fitted.append(own["obs"])
+            before = fields
+            for block in blocks:
+                if fields.casts_of(block.form) != []:  # Else it is known to fit, whatever its values are.
+                    fields = fields.fitted(Steps(block.form, {"obs": block.read()}), ring.new_store)[0]
             if fields is before:
                 break
         del leaves["obs"]
-        count = len(arrivals.observations)
         self.fields = fields
-        self._observations = fitted[:count]
-        self._leaves = leaves | {"next_obs": fields.stores["obs"].layout.concatenated(fitted[count:])}
+        last_obs = list(map(self._leaves_of, arrivals.last_obs))
+        self._leaves = leaves | {"next_obs": fields.stores["obs"].layout.concatenated(last_obs)}
+
+    def _leaves_of(self, block: Block) -> list[Array]:
+        """Some observations, with their leaves in the order of the ring's."""
+        return self.fields.stores["obs"].layout.aligned(block.store.layout, block.read(), "obs")
 
     def _nearby(self, chunk: Chunk) -> tuple[Run | None, Run | None]:
         """The run that stops where this chunk starts, and the next one after that."""
@@ -191,9 +195,9 @@ class AddChunks:
         t = ranges(steps.chunks.t_started, steps.chunks.lengths)
         episodes = np.repeat(self._episodes, steps.chunks.lengths)
         append = Append(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
-        sizes = [len(leaves[0]) if leaves else 0 for leaves in self._observations]
-        starts = accumulate(sizes, initial=0)
-        return together([append.write, *map(append.prepare_observations, starts, self._observations, sizes)])
+        sizes = [block.size for block in self._observations]
+        reads = [partial(self._leaves_of, block) for block in self._observations]
+        return together([append.write, *map(append.prepare_observations, accumulate(sizes, initial=0), reads, sizes)])
 
     def _write_amendments(self) -> None:
         ring = self._ring

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from lookback.batches.tables import Outline
-from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.steps import FLAGS
+from lookback.items.steps import FLAGS, extras_of
 from lookback.items.values import object_array
-from lookback.packed.steps import Chunks
-from lookback.packed.unpacking import unpacked
+from lookback.packed.contents import Contents, contents_of
+from lookback.packed.labels import Labels, shared
+from lookback.packed.steps import Chunks, PackedSteps
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Runs
+from lookback.storage.derived import Picked
+from lookback.storage.store import Store
 
 
 def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
@@ -31,13 +34,16 @@ def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
     return Outline(numbers, ids, np.bincount(owners), terminated, truncated, ring.after(lasts), None, owners.take)
 
 
-def episodes_of(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]) -> list[SingleAgentEpisode]:
+def contents_in(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]) -> Contents:
+    """Each run as a packed episode. Its steps stay in the ring, so this holds only until the ring changes."""
     if not ring.size:
-        return []
+        return contents_of([])
     slots = ring.rows_of(np.arange(ring.oldest, ring.count))
-    rows = np.split(slots[np.argsort(outline.owners(slots), kind="stable")], outline.lengths.cumsum()[:-1])
-    t_started = ring.t[[own[0] for own in rows]]
+    rows = slots[np.argsort(outline.owners(slots), kind="stable")]
+    t_started = ring.t[rows[outline.lengths.cumsum() - outline.lengths]]
     chunks = Chunks(outline.lengths, np.zeros_like(t_started), t_started, outline.terminated, outline.truncated)
-    last_obs = ring.stores["obs"].take(outline.last_rows)
-    obs_rows = (np.append(own, 0) for own in rows)
-    return unpacked(ring.stores, last_obs, chunks, rows=rows, obs_rows=obs_rows, ids=outline.ids, spaces=spaces)
+    keys = ["obs", "action", "reward", *extras_of(ring.stores)]
+    columns: dict[Any, Store] = {key: Picked(ring.stores[key], rows) for key in keys}
+    steps, count = PackedSteps(columns, Picked(ring.stores["obs"], outline.last_rows), chunks), len(t_started)
+    labels = {"observation_space": shared(spaces["obs"], count), "action_space": shared(spaces["action"], count)}
+    return Contents(steps, Labels(count, labels | {"id": outline.ids}))

@@ -11,6 +11,7 @@ from lookback.arguments import integer, integer_array, shown
 from lookback.batches.source import START
 from lookback.items.layout import Layout
 from lookback.items.spaces import Space
+from lookback.replay.mistakes import Suspicions
 from lookback.replay.ring import Ring
 from lookback.replay.writers import StepWriter
 from lookback.storage.arrays import ArrayStore
@@ -19,7 +20,9 @@ from lookback.storage.arrays import ArrayStore
 def state_of_writer(writer: StepWriter) -> dict[str, Any]:
     expected = writer.expected
     next_obs = None if expected is None else expected.layout.build(expected.leaves())
-    return {"last": writer.last, "t": writer.t, "episodes": writer.episodes, "next_obs": next_obs}
+    suspicions = writer.suspicions and {"resets": writer.suspicions.resets, "restarts": writer.suspicions.restarts}
+    state = {"last": writer.last, "t": writer.t, "episodes": writer.episodes, "next_obs": next_obs}
+    return state | {"suspicions": suspicions}
 
 
 def restored_writer(
@@ -36,6 +39,10 @@ def restored_writer(
     writer.last = last
     writer.t = t
     writer.episodes = episodes
+    if "suspicions" in state:
+        writer.suspicions = state["suspicions"] and _restored_suspicions(state["suspicions"], envs)
+    elif count:  # An earlier release did not look at the first ends.
+        writer.suspicions = Suspicions(None)
     if state["next_obs"] is not None:
         if obs is None:
             raise KeyError("obs")
@@ -45,6 +52,11 @@ def restored_writer(
         writer.expected = ArrayStore.zeros(obs, envs)
         writer.expected.put(slice(envs), leaves)
     return writer
+
+
+def _restored_suspicions(state: Mapping[str, Any], envs: int) -> Suspicions:
+    resets = None if state["resets"] is None else np.array(integer_array(state["resets"], "resets")).reshape(envs)
+    return Suspicions(resets, integer(state["restarts"], "restarts"))
 
 
 def number_episodes(writer: StepWriter, ring: Ring) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.arguments import shown, warn
+from lookback.arguments import shown
 from lookback.batches.source import LOST, START
 from lookback.commits import Write, nothing
 from lookback.items.spaces import Space
@@ -16,12 +16,12 @@ from lookback.items.steps import Leaves, StepCheck
 from lookback.items.values import Array, as_numbers, equal
 from lookback.memory import check_memory
 from lookback.replay.appending import Append, Newest
+from lookback.replay.mistakes import Suspicions
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Rows
 
-_SUSPECT_RESTARTS = 100
 _BYTES_PER_ENV = 32
 _ALL = slice(None)
 
@@ -141,6 +141,7 @@ class StepWriter(Writer):
 
     Attributes:
         expected: Each env's last `next_obs`, as stored. An episode goes on if the next `obs` is the same.
+        suspicions: What suggests a mistake in the loop; None for a caller who is known to make none.
     """
 
     def __init__(self, num_envs: int | None, spaces: Mapping[str, Space | None]) -> None:
@@ -148,7 +149,7 @@ class StepWriter(Writer):
         self.num_envs = num_envs
         self.expected: ArrayStore | None = None
         self._check = StepCheck(num_envs, {**spaces, "next_obs": spaces["obs"]})
-        self._restarts = 0
+        self.suspicions: Suspicions | None = Suspicions.at_start(len(self.t))
 
     def prepare_step(self, ring: Ring, values: dict[Any, Any], mask: Any, first: Any) -> Write:
         """Add the fields as the user gave them."""
@@ -168,21 +169,23 @@ class StepWriter(Writer):
         else:
             expected = expected if expected.layout is layout else expected.cast(layout)
             starts = _differs(leaves["obs"], expected.view(_ALL) if envs is None else expected.take(envs))
-        restarts = self._restarts
+        suspicions = self.suspicions
+        if suspicions is not None and suspicions.resets is not None and (mask is not None or first is not None):
+            suspicions = suspicions._replace(resets=None)
         if first is not None:
             starts = self._announced(first, starts, rows)
-        elif starts is not None or restarts:
-            restarts = self._counted_restarts(starts, rows)
+        elif suspicions is not None and self.expected is not None and self._may_matter(suspicions, starts):
+            suspicions = suspicions.after_call(self.last[rows] == START, starts, leaves["reward"][0])
         append = self.prepare(ring, fields, leaves, envs, starts)
-        return partial(self._write_step, append, expected, rows, leaves["next_obs"], restarts)
+        return partial(self._write_step, append, expected, rows, leaves["next_obs"], suspicions)
 
     def _write_step(
-        self, append: Write, expected: ArrayStore, rows: Rows, next_obs: list[Array], restarts: int
+        self, append: Write, expected: ArrayStore, rows: Rows, next_obs: list[Array], suspicions: Suspicions | None
     ) -> None:
         append()
         expected.put(rows, next_obs)
         self.expected = expected
-        self._restarts = restarts
+        self.suspicions = suspicions
 
     def _with_hint(self, error: ValueError, terminated: Any) -> ValueError:
         has_env_axis = getattr(terminated, "ndim", 0) > 0
@@ -190,16 +193,10 @@ class StepWriter(Writer):
             return ValueError(f"{error}; for steps of several envs, make the buffer with num_envs=")
         return error
 
-    def _counted_restarts(self, starts: Array | None, rows: Rows) -> int:
-        """How many calls in a row have broken off every running episode. Too many are likely a mistake."""
-        if starts is None or not (starts & (self.last[rows] != START)).all():
-            return 0
-        if self._restarts + 1 == _SUSPECT_RESTARTS:
-            warn(
-                f"{_SUSPECT_RESTARTS} steps in a row each started an episode, as obs was not the previous next_obs. "
-                "N-step returns and stacks stop there. Pass the same values on, or say first=True if it is meant."
-            )
-        return self._restarts + 1
+    def _may_matter(self, suspicions: Suspicions, differs: Array | None) -> bool:
+        """Whether a step could change the suspicions. It cannot if every env simply goes on."""
+        may_follow_end = self._newest is None and suspicions.resets is not None
+        return may_follow_end or differs is not None or suspicions.restarts > 0
 
     def _announced(self, first: Any, differs: Array | None, rows: Rows) -> Array:
         """The steps that start an episode, if the others do go on from their envs' last steps."""

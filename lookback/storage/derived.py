@@ -73,3 +73,21 @@ class Stretches(ReadOnlyStore):
 
     def _rows_in_store(self, rows: Array) -> Array:
         return rows + self._shifts.take(self._stops.searchsorted(rows, "right"), mode="clip") if self.size else rows
+
+
+class Picked(ReadOnlyStore):
+    """Some rows of another store, in any order."""
+
+    __slots__ = ("_rows", "_store")
+
+    def __init__(self, store: Store, rows: Array) -> None:
+        self._store = store
+        self._rows = rows
+        self.layout = store.layout.as_arrays
+        self.size = len(rows)
+
+    def take(self, rows: Array) -> list[Array]:
+        return self._store.take(self._rows.take(rows, mode="clip"))
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._store.take_leaf(index, self._rows.take(rows, mode="clip"))

@@ -66,7 +66,8 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(reader), os.close(terminal)
 
 
-def test_ctrl_c_saves_what_there_is(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_saves_what_there_is(tmp_path, number):
     arguments = [
         sys.executable,
         "-um",
@@ -74,15 +75,15 @@ def test_ctrl_c_saves_what_there_is(tmp_path):
         "record",
         "Pendulum-v1",
         "--episodes",
-        "99999",
+        "1000000000",
         "--out",
         tmp_path / "run",
     ]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdout.readline(), process.stdout.readline()
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors.split()[0]) == (130, "saved")
+    assert (process.returncode, errors.split()[0]) == (128 + number, "saved")
     assert len(lookback.load(tmp_path / "run")[0]) == 200
 
 

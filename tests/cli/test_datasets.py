@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -135,3 +136,27 @@ def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
     assert [(own["number"], own["finite"]) for own in listed] == [(0, True), (2, False), (1, False)]
     assert run("show", "data", "--episode", "1")[1].endswith("NaN or infinity: obs['x'] at t=2\n")
     assert [line[0] for line in run("show", "data", "--episode", "1", "--index", "1:3")[1].splitlines()] == list("t123")
+
+
+@pytest.mark.parametrize("litter", [[], [".DS_Store"]])
+def test_convert_fills_the_empty_folder_that_the_user_is_in(tmp_path, monkeypatch, litter):
+    assert main(["record", "CartPole-v1", "--episodes", "2", "--out", str(tmp_path / "run.npz")]) == 0
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    for name in litter:
+        open(name, "w").close()
+    assert main(["convert", "../run.npz", "."]) == 0
+    assert [name for name in os.listdir() if name.startswith(".")] == litter
+    lookback.verify(".")
+    assert len(lookback.Dataset(".")) == 2
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_convert_that_is_terminated_leaves_nothing(tmp_path, monkeypatch, exists):
+    assert main(["record", "CartPole-v1", "--episodes", "2", "--out", str(tmp_path / "run.npz")]) == 0
+    if exists:
+        (tmp_path / "demos").mkdir()
+    before, handler = sorted(tmp_path.rglob("*")), signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(lookback.Dataset, "add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert main(["convert", str(tmp_path / "run.npz"), str(tmp_path / "demos")]) == 143
+    assert (sorted(tmp_path.rglob("*")), signal.getsignal(signal.SIGTERM)) == (before, handler)

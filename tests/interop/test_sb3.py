@@ -1,5 +1,7 @@
 """Our buffer beside Stable-Baselines3's own, each filled by their loop."""
 
+import runpy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -64,12 +66,42 @@ def test_the_same_steps_give_the_same_samples(algorithm, name, as_dict, n_steps,
     assert len(replay) == 60 and (replay["truncated"].any() or name == "FrozenLake-v1")
 
 
+def seeded_draw(model, seed):
+    model.set_random_seed(seed)
+    return model.replay_buffer.sample(9).actions.tolist()
+
+
+def test_each_seed_draws_its_own_batches_from_a_loaded_buffer(tmp_path):
+    filled(sb3.SAC, "Pendulum-v1", replay_buffer_class=ReplayBuffer).save_replay_buffer(tmp_path / "buffer")
+    draws = []
+    for seed in (1, 2, 3, 1):
+        model = sb3.SAC("MlpPolicy", DummyVecEnv([lambda: make("Pendulum-v1")] * 2), buffer_size=61, seed=seed)
+        model.load_replay_buffer(tmp_path / "buffer")
+        draws.append(str(model.replay_buffer.sample(9).actions.tolist()))
+    assert (len(set(draws)), draws[0]) == (3, draws[3])
+
+
+def test_a_version_that_ignores_n_steps_in_silence_is_refused(monkeypatch):
+    with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):
+        sb3.DQN("MlpPolicy", "CartPole-v1", n_steps=3, replay_buffer_class=ReplayBuffer, buffer_size=9)
+    monkeypatch.setattr(sb3, "__version__", "2.9.0")
+    with pytest.raises(ImportError, match=r"needs Stable-Baselines3 2\.9\.2 or later, found 2\.9\.0"):
+        runpy.run_module("lookback.interop.sb3")
+
+
+def test_steps_that_look_like_resets_are_taken_from_their_loop():
+    buffer, same = ReplayBuffer(99, spaces.Discrete(2), spaces.Discrete(2)), np.zeros(1, int)
+    for _ in range(20):
+        buffer.add(same, same, same, np.zeros(1), np.ones(1), [{}])
+    assert buffer.size() == 20
+
+
 def test_seeds_saves_resets_and_further_learning(tmp_path):
     first, second = (filled(sb3.SAC, "Pendulum-v1", replay_buffer_class=ReplayBuffer) for _ in range(2))
     first.save_replay_buffer(tmp_path / "buffer"), first.save(tmp_path / "model")
     loaded = sb3.SAC.load(tmp_path / "model", first.env)
     loaded.load_replay_buffer(tmp_path / "buffer")
-    actions = [model.replay_buffer.sample(9).actions.tolist() for model in (first, second, loaded)]
+    actions = [seeded_draw(model, 0) for model in (first, second, loaded)]
     assert actions[0] == actions[1] == actions[2] and np.abs(first.replay_buffer.replay["action"]).max() <= 1
     assert loaded.replay_buffer._get_samples(np.array([0, 29])).rewards.shape == (2, 1)
     loaded.replay_buffer.reset()

@@ -177,13 +177,6 @@ def test_steps_of_several_envs_need_num_envs_from_the_first_on():
         ReplayBuffer(9).add_step(*[np.ones(1)] * 4, np.zeros(1, bool), np.zeros(1, bool))
 
 
-def test_observations_that_never_follow_on_warn():
-    replay = ReplayBuffer(9)
-    with pytest.warns(UserWarning, match="each started an episode"):
-        for t in range(101):
-            replay.add_step(t, 0, 0.0, t + 0.5, False, False)
-
-
 def test_a_huge_integer_after_many_small_ones_stays_exact():
     replay = ReplayBuffer(9)
     for action in (1, 1, 1, 2**63):

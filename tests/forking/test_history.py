@@ -148,3 +148,25 @@ def test_drawing_a_box2d_env_is_no_change():
     for _ in range(12):
         env.step(2), env.render()
     assert run(env.fork(), 20) == run(env, 20)
+
+
+TO_THE_LANDER = {
+    "force": lambda body: body.ApplyForceToCenter((300, 300), True),
+    "torque": lambda body: body.ApplyTorque(300, True),
+    "mass": lambda body: setattr(body, "mass", 30.0),
+    "damping": lambda body: setattr(body, "linearDamping", 3.0),
+    "gravity": lambda body: setattr(body, "gravityScale", 3.0),
+    "friction": lambda body: setattr(body.fixtures[0], "friction", 0.9),
+    "filter": lambda body: setattr(body.fixtures[0].filterData, "maskBits", 0),
+    "shape": lambda body: setattr(body.fixtures[0].shape, "radius", 0.5),
+    "motor": lambda body: setattr(body.joints[0].joint, "motorSpeed", 9.0),
+}
+
+
+@pytest.mark.parametrize("render_mode", [None, "rgb_array"])
+@pytest.mark.parametrize("change", TO_THE_LANDER)
+def test_a_change_to_a_box2d_body_or_its_parts_is_refused(change, render_mode):
+    env = started(make("LunarLander-v3", render_mode=render_mode))
+    TO_THE_LANDER[change](env.unwrapped.lander)
+    with pytest.raises(ForkError, match=r"\.world is not where replaying its history leaves it"):
+        env.fork()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from inspect import signature
 from typing import Any
 
 import gymnasium
@@ -13,10 +14,28 @@ from lookback.forking.layers import layers_of
 
 
 def spaces_of(env: Any) -> list[Any]:
-    """Those of one env or wrapper, in an order that is the same for a copy."""
+    """The spaces of one env or wrapper, in an order that is the same for a copy. Saved recordings rely on it."""
     if not hasattr(env, "possible_agents"):
         return [value for _, value in sorted(vars(env).items()) if isinstance(value, gymnasium.Space)]
-    return [of(agent) for agent in env.possible_agents for of in (env.observation_space, env.action_space)]
+    methods = env.observation_space, env.action_space
+    by_position = [method(agent) for agent in env.possible_agents for method in methods]
+    return by_position + [space for method in methods for space in _cached_by_keyword(method, env.possible_agents)]
+
+
+def _cached_by_keyword(method: Any, agents: Collection[Any]) -> list[Any]:
+    """The spaces that a cached method gives for `method(agent=...)`, which a cache keeps apart from `method(agent)`.
+
+    A cache that is too small for both kinds of call, from an env and its fork, is not asked: it would drop spaces.
+    """
+    if not hasattr(method, "cache_info"):
+        return []
+    capacity = method.cache_info().maxsize
+    if capacity is not None and capacity < 4 * len(agents):
+        return []
+    parameter = next(iter(signature(method).parameters.values()))
+    if parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
+        return []
+    return [method(**{parameter.name: agent}) for agent in agents]
 
 
 def within(value: Any) -> Iterator[Any]:

@@ -31,6 +31,17 @@ def test_a_space_under_lru_cache(seed, wrap):
     assert draws(twin.action_space("a")) == draws(env.action_space("a"))
 
 
+@pytest.mark.parametrize("cached", [cache, lru_cache])
+def test_a_cached_space_that_is_asked_for_by_keyword(cached):
+    env = zoo_env(cached(lambda self, player: Discrete(999)))
+    env.action_space(player="a").seed(1)
+    env.action_space("a").seed(2)
+    twin = lookback.fork(env)
+    assert draws(twin.action_space(player="a")) == draws(Discrete(999, seed=1))
+    assert draws(twin.action_space("a")) == draws(Discrete(999, seed=2))
+    assert draws(env.action_space(player="a")) == draws(Discrete(999, seed=1))
+
+
 def test_a_space_that_all_instances_share_is_refused_once_it_has_a_state():
     env = zoo_env(staticmethod(cache(lambda agent: Discrete(999))))
     lookback.fork(env)

@@ -15,10 +15,13 @@ from types import FrameType
 def raise_if_from_handler(error: BaseException) -> None:
     """If a signal handler raised this error, or one that it took the place of, raise that as it is."""
     cause: BaseException | None = error
-    while cause is not None and (cause is error or not _is_callers_own(cause)):
+    seen = set()  # Causes can be set by hand, and so can form a loop.
+    while cause is not None and id(cause) not in seen and (cause is error or not _is_callers_own(cause)):
+        seen.add(id(cause))
         if _is_from_handler(cause):
             raise cause from None
-        cause = cause.__context__
+        # Up to Python 3.11, a codec wraps an error in another that has a cause but no context.
+        cause = cause.__cause__ if cause.__context__ is None else cause.__context__
 
 
 def is_interrupt(error: BaseException) -> bool:

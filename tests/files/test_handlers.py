@@ -1,6 +1,7 @@
 """What a signal handler raises during a load or a save comes out as itself."""
 
 import signal
+import sys
 from itertools import count
 
 import numpy as np
@@ -41,6 +42,30 @@ def signalled_at_each_line(call, kind):
 def test_an_interrupt_of_a_load_is_not_taken_for_damage(tmp_path, call, kind):
     lookback.save(tmp_path / "good", [release.filmed(0, 2), np.ones(3)])
     assert all(found is raised for found, raised in signalled_at_each_line(lambda: call(tmp_path / "good"), kind))
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError, Preempted])
+@pytest.mark.parametrize("call", [lookback.load, lookback.verify])
+def test_an_interrupt_while_zipfile_decodes_a_name_comes_out_as_itself(tmp_path, call, kind):
+    lookback.save(tmp_path / "good", np.ones(3))
+    mine = kind("from the handler")
+
+    def handler(*_):
+        raise mine
+
+    def signal_in_codec(frame, event, _):
+        if frame.f_code.co_name == "decode" and frame.f_globals["__name__"] == "encodings.cp437":
+            signal.raise_signal(signal.SIGTERM)
+
+    previous, tracer = signal.signal(signal.SIGTERM, handler), sys.gettrace()
+    sys.settrace(signal_in_codec)
+    try:
+        with pytest.raises(kind) as caught:
+            call(tmp_path / "good")
+    finally:
+        sys.settrace(tracer)
+        signal.signal(signal.SIGTERM, previous)
+    assert caught.value is mine
 
 
 def test_an_interrupt_of_a_save_is_not_taken_for_an_error_of_the_disk(tmp_path):

@@ -15,7 +15,7 @@ def check_memory(nbytes: int, request: str) -> None:
     """Raise a `MemoryError` if `request`, such as "a batch of 256 rows", needs more than this process can have."""
     if nbytes > _ALWAYS_FITS and not (all(nbytes <= limit for limit in _limits()) and _can_reserve(nbytes)):
         raise MemoryError(
-            f"{request} needs {nbytes / 1e9:,.1f} GB or more, which this process cannot have; ask for less at a time"
+            f"{request} needs about {nbytes / 1e9:,.1f} GB, which this process cannot have; ask for less at a time"
         )
 
 

@@ -21,6 +21,9 @@ folder = tempfile.TemporaryDirectory()
 dataset = lookback.Dataset(folder.name, "a")
 dataset.add(episodes)
 buffer = episodes[0].observations
+goals = lookback.ReplayBuffer(4000)
+steps["obs"] = {"achieved_goal": np.zeros(3000), "desired_goal": np.zeros(3000)}
+goals.add(lookback.Episodes.from_columns(steps | {"terminated": np.arange(3000) % 10 == 9}))
 if sys.argv[1] == "capped":
     resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -39,15 +42,20 @@ REQUESTS = {
         for call, message in {
             "get(range(10**9))": "KeyError 'step 999999999 is not stored",
             "get(range(10**30, 0, -1))": "is not stored",
-            "sample_sequences(10**7, 400, across=True)": "MemoryError a batch of 10,000,000 rows needs 1,",
+            "sample_sequences(10**7, 400, across=True)": "MemoryError a batch of 10,000,000 rows needs about 1,",
             "sample_sequences(10**8, 400)": TOO_LARGE,
             "sample(10**10)": TOO_LARGE,
             "sample(10**10, keys=[])": TOO_LARGE,
+            "sample(2 * 10**8, keys=[])": TOO_LARGE,
+            "sample(10**6, n_step=400)": TOO_LARGE,
+            "sample(10**6, n_step=400, keys=['action'])": TOO_LARGE,
             "sample(10**8, stack=100)": TOO_LARGE,
             "sample(10**8, offsets={'obs': range(100)})": TOO_LARGE,
             "statistics('reward', quantiles=range(10**11))": TOO_LARGE,
         }.items()
     },
+    "goals.sample(3 * 10**7, hindsight=lookback.Hindsight(np.subtract), n_step=5)": TOO_LARGE,
+    "len(goals.sample(2000, n_step=10**9)['reward'])": "2000",
     "episodes[range(10**9)]": "IndexError index 999999999 is out of range for 6 episodes",
     "dataset[range(-(10**9), 0)]": "IndexError index -1000000000 is out of range",
     "replay.update_priorities(range(10**9), [1])": "KeyError 'step 999999999",
@@ -75,7 +83,7 @@ def test_the_memory_of_a_container_counts(tmp_path, monkeypatch):
     (tmp_path / "limit").write_text("max\n")
     assert len(episodes.sample(5000)["obs"]) == 5000
     (tmp_path / "limit").write_text("70000000\n")
-    with pytest.raises(MemoryError, match=r"a batch of 5,000 rows needs 0\.1 GB"):
+    with pytest.raises(MemoryError, match=r"a batch of 5,000 rows needs about 0\.1 GB"):
         episodes.sample(5000)
     assert len(episodes.sample(5000, keys=["obs"])["obs"]) == 5000
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, reduce
@@ -103,6 +104,12 @@ class Relabelled(Transitions):
             batch["reward"][chosen] = self._sums(rewards, own) if own.reached else rewards[0]
         self._put_goals(source, batch, chosen, goals)
         return batch
+
+    def _relabelling_bytes(self, source: Source) -> int:
+        """A relabelled hop has two indices, a reward, and two copies each of its goal and of what it achieved."""
+        leaves = [source.stores["obs"].layout.leaves[index] for index in self._goal_leaves(source).achieved]
+        goal_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
+        return int(self._hindsight.ratio * (3 * 8 + 4 * goal_bytes))
 
     def _goal_leaves(self, source: Source) -> GoalLeaves:
         return _goal_leaves(source.stores["obs"].layout, self._hindsight.goal, self._hindsight.achieved)

@@ -16,6 +16,7 @@ from lookback.memory import check_memory
 
 SMALL_BATCH = 1024  # Up to so many steps, working out the size of a batch would slow a training loop down.
 _ROW_BYTES = 8  # Finding an item takes at least the number of its row.
+_BOOKKEEPING_BYTES = 24  # For each row of a batch: its id, its weight, its discount and the draw that chose it.
 
 
 class Read:
@@ -81,7 +82,12 @@ class Read:
         counts, stores = self._items_per_row(source), source.stores
         fields = {key: stores.get("obs" if key == "next_obs" else key) for key in counts}
         data = sum(counts[key] * store.layout.item_bytes for key, store in fields.items() if store is not None)
-        check_memory(count * (data + _ROW_BYTES * max([1, *counts.values()])), f"a batch of {count:,} rows")
+        working = _ROW_BYTES * max([1, *counts.values()]) + self._working_bytes(source, count)
+        check_memory(count * (data + working), f"a batch of {count:,} rows")
+
+    def _working_bytes(self, source: Source, count: int) -> int:
+        """About how much memory each of `count` rows takes beside its items, while the batch is being made."""
+        return _BOOKKEEPING_BYTES
 
     def _filled(self, source: Source, steps: Array, frames: Array, reach: int) -> Array:
         """The rows of frames that lie up to `reach` before these steps, with those before the start as `pad` says."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ from lookback.storage.store import Store
 
 _ORDERED: Batch = dict.fromkeys(STEP_KEYS)
 _OBSERVATIONS = ("obs", "next_obs")
+_HOP_BYTES = 9  # What a `Span` holds for each hop of a transition: a row and a flag.
+_MANY_HOPS = 1 << 20  # Fewer hops than this in a batch take too little memory to be worth counting.
+_PROBES = 256  # How many steps are followed to see how long transitions get.
 
 
 class Span(NamedTuple):
@@ -111,6 +115,27 @@ class Transitions(Read):
         counts = dict.fromkeys([*source.stores, "next_obs"] if self.keys is None else self.keys, 1)
         counts |= {key: self.stack for key in _OBSERVATIONS if key in counts}
         return counts if self.offsets is None else counts | {k: len(own) for k, own in self.offsets.by_key.items()}
+
+    def _working_bytes(self, source: Source, count: int) -> int:
+        hops = self._likely_hops(source, count)
+        summed = [*self.summed, "reward"] if hops > 1 and (self.keys is None or "reward" in self.keys) else self.summed
+        terms = [source.stores[name].layout for name in summed]
+        term_bytes = max(
+            (own.item_bytes + 8 * sum(math.prod(leaf.shape) for leaf in own.leaves) for own in terms), default=0
+        )
+        per_hop = _HOP_BYTES + max(term_bytes, self._relabelling_bytes(source))  # Terms are summed as float64.
+        return super()._working_bytes(source, count) + hops * per_hop
+
+    def _relabelling_bytes(self, source: Source) -> int:
+        """About how much memory hindsight takes for each hop of a row."""
+        return 0
+
+    def _likely_hops(self, source: Source, count: int) -> int:
+        """How many steps the longest transition of a batch spans. `n_step` may be far longer than any episode."""
+        if self.n_step == 1 or count * self.n_step < _MANY_HOPS or not source.stored:
+            return 1
+        ids = np.random.default_rng(0).integers(source.stored.start, source.stored.stop, min(count, _PROBES))
+        return len(self._span(source, source.rows_of(ids)).path)
 
     def _check_offsets_are_plain(self, offsets: OffsetRead) -> None:
         """Offsets give stored values, so they cannot name what this read makes out of several."""

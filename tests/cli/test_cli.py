@@ -1,9 +1,12 @@
+import fcntl
 import json
 import os
 import pty
 import signal
+import struct
 import subprocess
 import sys
+import termios
 
 import numpy as np
 import pytest
@@ -57,11 +60,14 @@ def test_record_prints_a_row_per_episode_and_saves_them(run, envs):
     assert run("verify", "run") == (0, "run: ok\n", "")
 
 
-def test_a_terminal_gets_a_progress_bar():
+@pytest.mark.parametrize("size", [(24, 80), (0, 0)], ids=["known size", "unknown size"])
+def test_a_terminal_gets_a_progress_bar(size):
     reader, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
     subprocess.run(
         [*COMMAND, "record", "CartPole-v1", "--episodes", "2"], stderr=terminal, stdout=subprocess.DEVNULL, check=True
     )
+    os.write(terminal, b".")  # So that the read returns even if nothing was drawn.
     assert b"1/2 episodes" in os.read(reader, 10_000)
     os.close(reader), os.close(terminal)
 

@@ -18,7 +18,7 @@ def state_of_history(history: History, env: Any) -> dict[str, Any]:
         {"name": type(layer).__name__, "attributes": fingerprints_of(layer), "generators": generators_of(layer)}
         for layer in layers_of(env)
     ]
-    return {"calls": [_copied(call) for call in history.all_calls()], "layers": layers}
+    return {"calls": [_stored(call) for call in history.all_calls()], "layers": layers}
 
 
 def checked_calls(state: Mapping[str, Any], env: Any) -> list[Call]:
@@ -26,7 +26,10 @@ def checked_calls(state: Mapping[str, Any], env: Any) -> list[Call]:
     ours, theirs = [type(layer).__name__ for layer in layers_of(env)], [layer["name"] for layer in state["layers"]]
     if ours != theirs:
         raise ForkError(f"the history is of {' around '.join(theirs)}, and this env is {' around '.join(ours)}")
-    return [Call(*_copied(Call(*call))) for call in state["calls"]]
+    return [
+        _copied(Call(method=method, args=args, kwargs=kwargs, digest=digest))
+        for method, args, kwargs, digest in state["calls"]
+    ]
 
 
 def resumed(history: History, env: Any, calls: list[Call], state: Mapping[str, Any], was_interrupted: bool) -> History:
@@ -49,9 +52,15 @@ def resumed(history: History, env: Any, calls: list[Call], state: Mapping[str, A
     return result
 
 
-def _copied(call: Call) -> tuple[Any, ...]:
+def _stored(call: Call) -> tuple[Any, ...]:
+    """A copy of a call as a recording stores it. The order of the entries is part of that format."""
+    own = _copied(call)
+    return own.method, own.args, own.kwargs, own.digest
+
+
+def _copied(call: Call) -> Call:
     arguments = copy.deepcopy(call.args) if call.digest is None else copy_value(call.args, True)  # Maybe a generator.
-    return call.method, arguments, copy_value(call.kwargs, True), call.digest
+    return call._replace(args=arguments, kwargs=copy_value(call.kwargs, True))
 
 
 def _check_attributes(history: History, env: Any, saved: list[Mapping[str, Any]]) -> None:

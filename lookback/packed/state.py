@@ -23,7 +23,7 @@ from lookback.storage.store import Store
 def state_of_contents(contents: Contents, copy: bool) -> dict[str, Any]:
     steps, labels = contents.steps, contents.labels.columns
     state = {
-        "chunks": steps.chunks._asdict(),
+        "chunks": _state_of_chunks(steps.chunks),
         "fields": {key: state_of_store(store) for key, store in steps.columns.items()},
         "last_obs": state_of_store(contents.last_obs),
         "labels": {name: column for name, column in labels.items() if name not in SPACES},
@@ -52,8 +52,15 @@ def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
 
 
 def checked_chunks(columns: Mapping[str, Any]) -> Chunks:
-    sizes = [integer_array(columns[name], name) for name in Chunks._fields[:3]]
-    chunks = Chunks(*sizes, *[np.asarray(columns[name], bool) for name in Chunks._fields[3:]])
+    """The chunks that stored columns describe. A file may say anything, so they are checked."""
+    chunks = Chunks(
+        lengths=integer_array(columns["lengths"], "lengths"),
+        lookbacks=integer_array(columns["lookbacks"], "lookbacks"),
+        t_started=integer_array(columns["t_started"], "t_started"),
+        terminated=np.asarray(columns["terminated"], bool),
+        truncated=np.asarray(columns["truncated"], bool),
+    )
+    sizes = chunks.lengths, chunks.lookbacks, chunks.t_started
     if any(column.shape != sizes[0].shape for column in chunks) or any((column < 0).any() for column in sizes):
         raise ValueError("expected a length, a lookback and a start of 0 or more for each episode, found others")
     return chunks
@@ -69,6 +76,16 @@ def restored_store(state: Mapping[str, Any], size: int, name: str) -> Store:
     if not all(isinstance(leaf, np.ndarray) and leaf.shape[:1] == (size,) for leaf in leaves):
         raise ValueError(f"{name}: expected arrays of {size} rows, found others")
     return ArrayStore(layout_of_arrays(structure, leaves), leaves, size, shared=True)
+
+
+def _state_of_chunks(chunks: Chunks) -> dict[str, Array]:
+    return {
+        "lengths": chunks.lengths,
+        "lookbacks": chunks.lookbacks,
+        "t_started": chunks.t_started,
+        "terminated": chunks.terminated,
+        "truncated": chunks.truncated,
+    }
 
 
 def _state_of_spaces(column: Array, copy: bool) -> dict[str, Any]:

@@ -97,7 +97,15 @@ class Addition:
         """Enter these episodes in the index, and give the row of the last."""
         steps = self._contents.steps
         chunks, stops = steps.chunks.chosen(part), steps.stops[part] + before.rows
-        facts = [part + before.episodes, stops - chunks.lengths - chunks.lookbacks, *chunks]
+        facts = [  # In the order of `index.EPISODE_COLUMNS`.
+            part + before.episodes,
+            stops - chunks.lengths - chunks.lookbacks,
+            chunks.lengths,
+            chunks.lookbacks,
+            chunks.t_started,
+            chunks.terminated,
+            chunks.truncated,
+        ]
         rows = zip(*[column.astype("int64").tolist() for column in facts], strict=True)
         episodes, labelled = [], []
         for row, stop, place in zip(rows, stops.tolist(), part.tolist(), strict=True):

@@ -59,7 +59,8 @@ class Dataset(EpisodeCollection):
     def add(self, episodes: AnyEpisodes) -> None:
         """Store one episode or many, all or none. Once it returns, they are on the disk.
 
-        The first ones fix the fields, shapes and dtypes. Rewards are float64.
+        The first ones fix the fields, shapes and dtypes. Rewards are float64, and other floats are at least as precise
+        as their space.
         """
         add_to(self, episodes)
 
@@ -86,7 +87,8 @@ class Dataset(EpisodeCollection):
         return printable(f"Dataset({self._folder!r}, closed)") if self._snapshot is None else super().__repr__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        name, count, checksum = self._caught_up().identity or (None, 0, None)
+        known = self._caught_up().identity
+        name, count, checksum = (None, 0, None) if known is None else (known.name, known.episodes, known.checksum)
         return reopened, (type(self), self._folder, name, count, self._chosen, self._is_selection, checksum)
 
     def _open(self, folder: str, snapshot: Snapshot, chosen: Array | None, is_selection: bool) -> Dataset:
@@ -156,7 +158,7 @@ def reopened(
     if name is None:  # The dataset had yet to be created.
         snapshot = Snapshot(None, False, contents_of([]))
     else:
-        snapshot = snapshot_of(folder, Identity(name, count, checksum), up_to_date=False)
+        snapshot = snapshot_of(folder, Identity(name=name, episodes=count, checksum=checksum), up_to_date=False)
     return object.__new__(cls)._open(folder, snapshot, chosen, is_selection)
 
 

@@ -51,6 +51,15 @@ def may_round(stored: Layout, leaves: list[Array], space: Space | None) -> bool:
     return any(map(_is_wider, leaves, stored.dtypes)) or any(map(_is_wider, leaves, precisions))
 
 
+def widened_to_space(layout: Layout, space: Space | None) -> Layout:
+    """The layout with each leaf of floats at least as precise as its part of the space."""
+    widened = []
+    for dtype, path in zip(layout.dtypes, layout.paths, strict=True):
+        precision = _precision_of(space_at(space, path))
+        widened.append(np.promote_types(dtype, precision) if dtype.kind == "f" and precision is not None else dtype)
+    return layout.with_dtypes(widened)
+
+
 def _is_wider(values: Array, dtype: DType | None) -> bool:
     """Whether these are floats with more digits than a float of that dtype has."""
     if dtype is None or values.dtype is dtype or dtype.kind not in "fc" or values.dtype.kind not in ("f", dtype.kind):

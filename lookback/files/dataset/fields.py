@@ -13,7 +13,9 @@ from lookback.files.dataset.leaves import CompressedLeaf, LeafStore, ObjectLeaf,
 from lookback.files.encoding import label_of
 from lookback.files.packets import packet_of, value_of
 from lookback.items import dtypes
+from lookback.items.dtypes import DType
 from lookback.items.layout import Layout
+from lookback.items.precision import widened_to_space
 from lookback.items.steps import extras_of
 from lookback.items.structure import place
 from lookback.items.values import Array
@@ -58,10 +60,7 @@ class Field:
         for leaf, values, dtype, path in zip(self.leaves, given, self.layout.dtypes, self.layout.paths, strict=True):
             name = place(self._label, path)
             if not dtypes.holds(dtype, values, exact=True):
-                raise ValueError(
-                    f"{name}: expected a value that {dtype} holds, as the dataset's first episodes fixed it; "
-                    f"found {dtypes.first_not_held(dtype, values, exact=True)}"
-                )
+                raise _not_held(name, dtype, values)
             more = leaf.appended(mapped, values.astype(dtype, copy=False), name)
             result |= dict(zip(leaf.files, more, strict=True))
         return result
@@ -95,8 +94,16 @@ class Fields:
         return any(isinstance(leaf, CompressedLeaf) for field in self.by_key.values() for leaf in field.leaves)
 
     def fixed_by(self, contents: Contents, compress: bool) -> Fields:
-        """The fields of these episodes. Observations stay as they are, if earlier episodes of no steps gave them."""
+        """The fields for a dataset whose first episodes are `contents`.
+
+        Stored floats cannot widen later, so they get the precision of their space now. Observations stay as they are,
+        if earlier episodes of no steps gave them.
+        """
         layouts = {key: store.layout for key, store in contents.steps.columns.items()}
+        for key, label in (("obs", "observation_space"), ("action", "action_space")):
+            distinct = {id(space): space for space in contents.labels.values(label)}
+            for space in distinct.values():
+                layouts[key] = widened_to_space(layouts[key], space)
         if not layouts["reward"].is_array:
             raise TypeError(f"reward: expected numbers that float64 holds, found {layouts['reward']}")
         layouts["reward"] = layouts["reward"].with_dtypes([np.dtype(np.float64)])
@@ -131,6 +138,16 @@ def fields_in(packet: bytes) -> Fields:
     described = value_of(packet)
     layouts = {key: restored_store(state, 0, str(key)).layout for key, state in described["fields"].items()}
     return Fields(layouts, described["compress"])
+
+
+def _not_held(name: str, dtype: DType, values: Array) -> ValueError:
+    cure = f"To keep it, begin a new dataset whose first episode has {name} as {values.dtype}"
+    if dtype.kind == "f" and dtypes.holds(dtype, values):
+        cure += f"; to round it, cast it to {dtype} yourself"
+    return ValueError(
+        f"{name}: expected a value that {dtype} holds, as the dataset's first episodes fixed it; "
+        f"found {dtypes.first_not_held(dtype, values, exact=True)}. {cure}"
+    )
 
 
 def _own(leaf: PlainLeaf, arrays: Arrays) -> list[Array]:

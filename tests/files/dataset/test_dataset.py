@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Space
+from gymnasium.spaces import Box, Dict, Space
 
 import lookback
 from lookback import Dataset, Episodes, SingleAgentEpisode
@@ -223,3 +223,32 @@ def test_a_folder_of_format_1_opens(tmp_path):
     write(tmp_path, 1, 1)
     lookback.verify(tmp_path)
     assert checked_ids(Dataset(tmp_path)) == ["0-0", "0-1", "1-0", "1-1"]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_floats_are_stored_at_the_precision_of_their_space(tmp_path, compress):
+    wide, narrow = Box(-1, 1, (200,), np.float64), Box(-1, 1, (200,), np.float32)
+    spaces = {"observation_space": Dict(wide=wide, narrow=narrow), "action_space": wide}
+    dataset = Dataset(tmp_path, "a", compress=compress)
+    for value in (np.full(200, 0.5, np.float32), np.full(200, 0.1)):
+        obs = {"wide": value, "narrow": np.zeros(200, np.float32)}
+        dataset.add(simple([obs, obs], value, **spaces))
+    assert dataset["action"][:, 0].tolist() == [0.5, 0.1]
+    assert dataset["obs"]["wide"][:, 0].tolist() == [0.5, 0.1]
+    assert dataset.last_obs["wide"][:, 0].tolist() == [0.5, 0.1]
+    assert dataset["obs"]["narrow"].dtype == np.float32
+
+
+def test_a_float_that_does_not_fit_is_refused_with_cures_that_work(tmp_path):
+    def valued(value):
+        return simple(extra_model_outputs={"v": [value]})
+
+    narrow = Dataset(tmp_path / "narrow", "a")
+    narrow.add(valued(np.float32(0.5)))
+    with pytest.raises(ValueError, match="first episode has v as float64; to round it, cast it to float32"):
+        narrow.add(valued(np.float64(0.1)))
+    narrow.add(valued(np.float32(0.1)))
+    wide = Dataset(tmp_path / "wide", "a")
+    wide.add(valued(np.float64(0.5)))
+    wide.add(valued(np.float64(0.1)))
+    assert wide["v"].tolist() == [0.5, 0.1]

@@ -42,9 +42,14 @@ def _differs(old: Any, new: Any, depth: int) -> bool:
         if not all(map(_is_comparable, (*old, *new))):
             return False
         return len(old) != len(new) or any(_differs(a, b, depth - 1) for a, b in zip(old, new, strict=True))
-    if type(old) is type(new) and hasattr(old, "__dict__") and not isinstance(old, enum.Enum):
+    if _class_name(old) == _class_name(new) and hasattr(old, "__dict__") and not isinstance(old, enum.Enum):
         return _differs(vars(old), vars(new), depth - 1)
     return not equal(old, new)
+
+
+def _class_name(value: Any) -> tuple[str, str]:
+    """The module and name of a value's class. A class that is defined in a function is a new object at every call."""
+    return type(value).__module__, type(value).__qualname__
 
 
 def _is_comparable(value: Any) -> bool:

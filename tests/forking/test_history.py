@@ -170,3 +170,14 @@ def test_a_change_to_a_box2d_body_or_its_parts_is_refused(change, render_mode):
     TO_THE_LANDER[change](env.unwrapped.lander)
     with pytest.raises(ForkError, match=r"\.world is not where replaying its history leaves it"):
         env.fork()
+
+
+def test_a_car_that_has_left_skid_marks_forks():
+    env = lookback.record(make("CarRacing-v3"), keep_history=True)
+    env.reset(seed=0)
+    full_throttle = np.float32([1, 1, 0])
+    for _ in range(25):
+        env.step(full_throttle)
+    assert env.unwrapped.car.particles
+    twin = env.fork()
+    assert np.array_equal(twin.step(full_throttle)[0], env.step(full_throttle)[0])

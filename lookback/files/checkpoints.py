@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import gc
+import io
 import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -16,7 +17,7 @@ from lookback.files.decoding import Decoder
 from lookback.files.encoding import encoded
 from lookback.files.replacing import replace_file
 from lookback.replay.buffer import lock_of
-from lookback.signals import raise_if_from_handler
+from lookback.signals import is_interrupt, raise_if_from_handler
 from lookback.text import printable
 
 T = TypeVar("T")
@@ -88,10 +89,22 @@ def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
     )
 
 
+class _ArchiveFile(io.BufferedReader):
+    """A file for zipfile to read. That drops any `OSError` from a seek, even a signal handler's `TimeoutError`."""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        try:
+            return super().seek(offset, whence)
+        except OSError as error:
+            if is_interrupt(error):
+                raise RuntimeError("a seek was interrupted") from error  # `_read` raises the cause in its place.
+            raise
+
+
 def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -> T:
     path = _checked(path)
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        file = _ArchiveFile(io.FileIO(path))
     except FileNotFoundError:
         raise FileNotFoundError(f"{printable(path)} does not exist") from None
     with file:

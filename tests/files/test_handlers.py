@@ -68,6 +68,24 @@ def test_an_interrupt_while_zipfile_decodes_a_name_comes_out_as_itself(tmp_path,
     assert caught.value is mine
 
 
+@pytest.mark.parametrize("turn", [0, 1, 2])
+def test_a_timeout_while_zipfile_seeks_comes_out_as_itself(tmp_path, turn):
+    lookback.save(tmp_path / "good", np.ones(3))
+    mine, seeks = TimeoutError("from the handler"), count()
+
+    def time_out_after_a_seek(frame, event, function):
+        if event == "c_return" and function.__name__ == "seek" and next(seeks) == turn:
+            raise mine
+
+    sys.setprofile(time_out_after_a_seek)
+    try:
+        with pytest.raises(TimeoutError) as caught:
+            lookback.load(tmp_path / "good")
+    finally:
+        sys.setprofile(None)
+    assert caught.value is mine
+
+
 def test_an_interrupt_of_a_save_is_not_taken_for_an_error_of_the_disk(tmp_path):
     outcomes = signalled_at_each_line(lambda: lookback.save(tmp_path / "file", np.ones(3)), TimeoutError)
     assert all(found is raised for found, raised in outcomes)

@@ -36,7 +36,10 @@ def _is_callers_own(error: BaseException) -> bool:
 
 
 def _is_from_handler(error: BaseException) -> bool:
-    """A handler is called with the frame that it interrupts. A timeout of the system's own would have a number."""
+    """Whether a signal handler raised this error.
+
+    A handler is called with the frame that it interrupts. A timeout of the system's own would have an errno.
+    """
     if isinstance(error, TimeoutError) and error.errno is None:
         return True
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]

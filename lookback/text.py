@@ -7,5 +7,5 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 episode" and "2 episodes"."""
+    """A count with its noun, as in "1 episode" and "2 episodes"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -16,7 +16,7 @@ from lookback.items.values import Array
 
 
 class SequencesAcross(Sequences):
-    """A position whose stack lacks frames that are gone is padding."""
+    """The read of sequences that cross episodes. A position whose stack lacks evicted frames is padding."""
 
     def __init__(self, length: int, burn_in: int, full: bool, stack: int, pad: str, keys: object = None) -> None:
         super().__init__(length, burn_in, full, stack, pad, keys)
@@ -38,7 +38,7 @@ class SequencesAcross(Sequences):
         return *super()._further_keys(), "first"
 
     def _check_padding(self, source: Source, count: int, steps: int) -> None:
-        """What a row has beyond all the stored steps is a repeat, which takes as much memory as padding."""
+        """Refuse rows far longer than all stored steps. Their repeats take as much memory as padding."""
         repeated = max(steps - 2 * len(source.stored), 0)
         check_padding(count * self.stack * repeated, source.stores["obs"].layout.item_bytes)
 

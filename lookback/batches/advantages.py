@@ -61,7 +61,7 @@ def _sums_ahead(terms: Array, factors: Array) -> Array:
 
 
 def floats(given: Any, name: str, count: int | None, shape: tuple[int, ...] | None) -> Array:
-    """So many entries of this shape, as float64; None allows any. Shape (1,), as a critic gives it, is a number."""
+    """Check `count` entries of this shape, and give them as float64. None allows any; shape (1,) counts as a number."""
     array = numbers_in(given)
     if array is None:
         raise TypeError(f"{name}: expected numbers, found {shown(given)}")

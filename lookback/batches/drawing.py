@@ -16,7 +16,7 @@ from lookback.items.values import Array
 
 
 def generator_from(rng: Any) -> Generator:
-    """The argument `rng`."""
+    """The generator for the argument `rng`, which is a generator, a seed or None."""
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError):
@@ -24,7 +24,7 @@ def generator_from(rng: Any) -> Generator:
 
 
 def sampled(source: Source, read: Read, count: int, generator: Generator, beta: float) -> Batch:
-    """The batch of so many draws, among the steps that the read allows."""
+    """A batch of `count` draws among the steps that the read allows."""
     read.check(source, count)
     if read.takes_any_step:
         return weighted(source, read, source.draw(generator, count), generator, beta)
@@ -41,7 +41,7 @@ def _among_allowed(source: Source, read: Read, count: int, generator: Generator,
 
 
 def undone_on_error(generator: Generator, draw: Callable[[], Batch]) -> Batch:
-    """A call that fails changes nothing, later draws included."""
+    """Call `draw`, and restore the generator if that fails, so that later draws are unchanged."""
     before = generator.bit_generator.state
     try:
         return draw()
@@ -69,7 +69,7 @@ def _ids_and_weights(source: Source, rows: Array, beta: float) -> Batch:
 
 
 def weights(masses: Array, beta: float) -> Array:
-    """(N·P)^-beta over the batch's largest, in which N and the total mass cancel."""
+    """Importance weights: (N·P)^-beta over the batch's largest, in which N and the total mass cancel."""
     return np.asarray((masses[masses.argmin()] / masses) ** beta, np.float32)
 
 
@@ -81,7 +81,7 @@ def uniform(generator: Generator, count: int, stop: int) -> Array:
 
 
 def _with_redraws(source: Source, generator: Generator, drawn: Array, read: Read) -> Array:
-    """Rows that can be read. Those that cannot are drawn again, which leaves the others' odds as they were."""
+    """The drawn rows, with those that cannot be read drawn again. That leaves the others' odds as they were."""
     count, rows = len(drawn), allowed_among(source, drawn, read)
     if len(rows) == count:
         return rows

@@ -106,7 +106,7 @@ class Relabelled(Transitions):
         return batch
 
     def _relabelling_bytes(self, source: Source) -> int:
-        """A relabelled hop has two indices, a reward, and two copies each of its goal and of what it achieved."""
+        """The bytes of a relabelled hop: two indices, a reward, and two copies each of its goal and achieved goal."""
         leaves = [source.stores["obs"].layout.leaves[index] for index in self._goal_leaves(source).achieved]
         goal_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
         return int(self._hindsight.ratio * (3 * 8 + 4 * goal_bytes))
@@ -118,7 +118,7 @@ class Relabelled(Transitions):
         return [source.stores["obs"].take_leaf(index, rows) for index in self._goal_leaves(source).achieved]
 
     def _goal_rows(self, source: Source, rows: Array, fractions: Array) -> Array:
-        """Those of the observations that have the new goals."""
+        """The rows of the observations whose achieved goals become the new goals."""
         lineup = source.lineup()
         runs, indices = lineup.places(rows)
         left = lineup.lengths(runs) - indices

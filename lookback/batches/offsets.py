@@ -18,7 +18,7 @@ _FAR = 1 << 60  # Beyond any episode, with room to add a row.
 
 
 class OffsetRead:
-    """The checked argument. With `repeat`, padding is the nearest real value.
+    """Reads the keys that `offsets=` names. With `repeat`, padding is the nearest real value.
 
     Attributes:
         reach: How many steps it looks back.
@@ -39,7 +39,7 @@ class OffsetRead:
             check_reach(layout, count, len(offsets), source.longest + 1)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
-        """The steps that need no value that is gone."""
+        """Which of these steps still have all the earlier values that the offsets need."""
         if not self._earlier:
             return None
         is_gone = _around(source, rows, self._earlier) == LOST
@@ -50,7 +50,7 @@ class OffsetRead:
         return ~is_gone.any(1)  # type: ignore[no-any-return]
 
     def batch(self, source: Source, rows: Array) -> Batch:
-        """Each key that it names, and `valid`."""
+        """The values of each named key at its offsets, and `valid`."""
         batch, valid = {}, {}
         for key, offsets in self.by_key.items():
             found = _around(source, rows, offsets)

@@ -50,7 +50,7 @@ class Read:
         return None if blanks_in(first) is None else first[:, 0] != LOST
 
     def why_not(self) -> str:
-        """What a step needs to be allowed."""
+        """What a step needs to be allowed, as words for an error message."""
         return f"the {self.stack - 1} frames before it that stack={self.stack} needs"
 
     def batch(self, source: Source, rows: Array) -> Batch:
@@ -58,7 +58,7 @@ class Read:
         raise NotImplementedError
 
     def quick_batch(self, source: Source, rows: Array) -> Callable[[], Batch] | None:
-        """What gives `batch`, if it is plain at a glance that these steps are all allowed and need no padding."""
+        """A function that gives `batch`, if these steps plainly are all allowed and need no padding; else None."""
         return None
 
     def drawn_batch(self, source: Source, rows: Array, generator: Generator) -> Batch:

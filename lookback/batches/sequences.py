@@ -18,7 +18,7 @@ from lookback.items.values import Array
 
 
 class Sequences(Read):
-    """A sequence has `burn_in` steps before a step, and `length` from it on. With `full`, none of those is padding."""
+    """The read of sequences: `burn_in` steps before a step, and `length` from it on, all real with `full`."""
 
     def __init__(self, length: int, burn_in: int, full: bool, stack: int, pad: str, keys: Any = None) -> None:
         super().__init__(stack, pad, keys)

@@ -17,7 +17,7 @@ _NAMES = ("mean", "std", "min", "max", "quantiles")
 
 
 def statistics_of(source: Source, key: Any, quantiles: Any) -> dict[str, Any]:
-    """Each is nested as the key is, with None for a leaf that does not hold real numbers."""
+    """The statistics of one key. Each is nested as the key is, with None for a leaf that holds no real numbers."""
     levels = _checked(quantiles)
     if not source.stored:
         raise ValueError("expected steps to sum up, found none")
@@ -32,7 +32,7 @@ def statistics_of(source: Source, key: Any, quantiles: Any) -> dict[str, Any]:
 
 
 def _of_leaf(column: Column, index: int, count: int, levels: Array) -> dict[str, Any]:
-    """A second pass on the values less their mean keeps the digits of a small spread around a large one."""
+    """The statistics of one leaf. A second pass, less the mean, keeps the digits of a small spread."""
     blocks = partial(column.blocks_of_leaf, index)
     total, least, most = np.float64(0), np.float64(np.inf), np.float64(-np.inf)
     for block in blocks():
@@ -55,7 +55,7 @@ def _of_leaf(column: Column, index: int, count: int, levels: Array) -> dict[str,
 
 
 def _quantiles(blocks: Iterator[Array], shape: tuple[int, ...], dtype: Any, levels: Array) -> Array:
-    """It holds the leaf in its own dtype, and only one entry's values as float64."""
+    """The quantiles of one leaf. It holds the leaf in its own dtype, and only one entry's values as float64."""
     result = np.zeros((len(levels), *shape[1:]))
     if not result.size:
         return result

@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 
 class Transitions(Read):
-    """A transition takes m <= `n_step` steps, and stops at its episode's end or newest step.
+    """The read of transitions. Each takes m <= `n_step` steps, and stops at its episode's end or newest step.
 
     reward   = r[t] + gamma * r[t + 1] + ... + gamma ** (m - 1) * r[t + m - 1]
     discount = gamma ** m, or 0 if step t + m - 1 terminated
@@ -69,7 +69,7 @@ class Transitions(Read):
 
     @property
     def reach(self) -> int:
-        """How many steps it looks back."""
+        """How many steps the read looks back."""
         return max(self.stack - 1, 0 if self.offsets is None else self.offsets.reach)
 
     def check(self, source: Source, count: int) -> None:
@@ -138,7 +138,7 @@ class Transitions(Read):
         return len(self._span(source, source.rows_of(ids)).path)
 
     def _check_offsets_are_plain(self, offsets: OffsetRead) -> None:
-        """Offsets give stored values, so they cannot name what this read makes out of several."""
+        """Refuse offsets for a key that this read makes out of several steps. Offsets give stored values."""
         for name in offsets.by_key:
             if name == "next_obs":
                 raise ValueError("offsets: expected stored fields, found 'next_obs'; it is 'obs' at the offset 1")
@@ -257,7 +257,7 @@ _remembered = lru_cache(maxsize=64)(Transitions)
 def transitions_read(
     n_step: Any, gamma: Any, summed: Any, stack: Any, pad: Any, keys: Any, offsets: Any
 ) -> Transitions:
-    """A training loop gives the same arguments every time, and the usual ones need checking only once."""
+    """The read for these arguments. The usual ones are cached, for a training loop repeats them."""
     is_usual = type(n_step) is type(stack) is int and type(gamma) is float and type(pad) is str
     if is_usual and keys is offsets is None and type(summed) is tuple and not summed:
         return _remembered(n_step, gamma, (), stack, pad)

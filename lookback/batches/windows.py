@@ -19,7 +19,7 @@ def window(store: Store, rows: Array) -> Any:
 
 
 def blanks_in(rows: Array) -> Blanks:
-    """Where there is no row."""
+    """The flat indices at which `rows` is negative, and so needs padding; None if there are none."""
     if not rows.size or rows.item(rows.argmin()) >= 0:  # A third of what `min` costs.
         return None
     return (rows < 0).ravel().nonzero()[0]

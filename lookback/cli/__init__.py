@@ -15,6 +15,8 @@ from lookback.text import printable
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line of printable text, with a hint."""
+
     def error(self, message: str) -> NoReturn:
         is_dashed = message == "argument --index: expected one argument"
         hint = "write a negative slice as --index=-4:" if is_dashed else f"see {self.prog} --help"

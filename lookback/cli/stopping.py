@@ -24,7 +24,7 @@ def stop(number: int, frame: Any) -> NoReturn:
 
 @contextmanager
 def on_stop(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Have these signals call a handler. One that is ignored, as under `nohup`, stays so."""
+    """Call `handler` for each of the stop signals. A signal that is ignored, as under `nohup`, stays ignored."""
     is_main = threading.current_thread() is threading.main_thread()  # No other thread gets signals.
     numbers = [number for number in _SIGNALS if is_main and signal.getsignal(number) is not signal.SIG_IGN]
     previous = {number: signal.signal(number, handler) for number in numbers}

@@ -1,4 +1,4 @@
-"""`lookback verify`."""
+"""`lookback verify`: check that a saved file or a dataset is whole."""
 
 from __future__ import annotations
 

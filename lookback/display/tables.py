@@ -11,11 +11,15 @@ _CELL = "padding:2px 10px;text-align:left;white-space:nowrap"
 
 
 class Row(NamedTuple):
+    """One row of a table: the text of its cells, and whether it shows a step of the lookback."""
+
     cells: list[str]
     is_lookback: bool = False
 
 
 class Table(NamedTuple):
+    """A header and rows of text, which can be rendered for a terminal or a notebook."""
+
     header: list[str]
     rows: list[Row]
 
@@ -31,7 +35,10 @@ class Table(NamedTuple):
         return "\n".join(line.rstrip() for line in padded)
 
     def html(self, caption: str) -> str:
-        """Lookback rows are dimmed and shaded, in a way that suits light and dark pages, and a rule follows them."""
+        """The table as HTML.
+
+        Lookback rows are dimmed and shaded, to suit light and dark pages, and a rule follows them.
+        """
         from html import escape
 
         def line(tag: str, cells: list[str], style: str = "") -> str:

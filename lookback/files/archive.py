@@ -35,7 +35,7 @@ _OF_COLUMNS = "; `lookback convert` reads columns from a file named .npz, .h5, .
 
 
 class Member(NamedTuple):
-    """One `.npy` file, whose data is these arrays one after the other."""
+    """One `.npy` file to write into an archive. Its data is the arrays in `parts`, one after the other."""
 
     name: str
     dtype: DType
@@ -43,12 +43,12 @@ class Member(NamedTuple):
     parts: Sequence[Array]
 
     def described(self) -> list[Any]:
-        """As a manifest lists it."""
+        """The member's name, dtype and shape, as the manifest lists them."""
         return [self.name, self.dtype.str, self.shape]
 
 
 class Members(Protocol):
-    """What a decoder reads from."""
+    """What a decoder reads from: a manifest, and members that open by name."""
 
     manifest: Any
 
@@ -128,7 +128,7 @@ class OpenMember:
         self._at = 0  # In bytes.
 
     def read(self, start: int = 0, count: int | None = None, may_map: bool = True) -> Array:
-        """Some values; by default all."""
+        """Read `count` values from `start` on; by default all of them."""
         count = self.size if count is None else count
         if may_map and self._mapped is not None:
             return self._mapped[start : start + count]
@@ -155,7 +155,7 @@ class OpenMember:
 
 
 class Reader:
-    """An open file. No size that it declares is allocated before it is checked against the size of the file."""
+    """An archive that is open for reading. Each size that it declares is checked before that much is allocated."""
 
     def __init__(self, file: IO[bytes], mmap: bool) -> None:
         self._size = os.fstat(file.fileno()).st_size
@@ -179,7 +179,7 @@ class Reader:
         self._mapped = np.asarray(np.memmap(file, np.uint8, "c")) if mmap else None  # Writes stay in memory.
 
     def open(self, name: str) -> OpenMember:
-        """A member, which can be opened only once: what a file gives is then no larger than the file."""
+        """Open a member by name. Each opens only once, so that what a file gives is no larger than the file."""
         dtype, shape = checked_member(name, *self._unread.pop(name))
         entry, header = self._archive.getinfo(f"{name}.npy"), npy_header(dtype, str(shape))
         nbytes = dtype.itemsize * math.prod(shape)

@@ -1,4 +1,4 @@
-"""`save`, `load` and `verify`."""
+"""`save`, `load` and `verify`: writing values to a checkpoint file, and reading them back."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def _checked(path: Any) -> str:
 
 
 def _without_collection(function: Callable[[], T]) -> T:
-    """Many small objects are made and none is garbage; the collector's passes over them would double the time."""
+    """Call a function with the garbage collector off. Its passes over many new objects would double the time."""
     if not gc.isenabled():
         return function()
     try:

@@ -33,6 +33,8 @@ def unread_arrays(member: OpenMember, shapes: Shapes) -> list[Any]:
 
 
 class _Part(Unread):
+    """One array within an open member, which is read only when its owner asks for it."""
+
     def __init__(self, member: OpenMember, start: int, shape: tuple[int, ...]) -> None:
         self.dtype = member.dtype
         self.shape = shape

@@ -15,7 +15,7 @@ from lookback.signals import raise_if_from_handler
 
 
 def packet_of(value: Any, name: str, skip_unknown: bool = False) -> bytes:
-    """`name` is what an error calls the value."""
+    """Encode a value as bytes. `name` is what an error calls the value."""
     if type(value) in (str, bool):
         return json.dumps(value).encode()
     encoder = encoded(value, skip_unknown, name, "remove it (record with infos=False if it is in an info)")
@@ -34,6 +34,8 @@ def value_of(packet: bytes) -> Any:
 
 
 class _Reader:
+    """The manifest and the members of one packet, for a decoder to read."""
+
     def __init__(self, packet: bytes) -> None:
         head, _, data = packet.partition(b"\n")
         self.manifest = json.loads(head)

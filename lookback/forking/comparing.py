@@ -25,7 +25,7 @@ _INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fu
 
 
 def differing_attributes(old: Any, new: Any) -> list[str]:
-    """Those of an env or wrapper whose values differ. Its simulators are left out."""
+    """The names of the attributes that differ between two envs or wrappers. Simulators are left out."""
     own = {name: value for name, value in vars(old).items() if name != "_cached_spec"}  # Reading `spec` sets that.
     return [name for name, value in own.items() if _differs(value, vars(new).get(name), _DEPTH)]
 
@@ -97,7 +97,7 @@ def generators_of(env: Any) -> dict[str, Any]:
 
 
 def set_generators(env: Any, generators: Mapping[str, Any]) -> None:
-    """The reverse of `generators_of`."""
+    """Give an env or wrapper, and its spaces, the generators that `generators_of` returned."""
     generators = copy.deepcopy(generators)
     for name, value in generators["own"].items():
         _set_generator(env, name, value)
@@ -112,7 +112,7 @@ def copy_generators(old: Any, new: Any) -> None:
 
 
 def _set_generator(owner: Any, name: str, like: Any) -> None:
-    """In place if it can be, for the env's parts may hold the generator too."""
+    """Set a generator's state, in place if possible, for the env's parts may hold the generator too."""
     own = vars(owner).get(name)
     if isinstance(like, dict):
         if not isinstance(own, np.random.RandomState):

@@ -38,7 +38,7 @@ _LOSSY_PACKAGES = ("ale_py", "Box2D", "pymunk", "pybullet")  # If their objects 
 
 
 class ForksItself:
-    """What forking needs of a recorder within an env."""
+    """The base of recorders, which make their own forks and can pause while a fork is checked."""
 
     def _forked(self: T) -> T:
         raise NotImplementedError
@@ -52,7 +52,7 @@ class ForksItself:
 
 
 def paused(recorders: list[ForksItself], function: Callable[[bool], None]) -> None:
-    """Call `function(can_step)` while these record nothing."""
+    """Call `function(can_step)` while the recorders record nothing."""
     try:
         function(all([recorder._pause() for recorder in recorders]))  # noqa: C419
     finally:
@@ -120,7 +120,7 @@ def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
 
 
 class _Copier(pickle.Pickler):
-    """Objects that are shared, or copied on the spot, go around the stream in `made`."""
+    """Pickles an env for a fork. Objects that are shared, or copied on the spot, bypass the stream in `made`."""
 
     def __init__(self, stream: io.BytesIO, fresh: bool, given: Sequence[tuple[Any, Any]]) -> None:
         super().__init__(stream, 4)
@@ -133,7 +133,7 @@ class _Copier(pickle.Pickler):
             self.memory.pair(old, new)
 
     def persistent_id(self, value: Any) -> Any:
-        """Lists and dicts never reach `reducer_override`, so what is given is put in place here."""
+        """Put the given replacement in place of a value. `reducer_override` cannot, for it sees no lists or dicts."""
         if id(value) not in self._given:
             return None
         self.made.append(self._given[id(value)])
@@ -174,7 +174,7 @@ class _Copier(pickle.Pickler):
         return _made, (len(self.made) - 1,)
 
     def _reference(self, value: Any) -> Any:
-        """A wrapper's lambda may close over the env, and must then close over the copy."""
+        """Reduce a function, cell or weak reference, so that a lambda over the env closes over the copy."""
         if isinstance(value, weakref.ref):
             return self._as(value) if value() is None else (weakref.ref, (value(),))
         if isinstance(value, types.CellType):
@@ -188,7 +188,7 @@ class _Copier(pickle.Pickler):
         return _function, (_Kept(value), value.__closure__), defaults, None, None, _set_defaults
 
     def _env(self, env: Any) -> Any:
-        """An env is its attributes, whatever it says to pickle."""
+        """Reduce an env to its attributes, whatever it says to pickle."""
         if isinstance(env, AsyncVectorEnv):
             if not self._fresh:
                 raise TypeError("its envs live in other processes")
@@ -213,6 +213,8 @@ class _Copier(pickle.Pickler):
 
 
 class _Builder(pickle.Unpickler):
+    """Unpickles what `_Copier` wrote, and takes the objects that bypassed the stream from `made`."""
+
     def __init__(self, stream: io.BytesIO, made: list[Any]) -> None:
         super().__init__(stream)
         self._made = made
@@ -235,7 +237,7 @@ class _Kept:
 
 
 def _made(index: int) -> Any:
-    """Only its name is used: `_Builder` puts a look-up in its place."""
+    """A placeholder for an entry of `made`. Only its name is used: `_Builder` puts a look-up in its place."""
 
 
 def _registered_copy(function: Callable[[Any], Any], value: Any) -> Any:

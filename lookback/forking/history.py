@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 
 class History:
-    """Every call since recording began, and an unused copy of the env from then."""
+    """Every call of an env since recording began, and an unused copy of the env to repeat them on."""
 
     def __init__(self, env: Any) -> None:
         self._name = type(env.unwrapped).__name__
@@ -52,7 +52,7 @@ class History:
         self.watch(env)
 
     def watch(self, env: Any) -> None:
-        """From now on, note what is done to this env beside the calls: it is the history's own, or a fork of that."""
+        """Start noting changes to this env's generators and workers. It is the recorded env, or a fork of that."""
         self._layers = list(layers_of(env))
         self._innermost = _innermost(env)
         self._generators = self._current_generators()
@@ -89,7 +89,7 @@ class History:
         return self.calls
 
     def fork(self, original: Any) -> Any:
-        """Only the innermost envs come from the replay. Wrappers are copied, for they may have been set by hand."""
+        """Fork by replaying the innermost envs. Wrappers are copied, for they may have been set by hand."""
         self._note_new_generators()
         replayed = self.replayed()
         try:

@@ -15,7 +15,7 @@ from lookback.items.values import Array
 
 
 class Memory:
-    """The copies of one fork that are made outside its pickle stream."""
+    """Copies the arrays, tensors and simulations of one fork, outside its pickle stream."""
 
     def __init__(self) -> None:
         self._memo: dict[int, Any] = {}  # As `copy.deepcopy` keeps it.
@@ -25,14 +25,14 @@ class Memory:
         self._tensors: list[Any] = []
 
     def pair(self, original: Any, twin: Any) -> None:
-        """Take an object for the copy of another, so that views of that follow."""
+        """Register `twin` as the copy of `original`, so that views of the original follow."""
         if is_whole(original):
             self.simulations.pair(original, twin)
         elif isinstance(original, np.ndarray) and isinstance(twin, np.ndarray) and original.flags.owndata:
             self._once(original, lambda _: twin)
 
     def deep(self, value: Any) -> Any:
-        """For an object that has a `__deepcopy__` of its own."""
+        """Copy an object that has a `__deepcopy__` of its own."""
         self._known[id(value)] = value
         torch = sys.modules.get("torch")
         if torch is not None and torch.is_tensor(value) and value.is_cpu and not value.is_sparse:
@@ -85,5 +85,5 @@ class Memory:
 
 
 def _is_array(value: Any) -> bool:
-    """A strided view, such as `sliding_window_view` gives, reaches its array through a stand-in."""
+    """Whether a value is an array, or the stand-in through which a strided view reaches its array."""
     return isinstance(value, np.ndarray) or type(value).__name__ == "DummyArray"

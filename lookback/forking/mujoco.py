@@ -62,7 +62,7 @@ class Simulations:
         return self.pair(value, data)
 
     def followed(self, view: Any) -> Any:
-        """The same view of the copy. None if it is of no model or data, and so is to be copied as anything else is."""
+        """The copy's counterpart of a view; None if it views no model or data, and so is copied as usual."""
         for original, twin in self._pairs.values():
             for part, twin_part in _parts(original, twin):
                 if part is view:
@@ -82,7 +82,7 @@ class Simulations:
 
 
 def _parts(original: Any, twin: Any) -> Iterator[tuple[Array | Any, Any]]:
-    """The arrays and structures within one, and their twins. Those that move with each step are left out."""
+    """The arrays and structures of a model or data, each with its twin. Those that move with each step are left out."""
     for name in dir(type(original)):
         if not isinstance(getattr(type(original), name), property) or name.startswith("_"):
             continue

@@ -22,7 +22,7 @@ def state_of_history(history: History, env: Any) -> dict[str, Any]:
 
 
 def checked_calls(state: Mapping[str, Any], env: Any) -> list[Call]:
-    """The calls of a state, if they can be repeated on this env at all."""
+    """The calls of a saved history. It raises `ForkError` if this env has other wrappers than the saved one."""
     ours, theirs = [type(layer).__name__ for layer in layers_of(env)], [layer["name"] for layer in state["layers"]]
     if ours != theirs:
         raise ForkError(f"the history is of {' around '.join(theirs)}, and this env is {' around '.join(ours)}")

@@ -38,7 +38,7 @@ class ShardedDraw:
         self._generator = rng
 
     def batch(self, beta: float) -> Batch:
-        """Steps that cannot be read are drawn again, which leaves the others' odds as they were."""
+        """Draw the batch. Steps that cannot be read are drawn again, which leaves the others' odds as they were."""
         parts: list[tuple[Drawn, int]] = []
         missing, rounds = self._count, 0
         while missing > 0:

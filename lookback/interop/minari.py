@@ -127,7 +127,7 @@ def _infos(episodes: list[SingleAgentEpisode], is_flat: bool, lost: Lost) -> lis
 
 
 def _extra_rows(episode: SingleAgentEpisode) -> list[dict[Any, Any]]:
-    """A row for each observation. The reset has no extras."""
+    """An episode's extras with a row for each observation. The reset has no extras."""
     extras = episode.extra_model_outputs
     return [{}, *({key: values[step] for key, values in extras.items()} for step in range(len(episode)))]
 
@@ -228,7 +228,7 @@ def _as_batch(data: Any) -> Any:
 
 
 def _info_list(infos: dict[str, Any], steps: int) -> list[Any]:
-    """Some datasets have an info for each step, and none for the reset."""
+    """An info for each observation. Some datasets have one for each step, and none for the reset."""
     first: Any = infos
     while isinstance(first, dict) and first:
         first = next(iter(first.values()))

@@ -151,7 +151,7 @@ class VectorOffPolicyBuffer:
 
 
 def _layout(space: Space, name: str) -> Layout:
-    """Box leaves are float32, as in OmniSafe."""
+    """The layout of a space's items. Box leaves are float32, as in OmniSafe."""
     if check_space(space, name) is None:
         raise TypeError(f"{name}: expected a Gymnasium space, found {shown(space)}")
     layout = layout_of_space(space)

@@ -66,7 +66,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.replay = self._empty(compress)
 
     def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
-        """Store a step of each env, as their loop gives it."""
+        """Store a step of each env, as the training loop of Stable-Baselines3 gives it."""
         ended = np.reshape(done, self.n_envs).astype(bool)
         truncated = np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination:
@@ -79,7 +79,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.full = len(self.replay) == self.replay.capacity
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """Their samples, normalised by `env` if that is a `VecNormalize`."""
+        """A batch as Stable-Baselines3 expects it, normalised by `env` if that is a `VecNormalize`."""
         # As their own buffer does, it draws from NumPy's global state, which their `seed=` sets.
         rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
         return self._samples(self.replay.sample(batch_size, n_step=self.n_steps, rng=rng), env)
@@ -108,7 +108,10 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
 
     def _by_env(self, value: Any, space: Any) -> Any:
-        """They give a discrete value with or without an axis of its own."""
+        """A value with a row for each env.
+
+        Stable-Baselines3 gives a discrete one with or without an axis of its own.
+        """
         if isinstance(space, spaces.Dict):
             return {key: self._by_env(value[key], part) for key, part in space.items()}
         return np.reshape(value, (self.n_envs, *space.shape))
@@ -126,7 +129,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return samples(**to_torch(fields, self.device))
 
     def _returns(self, batch: Batch, env: Any) -> dict[str, Array]:
-        """They normalise and clip each reward before the sum, and their discount takes no notice of a termination."""
+        """The n-step rewards and discounts of a batch.
+
+        As in Stable-Baselines3, each reward is normalised and clipped before the sum, and a termination leaves the
+        discount as it is.
+        """
         if self.gamma is None or self.n_steps == 1:
             return {"rewards": self._normalize_reward(batch["reward"][:, None], env)}
         ahead = self.replay.get(batch["id"], keys=[], offsets={"reward": range(self.n_steps)})

@@ -1,4 +1,4 @@
-"""The space decides the structure: `(0.0, 0.5)` in a Box of 2 is one array, and `[0, 5]` in a Tuple of two is a tuple.
+"""Giving a value its space's structure: `(0.0, 0.5)` in a Box is one array, and `[0, 5]` in a Tuple is a tuple.
 
 Only what has the shape of its space is changed, whatever the bounds. Anything else stays as it came.
 """

@@ -1,4 +1,4 @@
-"""Any value in a few characters, for reprs and tables."""
+"""Describing any value in a few characters, for reprs and tables."""
 
 from __future__ import annotations
 

@@ -15,12 +15,12 @@ _LARGEST_POOL = 1 << 16
 
 
 def has_plain_state(generator: Generator) -> bool:
-    """Whether its bit generator is one of NumPy's own."""
+    """Whether a generator's bit generator is one of NumPy's own, whose state can be saved."""
     return type(generator.bit_generator) in _BIT_GENERATORS.values()
 
 
 def state_of_generator(generator: Generator) -> dict[str, Any]:
-    """With its seed sequence, from which it spawns."""
+    """A generator's state as plain data, with the seed sequence from which it spawns."""
     bits: Any = generator.bit_generator
     seeds = bits._seed_seq  # It has a public name only from NumPy 1.25 on.
     return {"bits": bits.state, "seeds": seeds.state if isinstance(seeds, SeedSequence) else None}
@@ -37,7 +37,7 @@ def restored_generator(state: Mapping[str, Any]) -> Generator:
 
 
 def _check_position(bits: Mapping[str, Any]) -> None:
-    """NumPy takes any place in these two's buffers, and would then read outside them."""
+    """Refuse a position outside the buffer of MT19937 or Philox. NumPy would take it, and read out of bounds."""
     position, size = (bits["buffer_pos"], 4) if "buffer_pos" in bits else (bits["state"].get("pos", 0), 624)
     if integer(position, "the generator's position") > size:
         raise ValueError(f"the generator's position: expected at most {size}, found {position}")

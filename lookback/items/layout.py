@@ -67,7 +67,7 @@ class Layout:
         return layout_for(self.structure, tuple(leaves))
 
     def allocate(self, rows: int) -> list[Array]:
-        """Leaves for that many items, all zero."""
+        """Zero leaves for `rows` items."""
         return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
 
     def concatenated(self, parts: Sequence[Sequence[Array]]) -> list[Array]:
@@ -220,6 +220,8 @@ def _many_rows(value: Any, opaque: bool) -> Array:
 
 
 class _Label(str):
+    """Text whose repr has no quotes, for showing a leaf within a dict or tuple."""
+
     def __repr__(self) -> str:
         return str(self)
 

@@ -34,7 +34,7 @@ def rounded(stored: Layout, leaves: list[Array], given: Any, space: Space | None
 
 
 def rounded_leaf(values: Array, dtype: DType, given: Any, space: Space | None) -> Array:
-    """The same for one leaf of this dtype. `values` are the numbers in what was `given`."""
+    """One leaf as a store of this dtype is to take it. `values` are the numbers in what was `given`."""
     if not _is_wider(values, dtype):
         return values
     precision = _precision_of(space)

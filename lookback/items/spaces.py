@@ -29,7 +29,7 @@ class Unknown(spaces.Space[Any]):
 
 
 def check_space(space: Any, name: str = "space") -> Space | None:
-    """An argument that is a space or None."""
+    """Check that an argument is a space or None."""
     if space is None or isinstance(space, spaces.Space):
         return space
     raise TypeError(f"{name}: expected a Gymnasium space or None, found {shown(space)}")

@@ -89,7 +89,7 @@ def from_tensor(value: Any) -> Array | None:
 
 
 def _in_numpys_dtype(array: Array) -> Array:
-    """Each of these holds all the values of the small types of its kind."""
+    """The array in a dtype of NumPy's own that holds all its values, such as float32 for bfloat16."""
     name = array.dtype.name
     return array.astype(np.int8 if "int" in name else np.complex64 if "complex" in name else np.float32)
 
@@ -100,7 +100,7 @@ def object_array(entries: Iterable[Any]) -> Array:
 
 
 def as_one_object(value: Any, dtype: Any) -> Array:
-    """For an `__array__` that keeps NumPy from looking into something that has a length."""
+    """Wrap a value as one object for `__array__`, so that NumPy does not look into something that has a length."""
     if dtype is not None and np.dtype(dtype).kind != "O":
         raise TypeError(f"NumPy takes a {type(value).__name__} for one object; ask for a column, as in x['reward']")
     return object_array([value]).reshape(())
@@ -167,7 +167,10 @@ def equal(a: Any, b: Any, depth: int = 0) -> bool:
 
 
 def _compares_by_fields(value: Any) -> bool:
-    """A copy must equal its source, which identity denies, and a dataclass's own `==` fails on arrays."""
+    """Whether to compare an object by its attributes.
+
+    Identity denies a copy, and a dataclass's `==` fails on arrays.
+    """
     return all("__eq__" not in vars(cls) for cls in type(value).__mro__[:-1]) or hasattr(value, "__dataclass_fields__")
 
 

@@ -29,7 +29,7 @@ _NOT_COMPARED = ("in_team", "start_time", "last_step_time")
 
 
 class Contents(NamedTuple):
-    """Nothing changes it, so it may be shared. Its steps have all their columns."""
+    """The steps and labels of packed episodes. Nothing changes it, so it may be shared."""
 
     steps: PackedSteps
     labels: Labels
@@ -39,7 +39,7 @@ class Contents(NamedTuple):
         return self.steps.last_obs  # type: ignore[return-value]
 
     def selected(self, indices: Array) -> Contents:
-        """Some episodes, whose steps stay where they are."""
+        """The episodes at these indices. Their steps stay where they are."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
         starts, counts = steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths
         columns: dict[Any, Store] = {key: Stretches(store, starts, counts) for key, store in steps.columns.items()}
@@ -47,7 +47,7 @@ class Contents(NamedTuple):
         return Contents(PackedSteps(columns, last_obs, chunks), self.labels.chosen(indices))
 
     def copied(self, indices: Array) -> Contents:
-        """Some episodes, in arrays of their own."""
+        """The episodes at these indices, in arrays of their own."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
         labels = self.labels.chosen(indices).in_memory()
         rows = ranges(steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths)
@@ -66,7 +66,7 @@ class Contents(NamedTuple):
             start = stop
 
     def episodes(self, indices: Array) -> list[SingleAgentEpisode]:
-        """Independent, finalized episodes."""
+        """The episodes at these indices, as independent, finalized objects."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
         labels = self.labels.chosen(indices).in_memory()
         values = {name: labels.values(name) for name in DEFAULTS}
@@ -119,7 +119,7 @@ def contents_of(episodes: Any) -> Contents:
 
 
 def concatenated(first: Contents, second: Contents) -> Contents:
-    """The episodes of one and then of the other, which are both in memory."""
+    """The episodes of `first` and then of `second`, which are both in memory."""
     parts = [first, second]
     if not (first.labels.count and second.labels.count):
         return second if second.labels.count else first
@@ -148,7 +148,7 @@ def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
 
 
 def _same(first: Contents, second: Contents) -> bool:
-    """Of two that are in memory, and have the same chunks."""
+    """Whether two contents are equal. Both are in memory, and have the same chunks."""
     if not first.steps.size or any(name in part.labels.columns for part in (first, second) for name in _RARE):
         return list(first.each_episode()) == list(second.each_episode())
     return equal(_compared(first), _compared(second))

@@ -100,7 +100,7 @@ class Episodes(EpisodeCollection, Stateful):
 
 
 def holding(contents: Contents, cls: type[Episodes] = Episodes) -> Episodes:
-    """The episodes of contents that are in memory."""
+    """An `Episodes` that holds these contents, which are in memory."""
     episodes = cls.__new__(cls)
     episodes._contents = contents
     return episodes

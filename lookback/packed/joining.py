@@ -69,7 +69,7 @@ def episodes_among(chunks: Chunks, seams: Seams, order: Iterable[int]) -> list[l
 
 
 def has_repeated_ids(ids: list[Any]) -> bool:
-    """If not, no chunk continues another. This is much quicker to find out."""
+    """Whether any id occurs twice. If none does, no chunk continues another, and this is quick to find out."""
     try:
         return len(set(ids)) < len(ids)
     except TypeError:
@@ -89,7 +89,7 @@ def with_chunks_joined(steps: PackedSteps, labels: Labels) -> tuple[PackedSteps,
 
 
 def _joined_steps(steps: PackedSteps, episodes: list[list[int]]) -> PackedSteps:
-    """Each episode has the lookback of its first chunk, and the last observation of its last."""
+    """The steps of joined episodes. Each has the lookback of its first chunk, and the last observation of its last."""
     order, counts = np.concatenate(episodes), np.array(list(map(len, episodes)))
     firsts = counts.cumsum() - counts  # Within `order`.
     parts = steps.chunks.chosen(order)
@@ -115,7 +115,7 @@ def _joined_labels(chunks: Chunks, labels: Labels, episodes: list[list[int]]) ->
 
 
 def _labels_of_whole(chunks: Chunks, parts: dict[str, list[Any]]) -> dict[str, Any]:
-    """As `concat_episode` leaves them: later custom data wins. `parts` has each label's value in each chunk."""
+    """The labels of joined chunks, in which later custom data wins. `parts` has each label's value in each chunk."""
 
     def first_known(values: Iterable[Any]) -> Any:
         return next((value for value in values if value is not None), None)

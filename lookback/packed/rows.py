@@ -52,7 +52,7 @@ class StepRows:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Batch]:
-        """A `DataLoader` calls this for a whole batch, which then costs one read."""
+        """The rows at these indices in one read. A `DataLoader` calls this for a whole batch."""
         count, checked = self._count, [integer(index, "index", None) for index in indices]
         for index in checked:
             if not -count <= index < count:
@@ -65,7 +65,7 @@ class StepRows:
 
 
 def _own_options(options: dict[str, Any]) -> dict[str, Any]:
-    """A copy that can be used again and again, even if keys came from a generator."""
+    """A copy of read options that can be used again and again, even if keys came from a generator."""
     lists = {name: key_list(options[name], name) for name in ("keys", "summed") if options.get(name) is not None}
     return copy_value(options | lists)  # type: ignore[no-any-return]
 
@@ -81,7 +81,7 @@ def _unreadable_ids(steps: PackedSteps, read: Transitions) -> Array:
 
 
 def _for_collation(leaf: Array) -> Any:
-    """torch joins lists of strings, but no arrays of them. Their padding becomes the empty string."""
+    """A leaf that torch can collate: text becomes lists of strings, padded with the empty string."""
     if leaf.dtype.kind != "O" or leaf.ndim == 1 or not any(isinstance(entry, str) for entry in leaf.flat):
         return leaf
     texts = ["" if isinstance(entry, int) and not entry else entry for entry in leaf.flat]

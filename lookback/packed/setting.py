@@ -1,4 +1,4 @@
-"""A field of packed episodes from values for their steps."""
+"""Building the store of a field of packed episodes from a value for each step."""
 
 from __future__ import annotations
 

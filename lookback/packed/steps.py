@@ -21,7 +21,7 @@ from lookback.storage.store import Store
 
 
 class Chunks(NamedTuple):
-    """Episodes or chunks of them, with an entry for each in every array."""
+    """The lengths, start times and end flags of episodes or chunks, with an entry for each in every array."""
 
     lengths: Array
     lookbacks: Array
@@ -34,14 +34,14 @@ class Chunks(NamedTuple):
 
 
 class Numbering(NamedTuple):
-    """What `episode` and `step_id` are for each chunk, and for its first step."""
+    """The `episode` number of each chunk, and the `step_id` of its first step."""
 
     episodes: Array
     first_ids: Array
 
 
 class PackedSteps:
-    """Each chunk takes a row of the `columns` for each step of its lookback, and then for each of its own.
+    """The steps of many chunks. Each takes a row of the `columns` for each step of its lookback, then of its own.
 
     Nothing changes it or its stores, so they may be shared.
 
@@ -177,7 +177,7 @@ class PackedSteps:
 
 
 def ranges(starts: Array, counts: Array, step: int = 1) -> Array:
-    """For each start that many numbers from it on, all end to end.
+    """`counts[i]` numbers from each `starts[i]` on, `step` apart, all end to end.
 
     >>> ranges(np.array([10, 50]), np.array([3, 2])).tolist()
     [10, 11, 12, 50, 51]

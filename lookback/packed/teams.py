@@ -12,7 +12,7 @@ from lookback.packed.steps import PackedSteps
 
 
 class Presence(NamedTuple):
-    """For each of some steps and each agent. An agent's own steps are those at which it acted."""
+    """Which agents of a team took part in each step. An agent's own steps are those at which it acted."""
 
     acted: Array
     bootstraps: Array  # It is alive in the next observation.
@@ -57,7 +57,7 @@ class Presence(NamedTuple):
 
 
 def presence_in(steps: PackedSteps, rows: Array) -> Presence | None:
-    """None unless these are the steps of a team."""
+    """The agents' presence at these rows; None unless these are the steps of a team."""
     obs, acted, reward = (steps.stores.get(key) for key in ("obs", "acted", "reward"))
     if obs is None or acted is None or reward is None or ("alive",) not in obs.layout.paths:
         return None
@@ -78,6 +78,6 @@ def _latest(marked: Array, is_end: Array) -> Array:
 
 
 def _earliest(marked: Array, is_end: Array) -> Array:
-    """Likewise, the earliest marked row from it on."""
+    """For each row and column, the earliest marked row from it on, with no end between the two; -1 if there is none."""
     backwards = _latest(marked[::-1], np.roll(is_end, 1)[::-1])[::-1]
     return np.where(backwards < 0, -1, len(marked) - 1 - backwards)

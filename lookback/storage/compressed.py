@@ -74,11 +74,11 @@ class Compressor:
 
 
 class Compressed(list[Array]):
-    """Leaves as `inner` takes them."""
+    """Leaves that are already compressed, ready for the inner store of a `CompressedStore`."""
 
 
 class CompressedStore(Store):
-    """`inner` holds the rows, in the `inner_layout`. A row that was never put is two zeros there."""
+    """A store that keeps its large leaves compressed in the store `inner`. A row never put is two zeros there."""
 
     __slots__ = ("_compressors", "_lz4", "inner")
 
@@ -91,7 +91,7 @@ class CompressedStore(Store):
 
     @staticmethod
     def zeros(layout: Layout, size: int) -> Store:
-        """A plain store, if no leaf is large."""
+        """A store of `size` zero rows. It is a plain store if no leaf is large."""
         inner = ArrayStore.zeros(inner_layout(layout), size)
         return CompressedStore(layout, inner) if any(map(is_large, layout.leaves)) else inner
 
@@ -144,7 +144,7 @@ class CompressedStore(Store):
         return values
 
     def _rows_in_use(self) -> Iterator[Array]:
-        """A few megabytes of them at a time."""
+        """The rows that have been put, a few megabytes of them at a time."""
         pairs = self.inner.view(slice(self.size))[next(iter(self._compressors))]
         rows, count = np.flatnonzero(pairs[:, 0]), max(_BYTES_AT_ONCE // self.layout.item_bytes, 1)
         return (rows[start : start + count] for start in range(0, len(rows), count))

@@ -14,7 +14,7 @@ FLAG = layout_of_item(np.False_)
 
 
 class ReadOnlyStore(Store):
-    """A subclass writes `take`."""
+    """The base of stores that can only be read. A subclass implements `take`."""
 
     __slots__ = ()
 
@@ -36,7 +36,7 @@ class ReadOnlyStore(Store):
 
 
 class Marks(ReadOnlyStore):
-    """Flags that are true in a few rows, which are given in ascending order."""
+    """A store of flags that are true in a few rows, which are given in ascending order."""
 
     __slots__ = ("_marked",)
 
@@ -54,7 +54,7 @@ class Marks(ReadOnlyStore):
 
 
 class Stretches(ReadOnlyStore):
-    """Stretches of another store end to end, each of so many rows from its start."""
+    """A store that reads stretches of another end to end. Each stretch has a start and a count of rows."""
 
     __slots__ = ("_shifts", "_stops", "_store")
 
@@ -76,7 +76,7 @@ class Stretches(ReadOnlyStore):
 
 
 class Picked(ReadOnlyStore):
-    """Some rows of another store, in any order."""
+    """A store that reads chosen rows of another, in any order."""
 
     __slots__ = ("_rows", "_store")
 

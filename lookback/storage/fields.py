@@ -26,7 +26,7 @@ class Cast(NamedTuple):
 
 
 class FieldStores:
-    """Stores by name. The set never changes: a step that needs a new or a wider store gets new `FieldStores`.
+    """The store of each field, by name. It never changes: a step that needs a new or wider store gets a new one.
 
     Args:
         declared: The fields whose dtypes were declared, and so never widen.
@@ -47,7 +47,7 @@ class FieldStores:
         return _STORED_WITH.get(name, name) in self.declared
 
     def replaced(self, stores: Mapping[Any, Store], declared: bool = False) -> FieldStores:
-        """These stores with some more or others."""
+        """A copy with the given stores added, or put in place of those with the same names."""
         return FieldStores({**self.stores, **stores}, self.declared.union(stores) if declared else self.declared)
 
     def casts_of(self, form: Form) -> list[Cast] | None:
@@ -111,5 +111,5 @@ class FieldStores:
         return casts
 
     def _may_round(self, name: Any, given: DType) -> bool:
-        """A declared reward is a float, however the env writes it."""
+        """Whether integers may be rounded: only for a declared reward, which is a float however the env writes it."""
         return name == "reward" and given.kind in "iu" and name in self.declared

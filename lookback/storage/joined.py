@@ -13,7 +13,7 @@ from lookback.storage.store import Rows, Store
 
 
 class JoinedStore(Store):
-    """The rows of `first`, then those of `second`, in the same layout.
+    """A store that reads the rows of `first` and then those of `second`, which have the same layout.
 
     The second part can grow without a move of the first, which may hold gigabytes of frames.
     """
@@ -28,7 +28,7 @@ class JoinedStore(Store):
 
     @staticmethod
     def split(store: Store, border: int) -> JoinedStore:
-        """The same rows, in two parts that meet there."""
+        """A store's rows as two parts that meet at `border`."""
         if isinstance(store, JoinedStore) and store.first.size == border:
             return store
         first = ArrayStore(store.layout, store.view(slice(border)), border)
@@ -61,7 +61,7 @@ class JoinedStore(Store):
         return self.take(np.arange(start, stop, step))
 
     def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
-        """A slice must lie within the first part."""
+        """Overwrite rows. A slice must lie within the first part."""
         if isinstance(rows, slice):
             return self.first.put(rows, leaves)
         if not rows.size or rows.item(rows.argmax()) < self.first.size:

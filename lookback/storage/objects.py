@@ -44,7 +44,7 @@ class ObjectList:
         return self.part(0, self.size)
 
     def stage(self, item: Any) -> None:
-        """No item takes the fast way in: each must be copied first."""
+        """Decline the fast way of appending, for each item must be copied first."""
 
     def with_spares(self, count: int) -> list[Any]:
         """The entries themselves, with at least that many after the items. Raising `size` shows what is put there."""

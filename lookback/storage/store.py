@@ -17,7 +17,7 @@ Blanks: TypeAlias = "Array | None"  # Places within an array of rows, counted as
 
 
 class Store(ABC):
-    """`size` rows. A new kind of store writes the abstract methods, and no reader or writer changes.
+    """`size` rows of items of one layout. A new kind of store implements only the abstract methods.
 
     Objects within a leaf are never changed, so stores may share them; `gather` hands out copies.
     """
@@ -29,11 +29,14 @@ class Store(ABC):
 
     @abstractmethod
     def take(self, rows: Array) -> list[Array]:
-        """New leaves, shaped like `rows`. A row outside the store gives some other row, for the caller to blank."""
+        """Copies of these rows' leaves, shaped like `rows`.
+
+        A row outside the store gives another, for the caller to blank.
+        """
 
     @abstractmethod
     def view(self, rows: slice) -> list[Array]:
-        """Leaves to read at once and not to change: they may be the store's own memory."""
+        """The leaves of these rows, to read at once and not to change: they may be the store's own memory."""
 
     @abstractmethod
     def put(self, rows: Rows, leaves: Sequence[Array]) -> None:
@@ -50,7 +53,7 @@ class Store(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The memory that it takes."""
+        """The bytes of memory that the store takes."""
 
     def take_leaf(self, index: int, rows: Array) -> Array:
         """One leaf of `take`."""

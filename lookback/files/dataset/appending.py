@@ -1,4 +1,4 @@
-"""One add. Under the folder's lock, the rows go to the leaves' files and to the disk, and only then the commit.
+"""Adding episodes to a dataset. Under the folder's lock, the rows go to the disk first, and the index commits last.
 
 Bytes past the last commit count for nothing, so an add that is cut off at any moment leaves nothing to repair.
 """
@@ -27,7 +27,7 @@ from lookback.storage.store import Store
 
 
 class Addition:
-    """Some episodes on their way into the dataset that is known."""
+    """One call of `Dataset.add`. It fails if the folder no longer holds the dataset with the `known` identity."""
 
     def __init__(self, folder: str, known: index.Identity | None, contents: Contents, skip_unknown: bool) -> None:
         self._folder = folder
@@ -37,7 +37,10 @@ class Addition:
         self._has_written = False
 
     def run(self, compress: bool, afterwards: Callable[[index.Identity], Write]) -> None:
-        """`afterwards(the dataset's new identity)` gives a write that is made if, and only if, the add takes effect."""
+        """Add the episodes.
+
+        `afterwards(new identity)` gives a write that is made if, and only if, the add takes effect.
+        """
         try:
             writing(self._folder, lambda connection: self._add(connection, compress, afterwards))
         except BaseException:
@@ -117,7 +120,7 @@ class Addition:
         return episodes[-1]
 
     def _tidy(self, connection: Connection) -> None:
-        """Take back what does not count, so that a full disk has its room again."""
+        """Remove the bytes and files of an add that failed, so that a full disk has its room again."""
         summary = index.checked_summary(connection, self._folder, self._known)
         for file in summary.fields.files:
             file.end_at(self._folder, summary.sizes[file.name])
@@ -132,7 +135,7 @@ def _remove_others(folder: str, *kept: Fields) -> None:
 
 
 def _commit(connection: Connection, folder: str, last: tuple[int, ...], afterwards: Write) -> None:
-    """If an error leaves it open whether the commit took effect, the row of the last episode tells."""
+    """Commit the add and then run `afterwards`. After an error, the last episode's row tells if it took effect."""
     try:
         finish(connection, folder)
         commit(afterwards)

@@ -22,6 +22,8 @@ _DIGITS = 20  # The number of rows has a fixed width, so that the header can be 
 
 
 class ArrayFile(NamedTuple):
+    """The name, dtype and row shape of one `.npy` file of a dataset. Its methods take the dataset's folder."""
+
     name: str
     dtype: DType
     shape: tuple[int, ...]  # Of one row.
@@ -31,7 +33,7 @@ class ArrayFile(NamedTuple):
             raise CorruptFileError(f"{self.name} is cut off or missing: expected {rows:,} rows, found {found:,}")
 
     def rows_there(self, folder: str, rows: int) -> int:
-        """How many of so many rows it has."""
+        """How many of the expected `rows` the file has."""
         if not rows * self._row_bytes():
             return rows
         try:
@@ -41,7 +43,7 @@ class ArrayFile(NamedTuple):
         return min(max(size - self._offset(0), 0) // self._row_bytes(), rows)
 
     def mapped(self, folder: str, rows: int) -> Array:
-        """Its first rows, read-only."""
+        """The file's first `rows` rows, mapped read-only."""
         if not rows * self._row_bytes():
             return np.zeros((rows, *self.shape), self.dtype)
         with open(os.path.join(folder, self.name), "rb", buffering=0) as file:
@@ -49,7 +51,7 @@ class ArrayFile(NamedTuple):
         return np.frombuffer(memory, self.dtype, offset=self._offset(0)).reshape(rows, *self.shape)
 
     def write(self, folder: str, first_row: int, values: Array) -> None:
-        """Make these its rows from `first_row` on, in place of whatever an add that was cut off has left there.
+        """Write `values` from `first_row` on, over whatever an interrupted add has left there.
 
         In this order, the header never promises more than the file has.
         """
@@ -66,12 +68,12 @@ class ArrayFile(NamedTuple):
         self.write(folder, rows, np.zeros(0))
 
     def sync(self, folder: str) -> None:
-        """Bring it to the disk."""
+        """Flush the file to the disk."""
         with open(os.path.join(folder, self.name), "r+b", buffering=0) as file:
             sync_file(file.fileno())
 
     def has_header(self, folder: str, rows: int) -> bool:
-        """Whether its header is right, for at least so many rows. An add that was cut off may have left more."""
+        """Whether the file's header is right for at least `rows` rows. An interrupted add may have left more."""
         try:
             with open(os.path.join(folder, self.name), "rb") as file:
                 header = file.read(self._offset(0))

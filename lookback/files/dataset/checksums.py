@@ -61,7 +61,7 @@ class Checksums:
 def compared(
     folder: str, identity: index.Identity, fields: Fields, arrays: Arrays, numbers: Array
 ) -> Iterator[str | None]:
-    """For each of these episodes: None if it is whole, and else what an error calls it."""
+    """Compare episodes with their checksums. The result has None for a whole one, and a label for a damaged one."""
 
     def entries(part: Array, connection: Connection) -> list[tuple[Any, Any]]:
         index.checked_summary(connection, folder, identity)

@@ -68,12 +68,12 @@ def writing(folder: str, function: Callable[[sqlite3.Connection], T], create: bo
 
 
 def finish(connection: sqlite3.Connection, folder: str) -> None:
-    """Commit, and bring that to the disk."""
+    """Commit the transaction, and flush the commit to the disk."""
     patiently(connection, folder, "COMMIT")
 
 
 def patiently(connection: sqlite3.Connection, folder: str, statement: str, *parameters: Any) -> list[Any]:
-    """The rows of a statement, which runs once other connections let it."""
+    """Run a statement, waiting while other connections block it, and return its rows."""
     wait = Wait(folder)
     while True:
         try:
@@ -92,7 +92,7 @@ def _executed(connection: sqlite3.Connection, statement: str, *parameters: Any) 
 
 
 def _check_index_exists(folder: str) -> None:
-    """SQLite would create an empty one in place of an index that has been deleted."""
+    """Raise if the index has been deleted, for SQLite would create an empty one in its place."""
     os.stat(os.path.join(folder, INDEX))
 
 

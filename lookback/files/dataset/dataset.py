@@ -110,12 +110,12 @@ class Dataset(EpisodeCollection):
         return snapshot
 
     def _known(self) -> Identity | None:
-        """The most that it knows of the dataset: from its snapshot, or from an add of its own since then."""
+        """The dataset's newest known identity: that of the snapshot, or of this object's last add if that is later."""
         snapshot, added = self._opened(), self._added
         return added if added is not None and added.episodes > snapshot.episodes else snapshot.identity
 
     def _caught_up(self) -> Snapshot:
-        """Its snapshot, with the episodes that it has added."""
+        """The snapshot, brought up to date with the episodes that this object has added."""
         if self._added is not None and self._opened().episodes < self._added.episodes:
             self._catch_up(up_to_date=False)
         return self._opened()
@@ -125,7 +125,7 @@ class Dataset(EpisodeCollection):
         locked(_SNAPSHOTS, self._take, snapshot_of(self._folder, self._known(), earlier, up_to_date))
 
     def _take(self, snapshot: Snapshot) -> None:
-        """Another thread may have taken a later snapshot, or closed the dataset."""
+        """Switch to a snapshot, unless another thread has taken a later one or closed the dataset."""
         if self._opened().episodes <= snapshot.episodes:
             self._snapshot = snapshot
 
@@ -153,7 +153,7 @@ def reopened(
     is_selection: bool,
     checksum: int | None = None,
 ) -> Dataset:
-    """What a pickle stands for. Pickles name this function, so it stays where it is."""
+    """Open the dataset that a pickle stands for. Pickles name this function, so it stays where it is."""
     check_exists(folder)
     if name is None:  # The dataset had yet to be created.
         snapshot = Snapshot(None, False, contents_of([]))

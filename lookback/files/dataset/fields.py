@@ -29,7 +29,7 @@ Arrays = Mapping[str, Array]  # By the name of a file, its rows.
 
 
 class Field:
-    """One field, whose leaves are numbered from `first` in the names of their files."""
+    """The files of one field of a dataset. Its leaves are numbered from `first` in the names of those files."""
 
     def __init__(self, label: Any, layout: Layout, first: int, compress: bool) -> None:
         self.layout = layout
@@ -45,7 +45,7 @@ class Field:
         self._label = str(label)
 
     def store(self, arrays: Arrays, size: int) -> Store:
-        """Its first rows."""
+        """A store that reads the field's first `size` rows from the mapped `arrays`."""
         if all(type(leaf) is PlainLeaf for leaf in self.leaves):
             return ArrayStore(self.layout, [_own(leaf, arrays)[0][:size] for leaf in self.leaves], size, shared=True)
         readers = [leaf.reader(_own(leaf, arrays)) for leaf in self.leaves]
@@ -54,7 +54,7 @@ class Field:
         return LeafStore(self.layout, readers, size)
 
     def appended(self, mapped: Callable[[ArrayFile], Array], store: Store, rows: slice) -> dict[ArrayFile, Array]:
-        """By file, what to add to it for these rows of a store. `mapped` gives what a file has so far."""
+        """The values to append to each file for these rows of a store. `mapped` gives what a file has so far."""
         result: dict[ArrayFile, Array] = {}
         given = self.layout.aligned(store.layout, store.view(rows), self._label)
         for leaf, values, dtype, path in zip(self.leaves, given, self.layout.dtypes, self.layout.paths, strict=True):
@@ -67,7 +67,7 @@ class Field:
 
 
 class Fields:
-    """`layouts` has that of each field of a step. The last observations are one more field, with a row per episode.
+    """All fields of a dataset: one for each of `layouts`, and the last observations, with a row per episode.
 
     Attributes:
         by_key: With the last observations under "next_obs", which no extra can be called.

@@ -49,7 +49,7 @@ def make_writable(folder: str, compress: bool) -> None:
 
 
 def _has_index(folder: str) -> bool:
-    """A folder that has other files and no index is an error."""
+    """Whether the folder has an index. A folder that has other files and no index is an error."""
     check_path(folder)
     try:
         names = index.files_in(folder)

@@ -22,7 +22,7 @@ _RECENT_SPACES: dict[bytes, bytes] = {}
 
 
 def cells_of(contents: Contents, skip_unknown: bool) -> dict[str, list[Any]]:
-    """For each label, a cell for each episode. A space's is its packet, until `numbered` has been through."""
+    """The index cells of the episodes, by label. A space's cell is its packet, until `numbered` replaces that."""
     labels = contents.labels.in_memory()
     values = {name: labels.values(name) for name in index.LABELS}
     if not contents.steps.size:  # Episodes with no items need not have the dataset's extras.
@@ -38,7 +38,7 @@ def cells_of(contents: Contents, skip_unknown: bool) -> dict[str, list[Any]]:
 
 
 def numbered(connection: Connection, cells: dict[str, list[Any]]) -> list[tuple[Any, ...]]:
-    """A row for each episode, with numbers for its spaces."""
+    """The cells as a row for each episode, with each space replaced by its number in the index."""
     packets = dict.fromkeys(packet for name in SPACES for packet in cells[name] if packet is not None)
     numbers = {packet: index.space_number(connection, packet) for packet in packets}
     columns = cells | {name: list(map(numbers.get, cells[name])) for name in SPACES}
@@ -46,7 +46,7 @@ def numbered(connection: Connection, cells: dict[str, list[Any]]) -> list[tuple[
 
 
 def _cell(name: str, value: Any, episode_id: Any, skip_unknown: bool) -> Any:
-    """NULL for the default, a value that SQLite keeps exactly as it is, and else a packet."""
+    """A label as a cell: NULL for the default, the value if SQLite keeps it exactly, and else a packet."""
     if is_default(name, value):
         return None
     is_number = type(value) in (int, float) and -(1 << 63) <= value < 1 << 63
@@ -58,7 +58,7 @@ def _cell(name: str, value: Any, episode_id: Any, skip_unknown: bool) -> Any:
 
 
 def _space_packet(space: Any) -> bytes:
-    """Each add brings the same spaces, and encoding them would be a fifth of its time."""
+    """A space as a packet, cached: each add brings the same spaces, and encoding would take a fifth of its time."""
     content = pickle.dumps(spaces.to_plain(space))  # A key that is cheap and exact. It is never loaded.
     packet = _RECENT_SPACES.get(content) or packet_of(space, "space")
     if len(_RECENT_SPACES) >= _MOST_RECENT_SPACES:
@@ -68,7 +68,7 @@ def _space_packet(space: Any) -> bytes:
 
 
 class StoredLabels(Labels):
-    """Those of the episodes with these numbers. They stay in the index until they are asked for.
+    """The labels of a dataset's episodes with these numbers. They stay in the index until they are asked for.
 
     Args:
         check: Raises a `CorruptFileError` if any of the episodes with some numbers is damaged.

@@ -21,7 +21,7 @@ Take = Callable[[Array], Array]
 
 
 class PlainLeaf:
-    """One file, of its rows. `arrays` has what each of its `files` holds."""
+    """A leaf that is stored as one file of its rows. In the methods, `arrays` has the contents of each of `files`."""
 
     def __init__(self, stem: str, leaf: Leaf) -> None:
         self.files = [ArrayFile(f"{stem}.npy", leaf.dtype, leaf.shape)]
@@ -39,7 +39,7 @@ class PlainLeaf:
 
 
 class _VaryingLeaf(PlainLeaf):
-    """Two files: for each row where its bytes stop, and the bytes of all rows end to end."""
+    """A leaf whose rows vary in size. One file has where each row's bytes stop, and another has the bytes."""
 
     def __init__(self, stem: str, leaf: Leaf, suffix: str) -> None:
         self._shape = leaf.shape
@@ -66,7 +66,7 @@ class _VaryingLeaf(PlainLeaf):
 
 
 class CompressedLeaf(_VaryingLeaf):
-    """It reads as the pairs of a `CompressedStore`. A row's key is the last whose number `ROWS_PER_KEY` divides."""
+    """A leaf stored as the pairs of a `CompressedStore`. Every `ROWS_PER_KEY`th row is the key of those after it."""
 
     def __init__(self, stem: str, leaf: Leaf) -> None:
         super().__init__(stem, leaf, "lz4")
@@ -91,7 +91,7 @@ class CompressedLeaf(_VaryingLeaf):
 
 
 class ObjectLeaf(_VaryingLeaf):
-    """Text, graphs and whatever else is no array of numbers."""
+    """A leaf of text, graphs or anything else that is no array of numbers. Each row is stored as a packet."""
 
     def __init__(self, stem: str, leaf: Leaf) -> None:
         super().__init__(stem, leaf, "packets")
@@ -109,7 +109,7 @@ class ObjectLeaf(_VaryingLeaf):
 
 
 class LeafStore(ReadOnlyStore):
-    """A store over a reader for each leaf."""
+    """A read-only store that gets the rows of each leaf from a function."""
 
     __slots__ = ("_readers",)
 

@@ -30,7 +30,7 @@ _ANOTHER_HOLDER = "another process or thread to finish reading or writing it"
 
 
 class Busy(Exception):
-    """Someone else has a lock. The message says what there is to wait for."""
+    """Raised when someone else has a lock. The message says what there is to wait for."""
 
 
 class Wait:
@@ -92,7 +92,7 @@ class FolderLock:
             raise
 
     def _release(self) -> None:
-        """Safe to repeat after an interrupt."""
+        """Release the lock. It is safe to repeat after an interrupt."""
         if self._descriptors:
             self._flock(fcntl.LOCK_UN)  # Closing is not enough if a child process has the descriptor too.
             os.close(self._descriptors.pop())
@@ -113,5 +113,5 @@ _BY_FOLDER_LOCK = fork_safe_lock()
 
 
 def lock_of(folder: str) -> FolderLock:
-    """The same object for all who use this folder at the same time, by whatever path."""
+    """The lock of a folder. All who use the folder at the same time get the same object, by whatever path."""
     return locked(_BY_FOLDER_LOCK, _BY_FOLDER.setdefault, os.path.realpath(folder), FolderLock(folder))

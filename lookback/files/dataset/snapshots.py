@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
 def snapshot_of(
     folder: str, known: Identity | None = None, earlier: Snapshot | None = None, up_to_date: bool = True
 ) -> Snapshot:
-    """The episodes of the dataset that is known, or of any.
+    """A snapshot of the dataset in a folder, which must have the `known` identity if one is given.
 
     Args:
         earlier: A snapshot of the same dataset. What it has is not read again.

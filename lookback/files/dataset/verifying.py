@@ -17,7 +17,7 @@ from lookback.files.dataset.snapshots import snapshot_of
 
 
 def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-    """Raise a `CorruptFileError` that names the episodes that are hit."""
+    """Check a whole dataset, and raise a `CorruptFileError` that names the damaged episodes."""
     check_exists(folder)
     summary = reading(folder, partial(_checked_index, folder))
     if summary is None:

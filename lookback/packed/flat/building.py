@@ -1,4 +1,4 @@
-"""`Episodes.from_columns`."""
+"""`Episodes.from_columns`: building packed episodes from columns with a row per step."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _LIKELY = {
 
 
 def names_in(table: Any) -> list[Any]:
-    """The names of its columns."""
+    """The names of a table's columns."""
     if isinstance(table, Mapping):
         return list(table)
     listed = (getattr(table, "column_names", None), getattr(table, "columns", None))
@@ -52,7 +52,7 @@ def names_in(table: Any) -> list[Any]:
 
 
 def meanings(found: list[Any], names: Any) -> dict[str, Any]:
-    """From each of our names that a column has the meaning of, to that column's name."""
+    """The name of the column that stands for each of our names, such as "obs"."""
     given = mapping(names, "names")
     for ours, theirs in given.items():
         if ours not in KNOWN:
@@ -83,7 +83,7 @@ def meanings(found: list[Any], names: Any) -> dict[str, Any]:
 
 
 def _refuse_near_misses(others: list[Any], settled: set[str]) -> None:
-    """With no reward, or nothing that ends an episode, a column whose name suggests it was likely meant to."""
+    """Refuse a column whose name suggests a reward or an episode's end, if no other column gives that."""
     for ours, pattern in _LIKELY.items():
         is_settled = ours in settled if ours == "reward" else not settled.isdisjoint(_BOUNDARIES)
         for name in () if is_settled else [name for name in others if re.search(pattern, str(name).lower())]:

@@ -19,6 +19,7 @@ from lookback.arguments import integer
 from lookback.errors import CorruptFileError
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
+from lookback.signals import raise_if_from_handler
 
 FORMAT = "lookback"
 VERSION = 2  # The newest that this release reads. A file has the lowest that can hold it.
@@ -160,7 +161,8 @@ class Reader:
     def __init__(self, file: IO[bytes], mmap: bool) -> None:
         self._size = os.fstat(file.fileno()).st_size
         _check_is_zip(file.read(8))
-        self._archive = zipfile.ZipFile(file)
+        self._archive = _opened_zip(file)
+        self._streams: list[IO[bytes]] = []
         self._check_sizes()
         if MANIFEST not in self._archive.NameToInfo:
             is_numpy = any(name.endswith(".npy") for name in self._archive.NameToInfo)
@@ -184,6 +186,7 @@ class Reader:
         entry, header = self._archive.getinfo(f"{name}.npy"), npy_header(dtype, str(shape))
         nbytes = dtype.itemsize * math.prod(shape)
         stream = self._archive.open(entry)
+        self._streams.append(stream)
         if len(header) + nbytes != entry.file_size or stream.read(len(header)) != header:
             raise CorruptFileError(f"{name}: expected {dtype} of shape {shape}, found something else")
         mapped = None
@@ -200,12 +203,27 @@ class Reader:
                 while member.read(_BLOCK):
                     pass
 
+    def close(self) -> None:
+        """Close the members. Left to the garbage collector, that would drop what a signal handler raises meanwhile."""
+        for stream in self._streams:
+            stream.close()
+        self._archive.close()
+
     def _check_sizes(self) -> None:
         growth = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE}
         entries = self._archive.infolist()
         is_possible = all(e.file_size <= e.compress_size * growth.get(e.compress_type, -1) for e in entries)
         if not is_possible or sum(entry.compress_size for entry in entries) > self._size:
             raise CorruptFileError(f"it declares more data than its {self._size:,} bytes can hold")
+
+
+def _opened_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    """Open an archive, in two tries: zipfile can take a signal handler's `OSError` for damage, and leave no trace."""
+    try:
+        return zipfile.ZipFile(file)
+    except zipfile.BadZipFile as error:
+        raise_if_from_handler(error)
+    return zipfile.ZipFile(file)
 
 
 def _check_is_zip(start: bytes) -> None:

@@ -15,6 +15,7 @@ from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
 from lookback.files.decoding import Decoder
 from lookback.files.encoding import encoded
+from lookback.files.paths import is_folder
 from lookback.files.replacing import replace_file
 from lookback.replay.buffer import lock_of
 from lookback.signals import is_interrupt, raise_if_from_handler
@@ -73,7 +74,7 @@ def verify(path: PathLike) -> None:
 
 def is_dataset(path: PathLike) -> bool:
     """Whether this is the folder of a dataset, or what is left of one."""
-    if not os.path.isdir(path_name(path, "path")):
+    if not is_folder(path_name(path, "path")):
         return False
     from lookback.files.dataset.folders import has_own_files  # Not before, for SQLite is slow to import.
 
@@ -107,9 +108,16 @@ def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -
         file = _ArchiveFile(io.FileIO(path))
     except FileNotFoundError:
         raise FileNotFoundError(f"{printable(path)} does not exist") from None
+
+    def read_and_close() -> T:
+        reader = archive.Reader(file, mmap)
+        result = function(reader)
+        reader.close()
+        return result
+
     with file:
         try:
-            return _without_collection(lambda: function(archive.Reader(file, mmap)))
+            return _without_collection(read_and_close)
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # zipfile, zlib, json and the states each have their own ways to object.
@@ -123,7 +131,7 @@ def _read(path: PathLike, mmap: bool, function: Callable[[archive.Reader], T]) -
 
 def _checked(path: Any) -> str:
     name = path_name(path, "path")
-    if os.path.isdir(name) or os.path.basename(name) in ("", os.curdir, os.pardir):
+    if is_folder(name) or os.path.basename(name) in ("", os.curdir, os.pardir):
         raise IsADirectoryError(f"{name!r} is a folder, or names one; expected a file")
     return name
 

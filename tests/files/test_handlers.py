@@ -68,16 +68,16 @@ def test_an_interrupt_while_zipfile_decodes_a_name_comes_out_as_itself(tmp_path,
     assert caught.value is mine
 
 
-@pytest.mark.parametrize("turn", [0, 1, 2])
-def test_a_timeout_while_zipfile_seeks_comes_out_as_itself(tmp_path, turn):
+@pytest.mark.parametrize("name, turn", [("seek", 0), ("seek", 1), ("seek", 2), ("stat", 0), ("stat", 1)])
+def test_a_timeout_during_a_system_call_comes_out_as_itself(tmp_path, name, turn):
     lookback.save(tmp_path / "good", np.ones(3))
-    mine, seeks = TimeoutError("from the handler"), count()
+    mine, calls = TimeoutError("from the handler"), count()
 
-    def time_out_after_a_seek(frame, event, function):
-        if event == "c_return" and function.__name__ == "seek" and next(seeks) == turn:
+    def time_out(frame, event, function):
+        if event == "c_return" and function.__name__ == name and next(calls) == turn:
             raise mine
 
-    sys.setprofile(time_out_after_a_seek)
+    sys.setprofile(time_out)
     try:
         with pytest.raises(TimeoutError) as caught:
             lookback.load(tmp_path / "good")

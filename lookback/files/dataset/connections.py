@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from lookback.errors import CorruptFileError
 from lookback.files.dataset.locks import Busy, Wait, lock_of
+from lookback.files.paths import exists
 from lookback.signals import raise_if_from_handler
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def reading(folder: str, function: Callable[[sqlite3.Connection], T]) -> T:
     lock = lock_of(folder)
 
     def read() -> T:
-        if not os.path.exists(os.path.join(folder, JOURNAL)):
+        if not exists(os.path.join(folder, JOURNAL)):
             return _transaction(folder, folder, _BEGIN_READING, function)
         lock.take(exclusive=True)  # A writer was killed, and whoever opens the index next undoes its work.
         try:

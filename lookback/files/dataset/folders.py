@@ -10,6 +10,7 @@ from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
 from lookback.files.dataset.arrays import FILE_NAME
 from lookback.files.dataset.connections import INDEX, JOURNAL, writing
+from lookback.files.paths import exists
 from lookback.files.replacing import sync_folder
 from lookback.text import printable
 
@@ -57,7 +58,7 @@ def _has_index(folder: str) -> bool:
         return False
     except NotADirectoryError:
         raise NotADirectoryError(printable(f"expected the folder of a dataset, found a file at {folder}")) from None
-    if os.path.exists(os.path.join(folder, INDEX)):  # After the listing: a writer creates it before any other file.
+    if exists(os.path.join(folder, INDEX)):  # After the listing: a writer creates it before any other file.
         return True
     if names:
         problem = f"has lost its {INDEX}" if has_own_files(folder) else "is no dataset"

@@ -1,0 +1,25 @@
+"""Asking what lies at a path. Unlike `os.path`, these functions let the error of a signal handler through."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from lookback.signals import raise_if_from_handler
+
+
+def exists(path: str) -> bool:
+    return _mode_of(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    mode = _mode_of(path)
+    return mode is not None and stat.S_ISDIR(mode)
+
+
+def _mode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mode
+    except (OSError, ValueError) as error:
+        raise_if_from_handler(error)
+        return None

@@ -282,16 +282,26 @@ class SingleAgentEpisode(Appending):
     def _state(self, copy: bool) -> dict[str, Any]:
         return {
             **self._life_state(),
-            **{name: getattr(self, name) for name in (*LABELS, "t_started", "t")},
-            **{name: state_of(getattr(self, name), copy) for name in _FIELDS},
+            "agent_id": self.agent_id,
+            "module_id": self.module_id,
+            "multi_agent_episode_id": self.multi_agent_episode_id,
+            "t_started": self.t_started,
+            "t": self.t,
+            "observations": state_of(self._observations, copy),
+            "infos": state_of(self._infos, copy),
+            "actions": state_of(self._actions, copy),
+            "rewards": state_of(self._rewards, copy),
             "extra_model_outputs": {key: state_of(buffer, copy) for key, buffer in self._extras.items()},
         }
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         self._restore_life(state, copy)
-        self.agent_id, self.module_id, self.multi_agent_episode_id = (state[name] for name in LABELS)
+        self.agent_id = state["agent_id"]
+        self.module_id = state["module_id"]
+        self.multi_agent_episode_id = state["multi_agent_episode_id"]
         extras = state["extra_model_outputs"]
-        named = [(name, state[name]) for name in _FIELDS] + [(fields.extra_name(key), extras[key]) for key in extras]
+        named = [(name, state[name]) for name in ("observations", "infos", "actions", "rewards")]
+        named += [(fields.extra_name(key), extras[key]) for key in extras]
         buffers = []
         for name, part in named:
             buffers.append(restored(InfiniteLookbackBuffer, part, copy))

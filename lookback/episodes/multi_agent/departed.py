@@ -70,7 +70,15 @@ class Departed:
             if kind not in numbers:
                 numbers[kind] = len(blanks)
                 blanks.append(state_of(departure.blank, copy))
-            agents[agent] = (*departure[:-1], numbers[kind])
+            agents[agent] = (
+                departure.ended,
+                departure.steps,
+                departure.terminated,
+                departure.truncated,
+                departure.episode_id,
+                departure.module_id,
+                numbers[kind],
+            )
         return {"agents": agents, "blanks": blanks} if agents else None
 
     @staticmethod
@@ -78,7 +86,18 @@ class Departed:
         if state is None:
             return Departed()
         blanks = [restored(SingleAgentEpisode, blank, True) for blank in state["blanks"]]
-        return Departed((a, Departure(*facts[:-1], blanks[facts[-1]])) for a, facts in state["agents"].items())  # type: ignore[call-arg]
+        departures = {}
+        for agent, (ended, steps, terminated, truncated, episode_id, module_id, kind) in state["agents"].items():
+            departures[agent] = Departure(
+                ended=ended,
+                steps=steps,
+                terminated=terminated,
+                truncated=truncated,
+                episode_id=episode_id,
+                module_id=module_id,
+                blank=blanks[kind],
+            )
+        return Departed(departures.items())
 
 
 def _kind_of(blank: SingleAgentEpisode) -> tuple[Any, ...]:

@@ -305,11 +305,13 @@ class Track:
     def state(self, copy: bool) -> dict[str, Any]:
         return {
             "episode": state_of(self.episode, copy),
-            **{name: np.array(getattr(self, name), np.int64) for name in ("arrived", "seen", "acted")},
+            "arrived": np.array(self.arrived, np.int64),
+            "seen": np.array(self.seen, np.int64),
+            "acted": np.array(self.acted, np.int64),
             "waited_times": np.array([t for t, _ in self.waited], np.int64),
             "waited_rewards": copy_value([reward for _, reward in self.waited]),
             "replaced": [(r.time, r.seen, copy_value(r.observation), copy_value(r.info, True)) for r in self.replaced],
-            "open": None if self.open is None else copy_value(self.open._asdict()),
+            "open": None if self.open is None else copy_value({"action": self.open.action, "extras": self.open.extras}),
             "ended": self.ended,
         }
 
@@ -323,7 +325,8 @@ class Track:
         track.replaced = [
             Replaced(t, s, copy_value(obs), copy_value(info, True)) for t, s, obs, info in state["replaced"]
         ]
-        track.open = None if state["open"] is None else OpenStep(**copy_value(state["open"]))
+        if (opened := copy_value(state["open"])) is not None:
+            track.open = OpenStep(action=opened["action"], extras=opened["extras"])
         track.ended = None if state["ended"] is None else integer(state["ended"], "ended", None)
         return track
 

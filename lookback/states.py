@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from inspect import ismemberdescriptor
 from typing import Any, TypeVar
 
 from lookback.arguments import shown
-from lookback.commits import assigning, commit
+from lookback.commits import commit
 
 T = TypeVar("T", bound="Stateful")
 
@@ -65,7 +66,16 @@ class Stateful:
         """Take the place of an object that nobody else holds."""
         ours = [cls for cls in type(self).__mro__ if cls.__module__.startswith("lookback.")]
         names = [name for cls in ours for name in vars(cls).get("__slots__", ())]
-        commit(assigning(self, **{name: getattr(other, name) for name in names}))
+        commit(partial(self._set_attributes, {name: getattr(other, name) for name in names}))
+
+    def _set_attributes(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def _state_to_save(self) -> dict[str, Any]:
+        """A state that `restored` will take, with views of the object's arrays."""
+        self._check_state()
+        return self._state(False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         attributes = self._pickled_attributes()
@@ -73,7 +83,7 @@ class Stateful:
 
     def __copy__(self: T) -> T:
         result = self._fork(share=True)
-        commit(assigning(result, **self._own_attributes()))
+        result._set_attributes(self._own_attributes())
         return result
 
     def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
@@ -84,7 +94,7 @@ class Stateful:
         if attributes := self._own_attributes():
             memo = {} if memo is None else memo
             memo[id(self)] = result
-            commit(assigning(result, **deepcopy(attributes, memo)))
+            result._set_attributes(deepcopy(attributes, memo))
         return result
 
     def _own_attributes(self) -> dict[str, Any]:
@@ -97,30 +107,6 @@ class Stateful:
 
     def _pickled_attributes(self) -> dict[str, Any]:
         return self._own_attributes()
-
-
-def fork_of(value: T, share: bool) -> T:
-    """The fork of a part, for the fork of the whole."""
-    return value._fork_with_attributes(None, share)
-
-
-def state_of(value: Stateful, copy: bool) -> dict[str, Any]:
-    """The state of a part, for the state of the whole."""
-    return value._state(copy)
-
-
-def check_state(value: Stateful) -> None:
-    value._check_state()
-
-
-def state_to_save(value: Stateful) -> dict[str, Any]:
-    """A state that `restored` will take, with views of the object's arrays."""
-    value._check_state()
-    return value._state(False)
-
-
-def inspect_state(cls: type[Stateful], state: Mapping[str, Any]) -> None:
-    cls.__new__(cls)._inspect(state)
 
 
 def restored(cls: type[T], state: Mapping[str, Any], copy: bool) -> T:

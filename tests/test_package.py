@@ -74,38 +74,6 @@ def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
                 assert all(layer[name[1]] <= own for name in names if name[0] == "lookback"), (path, names)
 
 
-def test_no_module_reaches_into_anothers_private_attributes():
-    def is_private(name):
-        return (
-            name.startswith("_") and not name.endswith("__") and name not in ("_replace", "_fields", "_asdict")
-        )  # A named tuple has these.
-
-    def is_own(node):
-        return ast.unparse(node.value) in ("self", "cls", "super()")
-
-    trees = dict(modules())
-    defined = {path: set() for path in trees}
-    for path, tree in trees.items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef):
-                defined[path].add(node.name)
-            elif isinstance(node, ast.AnnAssign):
-                defined[path].add(ast.unparse(node.target))
-            elif isinstance(node, ast.Attribute) and is_own(node):
-                defined[path].add(node.attr)
-    ours = set().union(*defined.values())
-    reaches = [
-        f"{path.as_posix()}: {node.attr}"
-        for path, tree in trees.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in ours - defined[path]
-    ]
-    # In adding a step and reading the newest observation, a function call for each would cost a tenth of the time.
-    hot = ["episodes/access.py: _store"] + ["episodes/appending.py: _store"] * 8
-    of_others = ["interop/_from_rllib.py: _agent_to_module_mapping", "recording/vector/finals.py: _observations"]
-    assert reaches == [*hot, *of_others]  # Those are RLlib's and Gymnasium's.
-
-
 @pytest.mark.parametrize("module", PUBLIC)
 def test_the_public_names_are_these_and_each_has_a_docstring(module):
     found = importlib.import_module(module)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from lookback.buffers.arithmetic import Elementwise, is_array, shifted
 from lookback.buffers.entries import Entries
 from lookback.buffers.indexing import Indices, resolve
 from lookback.buffers.writing import BufferStore, Traits
-from lookback.commits import Write, commit
+from lookback.commits import commit
 from lookback.items import spaces
 from lookback.items.describing import cell
 from lookback.items.layout import Layout, layout_before_items, layout_of_arrays, layout_of_item
@@ -113,12 +112,12 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         if store.stage(item):
             store.size += 1
         else:
-            self._store = writing.appended(store, item, self._traits)
+            self._store = self._store_with(item)
 
     def extend(self, items: Any) -> None:
         """Add a list of items, or one structure of arrays with time first."""
         if isinstance(items, InfiniteLookbackBuffer):
-            theirs = items_from(items, 0)
+            theirs = items._items_from(0)
             example = theirs.item(0) if theirs.size and isinstance(theirs, ArrayStore) else None
             self._store = writing.joined(self._store, theirs, self._traits, example)
         else:
@@ -137,12 +136,12 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
             )
         item = self._store.item(position)
         store, close_gap = self._store.prepare_removal(position)
-        commit(close_gap, prepare_store(self, store))
+        commit(close_gap, BufferChange(self, store).write)
         return item
 
     def finalize(self) -> None:
         """Make reads of many items give arrays. An item that does not fit the others is a `ValueError`."""
-        commit(prepare_finalize(self))
+        commit(self._plan_finalize().write)
 
     def get(
         self,
@@ -161,11 +160,11 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
             one_hot_discrete: Turn Discrete and MultiDiscrete leaves into float32 vectors.
             copy: With False, give read-only views where that saves a copy.
         """
-        return read_buffer(self, indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+        return self._read(indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
 
     def set(self, new_data: Any, *, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
         """Overwrite the items that `get` gives for these indices: one item for an integer, else as many as it gives."""
-        commit(prepare_set(self, new_data, at_indices, neg_index_as_lookback))
+        commit(self._plan_set(new_data, at_indices, neg_index_as_lookback).write)
 
     def fork(self) -> InfiniteLookbackBuffer:
         """An independent equal. The two share memory until one of them changes an item."""
@@ -183,13 +182,13 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
     def __getitem__(self, indices: Indices | tuple[Any, ...]) -> Any:
         if isinstance(indices, tuple):
             return Entries(self._store, self._lookback, self._traits, indices).read()
-        return read_buffer(self, indices, False, None, False, True)
+        return self._read(indices, False, None, False, True)
 
     def __setitem__(self, indices: Indices | tuple[Any, ...], new_data: Any) -> None:
         if not isinstance(indices, tuple):
             return self.set(new_data, at_indices=indices)
-        store, put = Entries(self._store, self._lookback, self._traits, indices).prepare_set(new_data)
-        commit(put, prepare_store(self, store))
+        overwrite = Entries(self._store, self._lookback, self._traits, indices).plan_set(new_data)
+        commit(BufferChange(self, *overwrite).write)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -242,8 +241,84 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
             range(len(self)) if len(self) <= 2 * _EDGE_ITEMS else [*range(_EDGE_ITEMS), None, *range(-_EDGE_ITEMS, 0)]
         )
         items = ", ".join("..." if index is None else cell(self[index]) for index in edges)
-        facts = f"len={len(self)}, lookback={self._lookback}, {phase}, {summary_of(self)}"
+        facts = f"len={len(self)}, lookback={self._lookback}, {phase}, {self._summary()}"
         return printable(f"InfiniteLookbackBuffer([{items}], {facts})")
+
+    @classmethod
+    def _from_store(cls, store: BufferStore, lookback: int, traits: Traits) -> InfiniteLookbackBuffer:
+        """A buffer around a store that nobody else holds, with no checks."""
+        buffer = cls.__new__(cls)
+        buffer._store = store
+        buffer._lookback = lookback
+        buffer._traits = traits
+        return buffer
+
+    def _part(self, start: int, stop: int, lookback: int) -> InfiniteLookbackBuffer:
+        """A buffer with a copy of the items at these positions, of which so many are lookback."""
+        part = InfiniteLookbackBuffer.__new__(InfiniteLookbackBuffer)
+        part._store = self._store.part(start, stop)
+        part._lookback = lookback
+        part._traits = self._traits
+        return part
+
+    def _items_from(self, index: int) -> BufferStore:
+        """A copy of the items from this index on, to be joined to another store."""
+        store = self._store
+        return store.part(min(self._lookback + index, store.size), store.size)
+
+    def _read(self, indices: Any, from_lookback: bool, fill: Any, one_hot: bool, copy: bool) -> Any:
+        """`get` with positional arguments, which make a quicker call."""
+        store = self._store
+        positions = resolve(indices, store.size, self._lookback, from_lookback, fill is not None)
+        if not isinstance(positions, int):
+            return reading.read(store, positions, self._traits, fill, one_hot, copy)
+        if copy and not one_hot and 0 <= positions < store.size:
+            return store.item(positions)
+        return reading.read_one(store, positions, self._traits, fill, one_hot, copy)
+
+    def _store_with(self, item: Any) -> BufferStore:
+        """Check an item, and give a store that ends with it. The buffer does not change."""
+        return writing.appended(self._store, item, self._traits)
+
+    def _plan_set(self, new_data: Any, indices: Any, from_lookback: bool) -> BufferChange:
+        """Check the arguments of `set`."""
+        try:
+            positions = resolve(indices, self._store.size, self._lookback, from_lookback, False)
+        except IndexError as error:
+            without_hint = str(error).partition(";")[0]
+            raise IndexError(f"{self._traits.name}: {without_hint}") from None
+        if isinstance(positions, int):
+            positions = range(positions, positions + 1)
+            new_data = [new_data]
+        return BufferChange(self, *writing.plan_overwrite(self._store, positions, new_data, self._traits))
+
+    def _plan_join(
+        self, other: InfiniteLookbackBuffer, drop: int = 0, skip: int = 0, take_space: bool = False
+    ) -> BufferChange:
+        """Check the items of another buffer, less the first `skip`, to follow this one's, less the last `drop`.
+
+        With `take_space`, a buffer that has no space takes the other's.
+        """
+        store = self._store.part(0, self._store.size - drop) if drop else self._store
+        store = writing.joined(store, other._items_from(skip), self._traits)
+        if take_space and self.space is None:
+            return BufferChange(self, store, traits=self._traits._replace(space=other.space))
+        return BufferChange(self, store)
+
+    def _plan_finalize(self) -> BufferChange:
+        """Check that all items fit one layout. Infos stay a list."""
+        store = writing.finalized(self._store, self._traits)
+        traits = Traits(self._traits.name, self._traits.space, not writing.holds_infos(store))
+        return BufferChange(self, store, traits=traits)
+
+    def _summary(self) -> str:
+        """The kind of the buffer's items, in a few words."""
+        store = self._store
+        if isinstance(store, ArrayStore):
+            return str(store.layout)
+        if store.are_infos:
+            return "infos"
+        return "mixed items" if store.size else "no items"
 
     def _operand(self) -> Array:
         items = np.asarray(self)
@@ -278,7 +353,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
 
     def _fork(self, share: bool) -> InfiniteLookbackBuffer:
         store = self._store.fork() if share else self._store.part(0, self._store.size)
-        return assemble(store, self._lookback, self._traits, type(self))
+        return self._from_store(store, self._lookback, self._traits)
 
     def _state(self, copy: bool) -> dict[str, Any]:
         store = self._store
@@ -305,101 +380,33 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
             self.finalize()
 
 
-# The rest of the package works on buffers through what follows, which keeps it out of the public names.
+class BufferChange(NamedTuple):
+    """A checked change to a buffer, which nobody sees until `write`.
 
-store_of: Callable[[InfiniteLookbackBuffer], BufferStore] = attrgetter("_store")
-traits_of: Callable[[InfiniteLookbackBuffer], Traits] = attrgetter("_traits")
+    Attributes:
+        store: The store that the buffer will have.
+        rows, values: Items to put into that store first, as in an `Overwrite`.
+        traits: The buffer's new traits, if they change.
+    """
 
+    buffer: InfiniteLookbackBuffer
+    store: BufferStore
+    rows: Any = None
+    values: Any = None
+    traits: Traits | None = None
 
-def assemble(
-    store: BufferStore, lookback: int, traits: Traits, cls: type[InfiniteLookbackBuffer] = InfiniteLookbackBuffer
-) -> InfiniteLookbackBuffer:
-    """A buffer around a store that nobody else holds, with no checks."""
-    buffer = cls.__new__(cls)
-    buffer._store = store
-    buffer._lookback = lookback
-    buffer._traits = traits
-    return buffer
-
-
-def rename(buffer: InfiniteLookbackBuffer, name: str) -> None:
-    """Set what errors call the buffer."""
-    buffer._traits = Traits(name, buffer._traits.space, buffer._traits.finalized)
-
-
-def part_of(buffer: InfiniteLookbackBuffer, start: int, stop: int, lookback: int) -> InfiniteLookbackBuffer:
-    """A copy of the items at these positions, of which so many are lookback."""
-    part = InfiniteLookbackBuffer.__new__(InfiniteLookbackBuffer)
-    part._store = buffer._store.part(start, stop)
-    part._lookback = lookback
-    part._traits = buffer._traits
-    return part
+    def write(self) -> None:
+        """Make the change. Safe to repeat after an interrupt."""
+        if self.rows is not None:
+            self.store.put(self.rows, self.values)
+        self.buffer._store = self.store
+        if self.traits is not None:
+            self.buffer._traits = self.traits
 
 
-def items_from(buffer: InfiniteLookbackBuffer, index: int) -> BufferStore:
-    """The items from this index on, to be joined to another store."""
-    store = buffer._store
-    return store.part(min(buffer._lookback + index, store.size), store.size)
-
-
-def read_buffer(
-    buffer: InfiniteLookbackBuffer, indices: Any, from_lookback: bool, fill: Any, one_hot: bool, copy: bool
-) -> Any:
-    """What `get` gives."""
-    store = buffer._store
-    positions = resolve(indices, store.size, buffer._lookback, from_lookback, fill is not None)
-    if not isinstance(positions, int):
-        return reading.read(store, positions, buffer._traits, fill, one_hot, copy)
-    if copy and not one_hot and 0 <= positions < store.size:
-        return store.item(positions)
-    return reading.read_one(store, positions, buffer._traits, fill, one_hot, copy)
-
-
-def summary_of(buffer: InfiniteLookbackBuffer) -> str:
-    """What kind of items it holds, in a few words."""
-    store = buffer._store
-    if isinstance(store, ArrayStore):
-        return str(store.layout)
-    if store.are_infos:
-        return "infos"
-    return "mixed items" if store.size else "no items"
-
-
-def prepare_store(buffer: InfiniteLookbackBuffer, store: BufferStore) -> Write:
-    return partial(setattr, buffer, "_store", store)
-
-
-def prepare_append(buffer: InfiniteLookbackBuffer, item: Any) -> Write:
-    return partial(setattr, buffer, "_store", writing.appended(buffer._store, item, buffer._traits))
-
-
-def prepare_finalize(buffer: InfiniteLookbackBuffer) -> Write:
-    store = writing.finalized(buffer._store, buffer._traits)
-    traits = Traits(buffer._traits.name, buffer._traits.space, not writing.holds_infos(store))
-
-    def write() -> None:
-        buffer._store = store
-        buffer._traits = traits
-
-    return write
-
-
-def prepare_set(buffer: InfiniteLookbackBuffer, new_data: Any, indices: Any, from_lookback: bool) -> Write:
-    try:
-        positions = resolve(indices, buffer._store.size, buffer._lookback, from_lookback, False)
-    except IndexError as error:
-        without_hint = str(error).partition(";")[0]
-        raise IndexError(f"{buffer._traits.name}: {without_hint}") from None
-    if isinstance(positions, int):
-        positions = range(positions, positions + 1)
-        new_data = [new_data]
-    store, put = writing.prepare_overwrite(buffer._store, positions, new_data, buffer._traits)
-
-    def write() -> None:
-        put()
-        buffer._store = store
-
-    return write
+store_of: Callable[[InfiniteLookbackBuffer], BufferStore] = attrgetter("_store")  # SHIM
+traits_of: Callable[[InfiniteLookbackBuffer], Traits] = attrgetter("_traits")  # SHIM
+assemble = InfiniteLookbackBuffer._from_store  # SHIM
 
 
 def _restored_list(state: Mapping[str, Any], copy: bool) -> ObjectList:

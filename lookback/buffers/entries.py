@@ -10,8 +10,7 @@ import numpy as np
 from lookback.arguments import shown
 from lookback.buffers import reading, writing
 from lookback.buffers.indexing import resolve
-from lookback.buffers.writing import BufferStore, Traits
-from lookback.commits import Write
+from lookback.buffers.writing import BufferStore, Overwrite, Traits
 from lookback.items import dtypes
 from lookback.items.precision import rounded_leaf
 from lookback.items.spaces import space_at
@@ -49,8 +48,8 @@ class Entries:
         part, _, axes = self._descended(items.layout.build(items.leaves()))
         return _at(part, (self._time, *axes), self._index)
 
-    def prepare_set(self, value: Any) -> tuple[BufferStore, Write]:
-        """The store to use from now on, and the write that sets the entries in it. A leaf widens if it must."""
+    def plan_set(self, value: Any) -> Overwrite:
+        """Check a value for the entries, and give the whole items that then hold it. A leaf widens if it must."""
         items, numbers = self._items(), numbers_in(value)
         leaf, path, axes = (None, (), ()) if items is None else self._descended(items.layout.build(items.leaves()))
         if items is None or not isinstance(leaf, np.ndarray) or leaf.dtype.kind == "O" or numbers is None:
@@ -62,7 +61,7 @@ class Entries:
         leaves = items.leaves()
         leaves[items.layout.paths.index(path)] = changed
         traits = self._traits._replace(space=None)  # What may be rounded has been.
-        return writing.prepare_overwrite(self._store, self._positions, items.layout.build(leaves), traits)
+        return writing.plan_overwrite(self._store, self._positions, items.layout.build(leaves), traits)
 
     def _items(self) -> ArrayStore | None:
         """A copy of the items at its positions; None if the buffer's share no layout."""

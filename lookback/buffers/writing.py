@@ -6,14 +6,12 @@ Each function leaves the items that it is given as they were, so the caller can 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lookback.arguments import shown
 from lookback.buffers.indexing import Positions, as_rows
-from lookback.commits import Write, nothing
 from lookback.items.layout import layout_of_plain, layout_of_space, own_item, split_batch, split_item
 from lookback.items.precision import rounded
 from lookback.items.spaces import Space
@@ -37,6 +35,19 @@ class Traits(NamedTuple):
     @property
     def is_numeric(self) -> bool:
         return self.name == "rewards"
+
+
+class Overwrite(NamedTuple):
+    """Checked items that are to take the place of others: `store.put(rows, values)` cannot fail.
+
+    Attributes:
+        store: The store to use from now on. It may be the old one, or a wider copy.
+        rows: Where the items go, or None if there are none.
+    """
+
+    store: BufferStore
+    rows: Any = None
+    values: Any = None
 
 
 def is_unset(store: BufferStore) -> bool:
@@ -121,19 +132,18 @@ def joined(store: BufferStore, other: BufferStore, traits: Traits, given: Any = 
     return extended(store, other.items(), traits)
 
 
-def prepare_overwrite(store: BufferStore, positions: Positions, data: Any, traits: Traits) -> tuple[BufferStore, Write]:
-    """The store to use from now on, and the write that puts these items into it."""
+def plan_overwrite(store: BufferStore, positions: Positions, data: Any, traits: Traits) -> Overwrite:
+    """Check the items that are to go to these positions."""
     new = extended(store.part(0, 0), data, traits)
     if new.size != len(positions):
         raise IndexError(f"{traits.name}: expected {len(positions)} items, one for each index, found {new.size}")
     if not new.size:
-        return store, nothing
+        return Overwrite(store)
     if isinstance(store, ArrayStore) and isinstance(new, ArrayStore):
         leaves = store.layout.aligned(new.layout, new.leaves(), traits.name)
-        arrays = store.writable(leaves)
-        return arrays, partial(arrays.put, as_rows(positions), leaves)
+        return Overwrite(store.writable(leaves), as_rows(positions), leaves)
     objects = store if isinstance(store, ObjectList) else ObjectList(store.items(), store.size)
-    return objects, partial(objects.put, positions, new.items())
+    return Overwrite(objects, positions, new.items())
 
 
 def finalized(store: BufferStore, traits: Traits) -> BufferStore:

@@ -16,7 +16,6 @@ import numpy as np
 
 import lookback
 from lookback.arguments import optional_module
-from lookback.buffers.buffer import store_of
 from lookback.cli.progress import Bar
 from lookback.cli.sources import EPISODES, HOLDERS, as_collection, minari_dataset, parts_of
 from lookback.commits import commit
@@ -168,7 +167,7 @@ def _of_minari(dataset: Any) -> Iterator[Any]:
     part, size = [], 0
     for episode in episodes_in(dataset):
         part.append(episode)
-        size += getattr(store_of(episode.observations), "nbytes", 0)
+        size += getattr(episode.observations._store, "nbytes", 0)
         if size >= _BYTES_AT_ONCE or len(part) == _EPISODES_AT_ONCE:
             yield part
             part, size = [], 0

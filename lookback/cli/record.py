@@ -17,7 +17,6 @@ import numpy as np
 import lookback
 from lookback.cli.progress import Bar
 from lookback.cli.stopping import Stopped, on_stop
-from lookback.episodes.lifecycle import status_of
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.dataset.dataset import add_to
 from lookback.items.describing import cell
@@ -58,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
             if episode is not None:
                 keep(episode)
                 bar.clear()
-                print(_ROW.format(count, len(episode), _number(episode.get_return()), status_of(episode)))
+                print(_ROW.format(count, len(episode), _number(episode.get_return()), episode._status()))
                 count += 1
             bar.show(count, options.episodes)
     return Stopped(signals[0]).status if signals else 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.single import SingleAgentEpisode, repr_of
+from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.layout import layout_of_item
 from lookback.items.trees import all_leaves
 from lookback.packed.collection import EpisodeCollection, current_of
@@ -61,7 +61,7 @@ class Entries:
         no_leaves = layout_of_item(())
         columns = first.steps.columns | {"obs": ArrayStore.zeros(no_leaves, first.steps.size)}
         blind = Contents(PackedSteps(columns, ArrayStore.zeros(no_leaves, 1), first.steps.chunks), first.labels)
-        return repr_of(next(blind.each_episode()), str(first.last_obs.layout))
+        return next(blind.each_episode())._repr_with(str(first.last_obs.layout))
 
 
 def as_collection(holder: EpisodeCollection | ReplayBuffer) -> EpisodeCollection:

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from lookback.batches.tables import finite_rows
-from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli.sources import Entries
 from lookback.display.tables import Row, Table, shown_positions
-from lookback.episodes.lifecycle import status, status_of
-from lookback.episodes.multi_agent.access import env_lookback_of
+from lookback.episodes.lifecycle import status
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.items.describing import cell
 from lookback.items.structure import place
@@ -37,9 +36,9 @@ def facts_of(entry: Any) -> Facts:
     finite = {"finite": not any(not_finite(entry))}
     if isinstance(entry, InfiniteLookbackBuffer):
         return {"steps": len(entry), "lookback": entry.lookback} | finite
-    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": status_of(entry)} | finite
+    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": entry._status()} | finite
     if isinstance(entry, MultiAgentEpisode):
-        own = {"lookback": env_lookback_of(entry), "t_started": entry.env_t_started}
+        own = {"lookback": entry._lookback, "t_started": entry.env_t_started}
         return facts | own | {"agents": list(entry.agent_episodes)}
     return facts | {"lookback": entry.actions.lookback, "t_started": entry.t_started}
 
@@ -107,7 +106,7 @@ def _of_collection(episodes: EpisodeCollection) -> Iterator[Facts]:
 
 
 def _in_buffer(buffer: InfiniteLookbackBuffer, name: str) -> Iterator[tuple[str, int]]:
-    store = store_of(buffer)
+    store = buffer._store
     if isinstance(store, ArrayStore):
         leaves = dict(zip(store.layout.paths, store.leaves(), strict=True))
     else:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import optional_module
-from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
-from lookback.episodes.multi_agent.access import tracks_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
@@ -77,7 +76,7 @@ def _pieces(episodes: list[SingleAgentEpisode | MultiAgentEpisode]) -> tuple[lis
     for episode in episodes:
         if isinstance(episode, MultiAgentEpisode):
             for agent, own in episode.agent_episodes.items():
-                times = np.array(tracks_of(episode)[agent].seen[own.actions.lookback :]) - episode.env_t_started
+                times = np.array(episode._tracks[agent].seen[own.actions.lookback :]) - episode.env_t_started
                 pieces.append(_Piece(agent, own.fork().finalize(), offset + times.clip(0)))
         elif episode.is_reset:
             pieces.append(_Piece(None, episode.fork().finalize(), offset + np.arange(len(episode) + 1)))
@@ -105,7 +104,7 @@ def _drawing_for(shape: tuple[int, ...]) -> Callable[..., None]:
 
 
 def _numeric_leaves(buffer: InfiniteLookbackBuffer) -> list[tuple[Any, Array]]:
-    store = store_of(buffer)
+    store = buffer._store
     if not isinstance(store, ArrayStore) or not len(buffer):
         return []
     leaves = zip(store.layout.paths, store.leaves(), strict=True)

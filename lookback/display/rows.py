@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from lookback.batches.tables import returns_of
-from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.display.tables import Row, Table, shown_positions
 from lookback.episodes.lifecycle import status
-from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.describing import cell
@@ -96,7 +95,7 @@ def _single_table(episode: SingleAgentEpisode, everything: bool) -> Table:
 
 def _multi_table(episode: MultiAgentEpisode, everything: bool) -> Table:
     """A row for each observation of each agent, by env step."""
-    tracks = tracks_of(episode)
+    tracks = episode._tracks
     extras = list({key: None for track in tracks.values() for key in track.episode.extra_model_outputs})
     table = Table(["env_t", "agent", "obs", "action", "reward", *map(str, extras), "info"], [])
     places = [
@@ -128,4 +127,4 @@ def _step_cells(episode: SingleAgentEpisode, position: int, extras: list[Any]) -
 def _cell_at(buffer: InfiniteLookbackBuffer | None, position: int) -> str:
     if buffer is None or position >= buffer.len_incl_lookback():
         return ""
-    return cell(store_of(buffer).item(position))
+    return cell(buffer._store.item(position))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.arguments import integer, shown
 from lookback.buffers import writing
-from lookback.buffers.buffer import InfiniteLookbackBuffer, assemble, store_of, traits_of
+from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.writing import BufferStore, Traits
+from lookback.commits import commit
 from lookback.items.spaces import Space, check_space
 from lookback.items.values import as_numbers, copy_value
 from lookback.storage.arrays import ArrayStore
@@ -18,6 +19,83 @@ from lookback.storage.objects import ObjectList
 ATTRIBUTES = {"obs": "observations", "action": "actions", "reward": "rewards"}  # By the keys of batches.
 INFOS = Traits("infos", None, False)
 NO_INFO: dict[Any, Any] = {}  # Stored items are never changed or handed out, so all empty infos are this one.
+
+
+class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
+    """`extra_model_outputs`: buffers by key, which take a list or an array as the other fields do."""
+
+    __slots__ = ("actions",)
+
+    actions: InfiniteLookbackBuffer  # The episode's, for its length, lookback and phase.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        commit(self._plan_assignment(key, value).write)
+
+    def update(self, *given: Any, **named: Any) -> None:
+        """Assign to each of these keys, or to none if one is refused."""
+        commit(*[self._plan_assignment(key, value).write for key, value in dict(*given, **named).items()])
+
+    def setdefault(self, key: Any, default: Any = None) -> InfiniteLookbackBuffer:
+        """The buffer of this key, after assigning to it if it is new."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def __ior__(self, given: Any) -> ExtraFields:  # type: ignore[misc, override]
+        self.update(given)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _plan_assignment(self, key: Any, value: Any) -> BufferChange | NewExtra:
+        if not sets_items(value, self.actions):
+            check_length(extra_name(key), value, len(self.actions))
+            return NewExtra(self, key, value.fork())
+        if key in self:
+            return self[key]._plan_set(assigned_items(value), None, False)
+        return self._plan_new(key, assigned_items(value))
+
+    def _plan_new(self, key: Any, items: Any) -> NewExtra:
+        """Check the items of a new extra, one for each step. Its lookback is zeros."""
+        name, actions = extra_name(key), self.actions
+        field = new_field(name, items, None, actions.finalized)
+        if len(field) != len(actions):
+            raise IndexError(f"{name}: expected {len(actions)} items, one for each step, found {len(field)}")
+        return NewExtra(self, key, _after_zeros(field, actions.lookback) if actions.lookback else field)
+
+
+class NewExtra(NamedTuple):
+    """A checked buffer that is to become one of an episode's extras."""
+
+    extras: ExtraFields
+    key: Any
+    buffer: InfiniteLookbackBuffer
+
+    def write(self) -> None:
+        """Make the change. Safe to repeat after an interrupt."""
+        dict.__setitem__(self.extras, self.key, self.buffer)
+
+
+def sets_items(value: Any, field: InfiniteLookbackBuffer) -> bool:
+    """Whether a value that is assigned to a field sets its items. Any other buffer takes the field's place."""
+    if not isinstance(value, InfiniteLookbackBuffer):
+        return True
+    return len(value) == len(field) and value.lookback != field.lookback
+
+
+def assigned_items(value: Any) -> Any:
+    """The items in a value that is assigned to a field."""
+    return value.get() if isinstance(value, InfiniteLookbackBuffer) else value
+
+
+def check_length(name: str, buffer: InfiniteLookbackBuffer, expected: int) -> None:
+    """Refuse a buffer of another length than the field whose place it is to take."""
+    if len(buffer) != expected:
+        raise IndexError(
+            f"{name}: expected {expected} items, found {len(buffer)}; + with a list or a buffer joins the two, "
+            "so to add elementwise, use an array"
+        )
 
 
 def extra_name(key: Any) -> str:
@@ -36,10 +114,10 @@ def new_field(name: str, data: Any, space: Space | None, finalized: bool) -> Inf
     if isinstance(data, InfiniteLookbackBuffer):
         if space is None:
             traits = traits._replace(space=data.space)
-        store = writing.joined(store, store_of(data), traits)
+        store = writing.joined(store, data._store, traits)
     elif data is not None:
         store = writing.extended(store, data, traits)
-    return assemble(store, 0, traits)
+    return InfiniteLookbackBuffer._from_store(store, 0, traits)
 
 
 def new_extras(keys: Any, finalized: bool) -> dict[Any, InfiniteLookbackBuffer]:
@@ -58,7 +136,7 @@ def own_info(info: Any) -> Any:
 
 def infos_field(infos: list[Any], lookback: int) -> InfiniteLookbackBuffer:
     """A buffer around a list of stored infos."""
-    return assemble(ObjectList(infos, len(infos), True), lookback, INFOS)
+    return InfiniteLookbackBuffer._from_store(ObjectList(infos, len(infos), True), lookback, INFOS)
 
 
 def is_finalized(data: Any) -> bool:
@@ -72,11 +150,11 @@ def lookback_of(setting: Any, steps: int) -> int:
     return min(integer(setting, "len_lookback_buffer"), steps)
 
 
-def after_zeros(field: InfiniteLookbackBuffer, lookback: int) -> InfiniteLookbackBuffer:
+def _after_zeros(field: InfiniteLookbackBuffer, lookback: int) -> InfiniteLookbackBuffer:
     """The items of a buffer with no lookback, after that many zeros as their lookback."""
-    store, traits = store_of(field), traits_of(field)
+    store, traits = field._store, field._traits
     if isinstance(store, ArrayStore):
-        result = assemble(ArrayStore.zeros(store.layout, lookback), 0, traits)
+        result = InfiniteLookbackBuffer._from_store(ArrayStore.zeros(store.layout, lookback), 0, traits)
     else:
         result = new_field(traits.name, [field.get(store.size, fill=0)] * lookback, None, traits.finalized)
     result.concat(field)
@@ -98,7 +176,7 @@ def total(rewards: InfiniteLookbackBuffer) -> Any:
     """The sum of the rewards outside the lookback: a float, or an array for several objectives."""
     if not len(rewards):
         return 0.0
-    store = writing.finalized(store_of(rewards), traits_of(rewards))
+    store = writing.finalized(rewards._store, rewards._traits)
     if not isinstance(store, ArrayStore):
         raise TypeError("rewards: expected numbers, found infos")
     sums = [np.sum(leaf, 0, np.float64) for leaf in store.view(slice(rewards.lookback, store.size))]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from time import time
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from lookback.arguments import flag, mapping
-from lookback.commits import Write
 from lookback.errors import EpisodeError
 from lookback.items.describing import cell
 from lookback.items.values import Array, as_one_object, copy_value, equal
 from lookback.states import Stateful
+
+Flags: TypeAlias = tuple[bool, bool]  # Terminated and truncated.
 
 ID_BYTES = 16
 
@@ -24,6 +25,13 @@ def new_id() -> str:
 
 
 class Episode(Stateful):
+    """The base class of `SingleAgentEpisode` and `MultiAgentEpisode`.
+
+    Attributes:
+        id_: What all chunks of one episode have in common.
+        custom_data: A dict for the user's own notes, which a cut or a slice copies.
+    """
+
     __slots__ = ("_last_step_time", "_start_time", "custom_data", "id_", "is_terminated", "is_truncated")
 
     id_: Any
@@ -49,6 +57,44 @@ class Episode(Stateful):
         from lookback.display.rows import html_of
 
         return html_of(self)
+
+    def _begin(self, id_: Any, terminated: bool, truncated: bool, custom_data: dict[Any, Any]) -> None:
+        """Give a new object the attributes of this class, and start its clock."""
+        self.id_ = id_
+        self.is_terminated = terminated
+        self.is_truncated = truncated
+        self.custom_data = custom_data
+        self._start_time = time()
+        self._last_step_time = None
+
+    def _start_clock(self, now: float) -> None:
+        self._start_time = now
+
+    def _status(self) -> str:
+        return status(self.is_terminated, self.is_truncated)
+
+    def _refused_step(self) -> EpisodeError:
+        """The error for a step before the reset or after the end."""
+        if self.is_done:
+            how = "terminated" if self.is_terminated else "truncated"
+            return EpisodeError(f"episode {self.id_} is {how}, and takes no more steps; start a new one")
+        return EpisodeError(f"episode {self.id_} has no first observation; call add_env_reset before add_env_step")
+
+    def _plan_ending(self, chunk: Episode, end: int, start: int, steps: int) -> Ending:
+        """Check that a chunk of so many `steps` has this episode's id, and has its `start` at this episode's `end`."""
+        if chunk.id_ != self.id_:
+            raise EpisodeError(f"expected a chunk of episode {self.id_}, found one of {chunk.id_}")
+        if start != end:
+            raise EpisodeError(f"episode {self.id_}: expected a chunk that starts at step {end}, found step {start}")
+        if self.is_done and steps:
+            raise self._refused_step()
+        return Ending(
+            self,
+            self.is_terminated or chunk.is_terminated,
+            self.is_truncated or chunk.is_truncated,
+            copy_value(chunk.custom_data),
+            self._last_step_time if chunk._last_step_time is None else chunk._last_step_time,
+        )
 
     def _check_can_reset(self, is_reset: bool) -> None:
         if is_reset or self.is_done:
@@ -86,27 +132,22 @@ class Episode(Stateful):
         self._last_step_time = state["last_step_time"]
 
 
-def begin(episode: Episode, id_: Any, terminated: bool, truncated: bool, custom_data: dict[Any, Any]) -> None:
-    """Give a new object its life."""
-    episode.id_ = id_
-    episode.is_terminated = terminated
-    episode.is_truncated = truncated
-    episode.custom_data = custom_data
-    episode._start_time = time()
-    episode._last_step_time = None
+class Ending(NamedTuple):
+    """The flags, custom data and clock that an episode takes on from a chunk that is joined to it."""
 
+    episode: Episode
+    terminated: bool
+    truncated: bool
+    custom_data: dict[Any, Any]
+    last_step_time: float | None
 
-def set_clock(episode: Episode, start_time: float, last_step_time: float | None) -> None:
-    episode._start_time = start_time
-    episode._last_step_time = last_step_time
-
-
-def clock_of(episode: Episode) -> tuple[float, float | None]:
-    return episode._start_time, episode._last_step_time
-
-
-def status_of(episode: Episode) -> str:
-    return status(episode.is_terminated, episode.is_truncated)
+    def write(self) -> None:
+        """Make the change. Safe to repeat after an interrupt."""
+        episode = self.episode
+        episode.is_terminated = self.terminated
+        episode.is_truncated = self.truncated
+        episode.custom_data.update(self.custom_data)
+        episode._last_step_time = self.last_step_time
 
 
 def status(terminated: Any, truncated: Any) -> str:
@@ -124,29 +165,10 @@ def shown_return(get_return: Callable[[], Any]) -> str:
         return "?"
 
 
-def refused_step(episode: Episode) -> EpisodeError:
-    """The error for a step before the reset or after the end."""
-    if episode.is_done:
-        how = "terminated" if episode.is_terminated else "truncated"
-        return EpisodeError(f"episode {episode.id_} is {how}, and takes no more steps; start a new one")
-    return EpisodeError(f"episode {episode.id_} has no first observation; call add_env_reset before add_env_step")
+def set_clock(episode: Episode, start_time: float, last_step_time: float | None) -> None:  # SHIM
+    episode._start_time = start_time
+    episode._last_step_time = last_step_time
 
 
-def prepare_life_join(episode: Episode, other: Episode, end: int, start: int, steps: int) -> Write:
-    """Take on the flags, custom data and clock of a chunk of so many `steps`, which must `start` at the `end`."""
-    if other.id_ != episode.id_:
-        raise EpisodeError(f"expected a chunk of episode {episode.id_}, found one of {other.id_}")
-    if start != end:
-        raise EpisodeError(f"episode {episode.id_}: expected a chunk that starts at step {end}, found step {start}")
-    if episode.is_done and steps:
-        raise refused_step(episode)
-    custom_data = copy_value(other.custom_data)
-
-    def write() -> None:
-        episode.is_terminated = episode.is_terminated or other.is_terminated
-        episode.is_truncated = episode.is_truncated or other.is_truncated
-        episode.custom_data.update(custom_data)
-        if other._last_step_time is not None:
-            episode._last_step_time = other._last_step_time
-
-    return write
+def clock_of(episode: Episode) -> tuple[float, float | None]:  # SHIM
+    return episode._start_time, episode._last_step_time

@@ -9,7 +9,6 @@ import numpy as np
 
 from lookback.arguments import shown, warn
 from lookback.episodes.fields import summand
-from lookback.episodes.multi_agent.access import env_lookback_of, tracks_of
 from lookback.episodes.multi_agent.agent_ids import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
@@ -41,7 +40,7 @@ def _is_all_lookback(episode: SingleAgentEpisode | MultiAgentEpisode) -> bool:
         return False
     if isinstance(episode, SingleAgentEpisode):
         return episode.actions.lookback > episode.t_started
-    return env_lookback_of(episode) > episode.env_t_started
+    return episode._lookback > episode.env_t_started
 
 
 class LateReward(NamedTuple):
@@ -69,7 +68,7 @@ def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpis
         in_team += [isinstance(episode, MultiAgentEpisode)] * len(own)
     late = {}  # A chunk carries on the late rewards of those before it, so the newest counts.
     for team in sorted((e for e in given if isinstance(e, MultiAgentEpisode)), key=lambda team: team.env_t):
-        for agent, track in tracks_of(team).items():
+        for agent, track in team._tracks.items():
             if track.ended is not None and track.hanging():
                 late[track.episode.id_] = LateReward(agent, track.episode.id_, track.episode.t, track.hanging_total())
     return OwnEpisodes(episodes, in_team, list(late.values()))

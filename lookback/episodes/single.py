@@ -3,43 +3,57 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from time import time
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, overload
 
 import numpy as np
 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
-from lookback.buffers.buffer import (
-    InfiniteLookbackBuffer,
-    part_of,
-    prepare_finalize,
-    rename,
-    store_of,
-    summary_of,
-    traits_of,
-)
-from lookback.buffers.indexing import step_bounds
-from lookback.buffers.writing import holds_infos
+from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
+from lookback.buffers.indexing import Indices, step_bounds
+from lookback.buffers.writing import BufferStore, Traits, holds_infos, is_unset
 from lookback.commits import commit
 from lookback.episodes import fields
-from lookback.episodes.access import buffers_of
-from lookback.episodes.appending import Appending, hold
-from lookback.episodes.fields import NO_INFO, new_field
-from lookback.episodes.joining import prepare_join
-from lookback.episodes.lifecycle import begin, new_id, set_clock, shown_return, status_of
+from lookback.episodes.fields import NO_INFO, ExtraFields, NewExtra, new_field
+from lookback.episodes.lifecycle import Ending, Episode, Flags, new_id, shown_return
 from lookback.errors import EpisodeError
 from lookback.items.spaces import Space
-from lookback.items.steps import STEP_KEYS
-from lookback.items.values import Array, copy_value
-from lookback.states import fork_of, restored, state_of
+from lookback.items.steps import STEP_KEYS, check_same_extras
+from lookback.items.values import Array, copy_value, equal
+from lookback.states import restored
+from lookback.storage.arrays import ArrayStore, joint_stager
+from lookback.storage.objects import ObjectList
 from lookback.text import counted, printable
+
+Stager: TypeAlias = Callable[..., bool | None]
+StagedValue: TypeAlias = tuple[BufferStore, int]  # A store, and the row that holds the value.
 
 LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
 _FIELDS = ("observations", "infos", "actions", "rewards")
 _MOST_EXTRAS_SHOWN = 4
+_LAST = -1  # Any other -1 than CPython's one shared object takes the general way, to the same result.
 
 
-class SingleAgentEpisode(Appending):
+class Field(Protocol):
+    """An attribute that reads as a buffer, and takes a buffer or its items."""
+
+    def __get__(self, episode: Any, owner: Any = None) -> InfiniteLookbackBuffer: ...
+    def __set__(self, episode: Any, value: Any) -> None: ...
+
+
+def _field(name: str) -> Field:
+    def assign(episode: SingleAgentEpisode, value: Any) -> None:
+        episode._assign_field(name, value)
+
+    doc = f"The buffer of {name}. Assigning a list or an array of its length sets the items, and keeps the lookback."
+    return cast(Field, property(attrgetter(f"_{name}"), assign, doc=doc))
+
+
+class SingleAgentEpisode(Episode):
     """One agent's episode, or a chunk of it: T actions and rewards between T + 1 observations and infos.
 
     Args:
@@ -56,11 +70,23 @@ class SingleAgentEpisode(Appending):
     (0, [0, 5])
     """
 
-    __slots__ = LABELS
+    __slots__ = ("_actions", "_extras", "_infos", "_observations", "_rewards", "_stage", "t", "t_started", *LABELS)
 
+    observations = _field("observations")
+    infos = _field("infos")
+    actions = _field("actions")
+    rewards = _field("rewards")
+    t: int
+    t_started: int
     agent_id: Any
     module_id: Any
     multi_agent_episode_id: Any
+    _observations: InfiniteLookbackBuffer
+    _infos: InfiniteLookbackBuffer
+    _actions: InfiniteLookbackBuffer
+    _rewards: InfiniteLookbackBuffer
+    _extras: ExtraFields
+    _stage: Stager | None  # It puts a step that needs no conversion into the stores' spare rows, in one call.
 
     def __init__(
         self,
@@ -82,7 +108,7 @@ class SingleAgentEpisode(Appending):
         multi_agent_episode_id: Any = None,
     ) -> None:
         id_ = new_id() if id_ is None else id_
-        begin(self, id_, flag(terminated, "terminated"), flag(truncated, "truncated"), {})
+        self._begin(id_, flag(terminated, "terminated"), flag(truncated, "truncated"), {})
         self.agent_id = agent_id
         self.module_id = module_id
         self.multi_agent_episode_id = multi_agent_episode_id
@@ -102,62 +128,286 @@ class SingleAgentEpisode(Appending):
         steps = len(buffers[2])
         lookback = fields.lookback_of(len_lookback_buffer, steps)
         t_started = 0 if t_started is None else integer(t_started, "t_started")
-        hold(self, buffers, extras, t_started, t_started + steps - lookback)
+        self._set_fields(buffers, extras, t_started, t_started + steps - lookback)
         if any(buffers):
             for buffer in buffers:
                 buffer.lookback = lookback
             self.validate()
 
+    @staticmethod
+    def _from_buffers(
+        id_: Any, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, steps: int
+    ) -> SingleAgentEpisode:
+        """A running episode around buffers that are in step, in the order of `_buffers`, with no checks."""
+        episode = SingleAgentEpisode.__new__(SingleAgentEpisode)
+        episode._begin(id_, False, False, {})
+        episode._set_fields(buffers, extra_keys, t_started, t_started + steps)
+        episode.agent_id = episode.module_id = episode.multi_agent_episode_id = None
+        return episode
+
+    def _set_fields(self, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, t: int) -> None:
+        """Give a new object its buffers, in the order of `_buffers`."""
+        self._observations, self._infos, self._actions, self._rewards = buffers[:4] if extra_keys else buffers
+        extras = ExtraFields(zip(extra_keys, buffers[4:], strict=True)) if extra_keys else ExtraFields()
+        extras.actions = buffers[2]
+        self._extras = extras
+        self.t_started = t_started
+        self.t = t
+        self._stage = None
+
+    # The fields.
+
+    @property
+    def extra_model_outputs(self) -> dict[Any, InfiniteLookbackBuffer]:
+        """The buffer of each extra. A list or an array can be assigned to a key, as to the other fields."""
+        return self._extras
+
+    @extra_model_outputs.setter
+    def extra_model_outputs(self, given: Mapping[Any, Any]) -> None:
+        extras = ExtraFields()
+        extras.actions = self._actions
+        extras.update(mapping(given, "extra_model_outputs"))
+        self._extras = extras
+
+    @property
+    def is_reset(self) -> bool:
+        """Whether the episode has its first observation."""
+        return self._observations.len_incl_lookback() > 0
+
+    @property
+    def is_finalized(self) -> bool:
+        """Whether reads of many items give arrays, and not lists."""
+        return self._observations._traits.finalized
+
+    is_numpy = is_finalized
+
+    @property
+    def observation_space(self) -> Space | None:
+        """The space of `observations`, or None."""
+        return self._observations.space
+
+    @observation_space.setter
+    def observation_space(self, space: Space | None) -> None:
+        self._observations.space = space
+
+    @property
+    def action_space(self) -> Space | None:
+        """The space of `actions`, or None."""
+        return self._actions.space
+
+    @action_space.setter
+    def action_space(self, space: Space | None) -> None:
+        self._actions.space = space
+
     def validate(self) -> None:
         """Raise an `EpisodeError` unless all fields are in step."""
-        buffers = buffers_of(self)
+        buffers = self._buffers()
         for buffer in buffers:
             if not isinstance(buffer, InfiniteLookbackBuffer):
                 raise EpisodeError(f"episode {self.id_}: expected a buffer for each field, found {shown(buffer)}")
         steps, lookback, is_reset = len(self), self._actions.lookback, self.is_reset
         for index, buffer in enumerate(buffers):
-            size = store_of(buffer).size
+            size = buffer._store.size
             has_one_more = index < 2
             expected = lookback + steps + has_one_more if is_reset else 0
             if size != expected or buffer.lookback != lookback or (steps and not size):
                 raise EpisodeError(
-                    f"{traits_of(buffer).name}: expected {expected} items with {lookback} of lookback for {steps} steps"
+                    f"{buffer._traits.name}: expected {expected} items with {lookback} of lookback for {steps} steps"
                     f"{'' if is_reset else ' and no observation'}, found {size} with {buffer.lookback}"
                 )
 
     def finalize(self) -> SingleAgentEpisode:
         """Make reads of many items give arrays (infos stay a list), and return the episode. It can still grow."""
-        commit(*map(prepare_finalize, buffers_of(self)))
+        commit(*[buffer._plan_finalize().write for buffer in self._buffers()])
         return self
 
     to_numpy = finalize
 
-    def cut(self, len_lookback_buffer: int = 0) -> SingleAgentEpisode:
-        """The chunk that goes on from here: no steps yet, the last observation, and that many steps of lookback."""
-        self._check_can_cut()
-        steps = self.t - self.t_started
-        return steps_between(self, steps, steps, integer(len_lookback_buffer, "len_lookback_buffer"), False)
+    def _buffers(self) -> list[InfiniteLookbackBuffer]:
+        """All buffers: observations and infos, which have one more item than there are steps, and then the others."""
+        return [self._observations, self._infos, self._actions, self._rewards, *self._extras.values()]
 
-    def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> SingleAgentEpisode:
-        """A copy of some steps, by default with as much lookback as this chunk has."""
-        steps = self.t - self.t_started
-        start, stop = step_bounds(slice_, steps)
-        if len_lookback_buffer is None:
-            lookback = self._actions.lookback
-        else:
-            lookback = integer(len_lookback_buffer, "len_lookback_buffer")
-        holds_the_end = stop == steps and (start < stop or not steps)
-        return steps_between(self, start, stop, lookback, holds_the_end)
+    def _buffer_at(self, key: Any) -> InfiniteLookbackBuffer:
+        """The buffer of the field that a batch has under this key."""
+        if key in fields.ATTRIBUTES:
+            return getattr(self, fields.ATTRIBUTES[key])  # type: ignore[no-any-return]
+        return self._extras[key]
 
-    def concat_episode(self, other: SingleAgentEpisode) -> None:
-        """Add the chunk that follows this one, with its flags and its `custom_data`."""
-        if not isinstance(other, SingleAgentEpisode):
-            raise TypeError(f"expected a SingleAgentEpisode to join, found {shown(other)}")
-        commit(prepare_join(self, other).write)
+    # Adding steps.
 
-    def fork(self) -> SingleAgentEpisode:
-        """An independent equal, with the same id. The two share memory until one of them changes an item."""
-        return self._fork_with_attributes()
+    def add_env_reset(self, observation: Any, infos: Any = None) -> None:
+        """Store what `env.reset` returned."""
+        self._check_can_reset(self.is_reset)
+        observations, all_infos = self._plan_first_observation(observation, infos)
+        commit(observations.write, all_infos.write, partial(self._start_clock, time()))
+
+    def add_env_step(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        infos: Any = None,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        extra_model_outputs: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
+        info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
+        if self.is_terminated or self.is_truncated:
+            raise self._refused_step()
+        if terminated is False and truncated is False and extra_model_outputs is None and not self._extras:
+            o, a, r = self._observations._store, self._actions._store, self._rewards._store
+            i, stage = self._infos._store, self._stage
+            if stage is not None and stage(o, a, r, i, observation, action, reward, info):
+                self._last_step_time = time()
+                # No interrupt can split one statement that calls nothing, so this is its own commit.
+                o.size, a.size, r.size, i.size, self.t = o.size + 1, a.size + 1, r.size + 1, i.size + 1, self.t + 1
+                return
+        if not self.is_reset:
+            raise self._refused_step()
+        flags = flag(terminated, "terminated"), flag(truncated, "truncated")
+        commit(self._stage_step(observation, action, reward, info, extra_model_outputs, flags).write)
+
+    def _plan_first_observation(self, observation: Any, info: Any) -> tuple[BufferChange, BufferChange]:
+        """Check the observation and the info of a reset."""
+        return (
+            BufferChange(self._observations, self._observations._store_with(observation)),
+            BufferChange(self._infos, self._infos._store_with(NO_INFO if info is None else info)),
+        )
+
+    def _stage_step(
+        self, observation: Any, action: Any, reward: Any, info: Any, extras: Any, flags: Flags | None
+    ) -> StagedStep:
+        """Check a step, and put its values where nobody sees them yet. `info` is already the episode's own copy."""
+        o, a, r, i = self._observations._store, self._actions._store, self._rewards._store, self._infos._store
+        stage = self._stage
+        if stage is not None and stage(o, a, r, i, observation, action, reward, info):
+            staged = {} if extras is None and not self._extras else self._stage_extras(extras)
+            if staged is not None:
+                return StagedStep(
+                    self, (o, a, r, i), (o.size + 1, a.size + 1, r.size + 1, i.size + 1), staged, flags, self.t + 1
+                )
+        elif stage is not None and self._make_room():
+            return self._stage_step(observation, action, reward, info, extras, flags)
+        return self._stage_converted(observation, action, reward, info, extras, flags)
+
+    def _stage_extras(self, extras: Any) -> dict[Any, StagedValue] | None:
+        """Put a step's extras into spare rows. None if one of them needs a conversion, or more room."""
+        if type(extras) is not dict or extras.keys() != self._extras.keys():
+            return None
+        staged = {}
+        for key, buffer in self._extras.items():
+            store = buffer._store
+            if not store.stage(extras[key]):
+                return None
+            staged[key] = store, store.size
+        return staged
+
+    def _stage_converted(
+        self, observation: Any, action: Any, reward: Any, info: Any, extras: Any, flags: Flags | None
+    ) -> StagedStep:
+        """`_stage_step` for any values. They go into new stores, which may be larger or wider than the episode's."""
+        fields.summand(reward)  # Refuses what is not a number.
+        a, staged, buffers = self._stage_action(action, extras)
+        o = self._observations._store_with(observation)
+        r = self._rewards._store_with(reward)
+        i = cast(ObjectList, self._infos._store).extended([info])
+        new_stores = NewStores(buffers, _stager_for(o, a, r, i))
+        return StagedStep(self, (o, a, r, i), (o.size, a.size, r.size, i.size), staged, flags, self.t + 1, new_stores)
+
+    def _stage_action(
+        self, action: Any, extras: Any, later: tuple[Any, ...] = ()
+    ) -> tuple[BufferStore, dict[Any, StagedValue], dict[Any, InfiniteLookbackBuffer]]:
+        """Check the half of a step that is known before the env answers. The extras named in `later` are not.
+
+        Returns:
+            A store that ends with the action, where each extra is staged, and the buffers that the extras are for.
+        """
+        extras = mapping(extras, "extra_model_outputs")
+        keys = {**extras, **dict.fromkeys(later)} if later else extras
+        buffers: dict[Any, InfiniteLookbackBuffer] = self._extras
+        if not buffers and is_unset(self._actions._store):  # The first step ever says which extras there are.
+            buffers = fields.new_extras(keys, self.is_finalized)
+        check_same_extras(buffers, keys, f"step {self.t}")
+        actions = self._actions._store_with(action)
+        stores = {key: buffers[key]._store_with(value) for key, value in extras.items()}
+        return actions, {key: (store, store.size - 1) for key, store in stores.items()}, buffers
+
+    def _make_room(self) -> bool:
+        """If observations are out of room, grow the other fields with them. Nobody sees that, so it is done at once."""
+        o, a, r = self._observations._store, self._actions._store, self._rewards._store
+        if not (type(o) is ArrayStore and type(a) is ArrayStore and type(r) is ArrayStore):
+            return False
+        if o.spare or not o.layout.leaves:
+            return False
+        o = o.with_room(1)
+        a, r = a.with_room(o.spare), r.with_room(o.spare)
+        commit(partial(self._use_stores, o, a, r, _stager_for(o, a, r, self._infos._store)))
+        return True
+
+    def _use_stores(self, o: BufferStore, a: BufferStore, r: BufferStore, stage: Stager | None) -> None:
+        """Take these stores of observations, actions and rewards. Safe to repeat after an interrupt."""
+        self._observations._store = o
+        self._actions._store = a
+        self._rewards._store = r
+        self._stage = stage
+
+    # Reading. The getters' arguments are those of the buffer's `get`.
+
+    def get_observations(
+        self,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """Observations by index. There is one more of them than there are steps."""
+        if indices is _LAST and copy and not neg_index_as_lookback and not one_hot_discrete:
+            store = self._observations._store  # An actor asks for this on every step.
+            if store.size:
+                return store.newest()
+        return self._observations._read(indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+
+    def get_infos(
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
+    ) -> Any:
+        """Infos by index, one for each observation. Many come as a list in either phase."""
+        return self._infos._read(indices, neg_index_as_lookback, fill, False, copy)
+
+    def get_actions(
+        self,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """Actions by index. Action i leads from observation i to observation i + 1."""
+        return self._actions._read(indices, neg_index_as_lookback, fill, one_hot_discrete, copy)
+
+    def get_rewards(
+        self, indices: Indices = None, *, neg_index_as_lookback: bool = False, fill: Any = None, copy: bool = True
+    ) -> Any:
+        """Rewards by index, one for each action."""
+        return self._rewards._read(indices, neg_index_as_lookback, fill, False, copy)
+
+    def get_extra_model_outputs(
+        self,
+        key: Any,
+        indices: Indices = None,
+        *,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        copy: bool = True,
+    ) -> Any:
+        """The extra field `key` by index, one value for each action."""
+        if key not in self._extras:
+            raise KeyError(self._no_extra(key))
+        return self._extras[key]._read(indices, neg_index_as_lookback, fill, False, copy)
 
     def get_return(self) -> float | Any:
         """The sum of this chunk's rewards, without the lookback and undiscounted."""
@@ -191,6 +441,9 @@ class SingleAgentEpisode(Appending):
 
         return Episodes(self).table(per)
 
+    def __len__(self) -> int:
+        return self.t - self.t_started
+
     @overload
     def __getitem__(self, item: builtins.slice) -> SingleAgentEpisode: ...
     @overload
@@ -215,18 +468,6 @@ class SingleAgentEpisode(Appending):
         """Whether its steps have this key."""
         return key in STEP_KEYS or key in list(self._extras)
 
-    def __hash__(self) -> int:
-        return hash(self.id_)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, SingleAgentEpisode):
-            return NotImplemented
-        names = (*LABELS, "t_started", "t", *_FIELDS, "extra_model_outputs")
-        return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
-
-    def __repr__(self) -> str:
-        return repr_of(self, summary_of(self._observations))
-
     def _step(self, index: int) -> dict[Any, Any]:
         """As a row of `transitions`."""
         is_last = index == len(self) - 1
@@ -245,18 +486,90 @@ class SingleAgentEpisode(Appending):
 
         return column_of(self, key)
 
-    @classmethod
-    def _from_rllib(cls, state: Mapping[str, Any]) -> SingleAgentEpisode | None:
-        if "_observation_space" not in state:
-            return None
-        from lookback.interop._rllib_states import single_of
+    def _no_extra(self, key: Any) -> str:
+        return f"episode {self.id_} has no extra output {key!r}, only {list(self._extras)}"
 
-        return single_of(state)
+    # Overwriting. The setters' arguments are those of the buffer's `set`.
 
-    def _fork(self, share: bool) -> SingleAgentEpisode:
-        result = self._sibling([fork_of(buffer, share) for buffer in buffers_of(self)], self.t_started, self.t, True)
-        set_clock(result, self._start_time, self._last_step_time)
-        return result
+    def set_observations(
+        self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite observations; by default all but the lookback."""
+        commit(self._observations._plan_set(new_data, at_indices, neg_index_as_lookback).write)
+
+    def set_actions(self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
+        """Overwrite actions; by default all but the lookback."""
+        commit(self._actions._plan_set(new_data, at_indices, neg_index_as_lookback).write)
+
+    def set_rewards(self, *, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False) -> None:
+        """Overwrite rewards; by default all but the lookback."""
+        commit(self._rewards._plan_set(new_data, at_indices, neg_index_as_lookback).write)
+
+    def set_extra_model_outputs(
+        self, *, key: Any, new_data: Any, at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite an extra field. A new key with no `at_indices` adds a field, whose lookback reads as zeros."""
+        commit(self._plan_set_extra(key, new_data, at_indices, neg_index_as_lookback).write)
+
+    def _plan_set_extra(self, key: Any, new_data: Any, indices: Any, from_lookback: bool) -> BufferChange | NewExtra:
+        """Check the arguments of `set_extra_model_outputs`."""
+        if key in self._extras:
+            return self._extras[key]._plan_set(new_data, indices, from_lookback)
+        if indices is not None:
+            raise EpisodeError(f"{self._no_extra(key)}; to add it, give a value for every step and no at_indices")
+        return self._extras._plan_new(key, new_data)
+
+    def _assign_field(self, name: str, value: Any) -> None:
+        """`episode.rewards = value`, and its like for the other fields."""
+        field = getattr(self, name)
+        if fields.sets_items(value, field):
+            return commit(field._plan_set(fields.assigned_items(value), None, False).write)
+        if self.is_reset and len(value) != len(field):
+            fields.check_length(name, value, len(self) + (name in ("observations", "infos")))
+        setattr(self, f"_{name}", value if value is field else value.fork())
+        self._extras.actions = self._actions
+
+    # Chunks.
+
+    def cut(self, len_lookback_buffer: int = 0) -> SingleAgentEpisode:
+        """The chunk that goes on from here: no steps yet, the last observation, and that many steps of lookback."""
+        self._check_can_cut()
+        steps = self.t - self.t_started
+        return self._steps_between(steps, steps, integer(len_lookback_buffer, "len_lookback_buffer"), False)
+
+    def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> SingleAgentEpisode:
+        """A copy of some steps, by default with as much lookback as this chunk has."""
+        steps = self.t - self.t_started
+        start, stop = step_bounds(slice_, steps)
+        if len_lookback_buffer is None:
+            lookback = self._actions.lookback
+        else:
+            lookback = integer(len_lookback_buffer, "len_lookback_buffer")
+        holds_the_end = stop == steps and (start < stop or not steps)
+        return self._steps_between(start, stop, lookback, holds_the_end)
+
+    def concat_episode(self, other: SingleAgentEpisode) -> None:
+        """Add the chunk that follows this one, with its flags and its `custom_data`."""
+        if not isinstance(other, SingleAgentEpisode):
+            raise TypeError(f"expected a SingleAgentEpisode to join, found {shown(other)}")
+        commit(self._plan_join(other).write)
+
+    def _steps_between(self, start: int, stop: int, lookback: int, keep_flags: bool) -> SingleAgentEpisode:
+        """A copy of the steps from index `start` to `stop`, with up to that much lookback."""
+        offset = self._actions._lookback
+        lookback = min(lookback, offset + start)
+        first = offset + start - lookback
+        last = offset + stop
+        end = last + 1 if self._observations._store.size else last
+        buffers = [
+            self._observations._part(first, end, lookback),
+            self._infos._part(first, end, lookback),
+            self._actions._part(first, last, lookback),
+            self._rewards._part(first, last, lookback),
+        ]
+        for buffer in self._extras.values():
+            buffers.append(buffer._part(first, last, lookback))
+        return self._sibling(buffers, self.t_started + start, self.t_started + stop, keep_flags)
 
     def _sibling(
         self, buffers: list[InfiniteLookbackBuffer], t_started: int, t: int, keep_flags: bool
@@ -264,11 +577,66 @@ class SingleAgentEpisode(Appending):
         """Another chunk of the same episode."""
         result = object.__new__(type(self))
         custom_data = copy_value(self.custom_data) if self.custom_data else {}
-        begin(result, self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
-        hold(result, buffers, self._extras, t_started, t)
+        result._begin(self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
+        result._set_fields(buffers, self._extras, t_started, t)
         result.agent_id = self.agent_id
         result.module_id = self.module_id
         result.multi_agent_episode_id = self.multi_agent_episode_id
+        return result
+
+    def _blank(self) -> SingleAgentEpisode:
+        """An episode with this one's fields, shapes and spaces, and no items."""
+        return self._from_buffers(None, [buffer._part(0, 0, 0) for buffer in self._buffers()], self._extras, 0, 0)
+
+    def _drop_observations(self) -> None:
+        """Make a new chunk of no steps one that was never reset."""
+        self._observations = self._observations._part(0, 0, 0)
+        self._infos = self._infos._part(0, 0, 0)
+
+    def _plan_join(self, chunk: SingleAgentEpisode, replace_last: bool = False) -> Join:
+        """Check the chunk that follows this one.
+
+        With `replace_last`, the chunk's first observation and info take the place of the episode's last.
+        """
+        ending = self._plan_ending(chunk, self.t, chunk.t_started, len(chunk))
+        meet = self.is_reset and chunk.is_reset
+        if meet and not replace_last and not equal(self._observations[-1], chunk._observations[0]):
+            raise EpisodeError(f"episode {self.id_}: the chunk's first observation differs from the last one before it")
+        extras: dict[Any, InfiniteLookbackBuffer] = self._extras
+        if is_unset(self._actions._store) and (len(chunk) or not extras):  # No step has fixed the extras yet.
+            extras = fields.new_extras(chunk._extras, self.is_finalized)
+        if len(chunk):
+            check_same_extras(extras, chunk._extras, f"step {self.t}")
+        drop, skip = int(meet and replace_last), int(meet and not replace_last)
+        observations = self._observations._plan_join(chunk._observations, drop, skip, take_space=True)
+        infos = self._infos._plan_join(chunk._infos, drop, skip)
+        rewards = self._rewards._plan_join(chunk._rewards)
+        changes = [observations, infos, rewards, self._actions._plan_join(chunk._actions, take_space=True)]
+        if len(chunk):
+            changes += [buffer._plan_join(chunk._extras[key]) for key, buffer in extras.items()]
+        return Join(self, ending, changes, extras, chunk.t, rewards.store)
+
+    # Copies, comparison and state.
+
+    def fork(self) -> SingleAgentEpisode:
+        """An independent equal, with the same id. The two share memory until one of them changes an item."""
+        return self._fork_with_attributes()
+
+    def __hash__(self) -> int:
+        return hash(self.id_)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SingleAgentEpisode):
+            return NotImplemented
+        names = (*LABELS, "t_started", "t", *_FIELDS, "extra_model_outputs")
+        return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
+
+    def _fork(self, share: bool) -> SingleAgentEpisode:
+        result = self._sibling(
+            [buffer._fork_with_attributes(share=share) for buffer in self._buffers()], self.t_started, self.t, True
+        )
+        result._start_time = self._start_time
+        result._last_step_time = self._last_step_time
         return result
 
     def _check_state(self) -> None:
@@ -276,7 +644,7 @@ class SingleAgentEpisode(Appending):
         integer(self.t_started, "t_started")
         integer(self.t, "t", self.t_started)
         self.validate()
-        if not holds_infos(store_of(self._infos)):
+        if not holds_infos(self._infos._store):
             raise ValueError("infos: expected a list of infos, found the buffer of another field")
 
     def _state(self, copy: bool) -> dict[str, Any]:
@@ -287,11 +655,11 @@ class SingleAgentEpisode(Appending):
             "multi_agent_episode_id": self.multi_agent_episode_id,
             "t_started": self.t_started,
             "t": self.t,
-            "observations": state_of(self._observations, copy),
-            "infos": state_of(self._infos, copy),
-            "actions": state_of(self._actions, copy),
-            "rewards": state_of(self._rewards, copy),
-            "extra_model_outputs": {key: state_of(buffer, copy) for key, buffer in self._extras.items()},
+            "observations": self._observations._state(copy),
+            "infos": self._infos._state(copy),
+            "actions": self._actions._state(copy),
+            "rewards": self._rewards._state(copy),
+            "extra_model_outputs": {key: buffer._state(copy) for key, buffer in self._extras.items()},
         }
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
@@ -304,59 +672,137 @@ class SingleAgentEpisode(Appending):
         named += [(fields.extra_name(key), extras[key]) for key in extras]
         buffers = []
         for name, part in named:
-            buffers.append(restored(InfiniteLookbackBuffer, part, copy))
-            rename(buffers[-1], name)
-        hold(self, buffers, extras, integer(state["t_started"], "t_started"), integer(state["t"], "t"))
+            buffer = restored(InfiniteLookbackBuffer, part, copy)
+            buffer._traits = Traits(name, buffer.space, buffer.finalized)
+            buffers.append(buffer)
+        self._set_fields(buffers, extras, integer(state["t_started"], "t_started"), integer(state["t"], "t"))
         self._check_state()
 
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> SingleAgentEpisode | None:
+        if "_observation_space" not in state:
+            return None
+        from lookback.interop._rllib_states import single_of
 
-def repr_of(episode: SingleAgentEpisode, obs: str) -> str:
-    """An episode's repr. `obs` says what kind of observations it has, so that those need not be at hand."""
-    extras = [f"{str(key)[:20]}: {summary_of(buffer)}" for key, buffer in episode._extras.items()]
-    if len(extras) > _MOST_EXTRAS_SHOWN:
-        extras[_MOST_EXTRAS_SHOWN:] = ["..."]
-    return printable(
-        f"SingleAgentEpisode(len={len(episode)}, return={shown_return(episode.get_return)}, "
-        f"lookback={episode._actions.lookback}, t={episode.t_started}..{episode.t}, "
-        f"{status_of(episode)}, {'finalized' if episode.is_finalized else 'list'}, obs={obs}, "
-        f"action={summary_of(episode._actions)}, "
-        + (f"extras={{{', '.join(extras)}}}, " if extras else "")
-        + f"id={str(episode.id_)[:8]})"
-    )
+        return single_of(state)
 
+    # Display.
 
-def steps_between(
-    episode: SingleAgentEpisode, start: int, stop: int, lookback: int, keep_flags: bool
-) -> SingleAgentEpisode:
-    """A copy of the steps from index `start` to `stop`, with up to that much lookback."""
-    offset = episode._actions.lookback
-    lookback = min(lookback, offset + start)
-    first = offset + start - lookback
-    last = offset + stop
-    end = last + 1 if store_of(episode._observations).size else last
-    buffers = [
-        part_of(episode._observations, first, end, lookback),
-        part_of(episode._infos, first, end, lookback),
-        part_of(episode._actions, first, last, lookback),
-        part_of(episode._rewards, first, last, lookback),
-    ]
-    for buffer in episode._extras.values():
-        buffers.append(part_of(buffer, first, last, lookback))
-    return episode._sibling(buffers, episode.t_started + start, episode.t_started + stop, keep_flags)
+    def __repr__(self) -> str:
+        return self._repr_with(self._observations._summary())
+
+    def _repr_with(self, obs: str) -> str:
+        """The episode's repr. `obs` says what kind of observations it has, so that those need not be at hand."""
+        extras = [f"{str(key)[:20]}: {buffer._summary()}" for key, buffer in self._extras.items()]
+        if len(extras) > _MOST_EXTRAS_SHOWN:
+            extras[_MOST_EXTRAS_SHOWN:] = ["..."]
+        return printable(
+            f"SingleAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
+            f"lookback={self._actions.lookback}, t={self.t_started}..{self.t}, "
+            f"{self._status()}, {'finalized' if self.is_finalized else 'list'}, obs={obs}, "
+            f"action={self._actions._summary()}, "
+            + (f"extras={{{', '.join(extras)}}}, " if extras else "")
+            + f"id={str(self.id_)[:8]})"
+        )
 
 
-def assemble_episode(
-    id_: Any, buffers: list[InfiniteLookbackBuffer], extra_keys: Any, t_started: int, steps: int
-) -> SingleAgentEpisode:
-    """A running episode around fields that are in step, in the order of `buffers_of`, with no checks."""
-    episode = SingleAgentEpisode.__new__(SingleAgentEpisode)
-    begin(episode, id_, False, False, {})
-    hold(episode, buffers, extra_keys, t_started, t_started + steps)
-    episode.agent_id = episode.module_id = episode.multi_agent_episode_id = None
-    return episode
+class NewStores(NamedTuple):
+    """What an episode needs beside the stores of a `StagedStep`, if those are not the ones that it has."""
+
+    extras: dict[Any, InfiniteLookbackBuffer]  # The buffers of its extras, which a first step makes.
+    stage: Stager | None
 
 
-def blank_like(episode: SingleAgentEpisode) -> SingleAgentEpisode:
-    """An episode with these fields, shapes and spaces, and no items."""
-    buffers = [part_of(buffer, 0, 0, 0) for buffer in buffers_of(episode)]
-    return assemble_episode(None, buffers, episode._extras, 0, 0)
+@dataclass(slots=True)
+class StagedStep:
+    """A checked step. Its values lie in rows of stores that the episode does not show until `write`.
+
+    It holds until the episode changes, or stages another step.
+
+    Attributes:
+        stores: The stores of observations, actions, rewards and infos.
+        sizes: The size of each once the step is written. The step's value is then its last row.
+        extras: Where the value of each extra is staged.
+        flags: Whether the step terminates and truncates the episode. None means neither.
+        t: The episode's `t` after the step.
+    """
+
+    episode: SingleAgentEpisode
+    stores: tuple[BufferStore, BufferStore, BufferStore, BufferStore]
+    sizes: tuple[int, int, int, int]
+    extras: dict[Any, StagedValue]
+    flags: Flags | None
+    t: int
+    new_stores: NewStores | None = None
+
+    @property
+    def observation(self) -> StagedValue:
+        """Where the observation that the step leads to is staged. The one that it starts from is a row earlier."""
+        return self.stores[0], self.sizes[0] - 1
+
+    @property
+    def action(self) -> StagedValue:
+        """Where the action is staged."""
+        return self.stores[1], self.sizes[1] - 1
+
+    @property
+    def reward(self) -> StagedValue:
+        """Where the reward is staged."""
+        return self.stores[2], self.sizes[2] - 1
+
+    def write(self) -> None:
+        """Add the step to the episode. Safe to repeat after an interrupt."""
+        episode = self.episode
+        o, a, r, i = self.stores
+        if self.new_stores is not None:
+            episode._use_stores(o, a, r, self.new_stores.stage)
+            episode._infos._store = i
+            dict.update(episode._extras, self.new_stores.extras)
+        o.size, a.size, r.size, i.size = self.sizes
+        if self.extras:
+            for key, (store, row) in self.extras.items():
+                episode._extras[key]._store = store
+                store.size = row + 1
+        if self.flags:
+            episode.is_terminated, episode.is_truncated = self.flags
+        episode.t = self.t
+        episode._last_step_time = time()
+
+
+class Join(NamedTuple):
+    """A checked chunk that is to be added to the episode before it.
+
+    Attributes:
+        extras: The buffers of the episode's extras: its own, or new ones if no step had fixed them.
+        t: The episode's `t` after the chunk.
+        rewards: The store of rewards that the episode will have.
+    """
+
+    episode: SingleAgentEpisode
+    ending: Ending
+    changes: list[BufferChange]
+    extras: dict[Any, InfiniteLookbackBuffer]
+    t: int
+    rewards: BufferStore
+
+    def write(self) -> None:
+        """Add the chunk. Safe to repeat after an interrupt."""
+        episode = self.episode
+        self.ending.write()
+        for change in self.changes:
+            change.write()
+        episode.t = self.t
+        if self.extras is not episode._extras:
+            episode._extras.clear()
+            dict.update(episode._extras, self.extras)
+
+
+def _stager_for(o: BufferStore, a: BufferStore, r: BufferStore, i: BufferStore) -> Stager | None:
+    """An episode's `_stage` for these stores of observations, actions, rewards and infos. Only arrays have one."""
+    if type(o) is ArrayStore and type(a) is ArrayStore and type(r) is ArrayStore and type(i) is ObjectList:
+        return joint_stager([o, a, r], i)
+    return None
+
+
+assemble_episode = SingleAgentEpisode._from_buffers  # SHIM
+blank_like = SingleAgentEpisode._blank  # SHIM

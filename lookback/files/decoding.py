@@ -23,7 +23,7 @@ from lookback.items.generators import restored_generator
 from lookback.items.values import Array, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
-from lookback.states import inspect_state, restored
+from lookback.states import restored
 
 
 class _Stream:
@@ -149,7 +149,7 @@ class Decoder:
     def _states(self, count: int, cls: Any) -> list[Any]:
         states = self._column_at((cls,), count)
         if self._only_check:
-            return [inspect_state(cls, state) for state in states]  # type: ignore[func-returns-value]
+            return [cls.__new__(cls)._inspect(state) for state in states]
         return [restored(cls, state, False) for state in states]
 
 

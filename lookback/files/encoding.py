@@ -16,7 +16,6 @@ from lookback.items import spaces
 from lookback.items.generators import has_plain_state, state_of_generator
 from lookback.items.stand_ins import Stacked
 from lookback.items.values import MAX_DEPTH, Array
-from lookback.states import state_to_save
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
@@ -148,7 +147,7 @@ class Encoder:
         self.column(list(map(state_of_generator, values)), (*path, None))
 
     def _states(self, values: list[Any], path: tuple[Any, ...]) -> None:
-        states = [value.state if isinstance(value, State) else state_to_save(value) for value in values]
+        states = [value.state if isinstance(value, State) else value._state_to_save() for value in values]
         if not all(map(_KEYS_OF_VERSION_2.isdisjoint, states)):
             self.version = 2
         self.column(states, (*path, None))

@@ -21,7 +21,7 @@ from lookback.items.structure import place as place_of
 from lookback.items.values import FOREIGN, check_depth, from_tensor, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
-from lookback.states import Stateful, state_to_save
+from lookback.states import Stateful
 from lookback.text import printable
 
 CLASSES: dict[str, type[Stateful]] = {
@@ -118,7 +118,7 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
     """A skipped value becomes None, which keeps lists aligned and states whole. In a user's dict its key goes too."""
     kind = kind_of(type(value))
     if kind in CLASSES:
-        return State(str(kind), _plain(state_to_save(value), place, skipped, False))
+        return State(str(kind), _plain(value._state_to_save(), place, skipped, False))
     if kind == "space":
         return _plain_space(value, place, skipped)
     if kind == "dict":

@@ -6,8 +6,6 @@ from typing import Any
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.fields import summand
-from lookback.episodes.multi_agent.access import hold_tracks, set_env_times
-from lookback.episodes.multi_agent.appending import new_track
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.multi_agent.track import OpenStep, Track
 from lookback.episodes.single import LABELS, SingleAgentEpisode
@@ -63,10 +61,9 @@ def multi_from(x: Any) -> MultiAgentEpisode:
         if is_own:
             reward = reward + x._hanging_rewards_begin.get(agent, 0)
         if reward:
-            track = tracks.setdefault(agent, new_track(result, agent))
+            track = tracks.setdefault(agent, result._new_track(agent))
             _hang(track, summand(reward), x.env_t_started, x.env_t)
-    set_env_times(result, x.env_t_started, x.env_t, lookback)
-    hold_tracks(result, tracks)
+    result._hold(tracks, x.env_t_started, x.env_t, lookback)
     if any(episode.is_finalized for episode in result.agent_episodes.values()):
         result.finalize()
     result.validate()

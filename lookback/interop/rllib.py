@@ -8,8 +8,6 @@ from typing import Any
 from lookback.arguments import optional_module, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent import agent_spaces
-from lookback.episodes.multi_agent.access import env_lookback_of, tracks_of
-from lookback.episodes.multi_agent.appending import modules_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop._from_rllib import multi_from, settings_of, single_from
@@ -73,16 +71,16 @@ def _rllib_classes() -> tuple[Any, Any, Any]:
 def _multi_to_rllib(x: MultiAgentEpisode, cls: Any) -> Any:
     mapping = {"agent_to_module_mapping_fn": x.agent_to_module_mapping_fn} if x.agent_to_module_mapping_fn else {}
     spaces = {name: agent_spaces.copied(getattr(x, name)) for name in ("observation_space", "action_space")}
-    result = cls(x.id_, agent_module_ids=modules_of(x), **spaces, **mapping)
+    result = cls(x.id_, agent_module_ids=dict(x._agent_to_module_mapping), **spaces, **mapping)
     result.env_t_started = x.env_t_started
     result.env_t = x.env_t
-    result._len_lookback_buffers = env_lookback_of(x)
+    result._len_lookback_buffers = x._lookback
     result.is_terminated, result.is_truncated = x.is_terminated, x.is_truncated
     result.agent_t_started = defaultdict(int, x.agent_t_started)
     result.agent_episodes = {agent: to_rllib(episode) for agent, episode in x.agent_episodes.items()}
     for agent, steps in x.env_t_to_agent_t.items():
         result.env_t_to_agent_t[agent] = to_rllib(steps)
-    for agent, track in tracks_of(x).items():
+    for agent, track in x._tracks.items():
         if track.open is not None:
             action, extras = copy_value(track.open)
             result._hanging_actions_end[agent], result._hanging_extra_model_outputs_end[agent] = action, extras

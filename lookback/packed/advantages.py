@@ -13,7 +13,6 @@ from lookback.batches.source import Numbers, Pad
 from lookback.batches.transitions import Transitions
 from lookback.batches.windows import window
 from lookback.commits import commit
-from lookback.episodes.access import prepare_set_extra
 from lookback.episodes.selection import AnyEpisodes, report_unowned_reward
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
@@ -201,6 +200,8 @@ def _set_in_each(episodes: list[SingleAgentEpisode], columns: dict[str, Array]) 
     start = 0
     for episode in episodes:
         stop = start + len(episode)
-        writes += [prepare_set_extra(episode, key, column[start:stop], None, False) for key, column in columns.items()]
+        writes += [
+            episode._plan_set_extra(key, column[start:stop], None, False).write for key, column in columns.items()
+        ]
         start = stop
     commit(*writes)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from lookback.buffers import writing
-from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes import fields
-from lookback.episodes.access import buffer_at
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.layout import layout_before_items
 from lookback.items.steps import check_extra_names, check_same_extras
@@ -53,7 +52,7 @@ def packed(
         elif filled:
             columns[key] = _column(key, filled, parts)
         else:
-            columns[key] = _no_items(buffer_at(examples[0], key))
+            columns[key] = _no_items(examples[0]._buffer_at(key))
     return PackedSteps(columns, last_obs, chunks, numbering)
 
 
@@ -64,7 +63,7 @@ def _observations(
     example: SingleAgentEpisode,
 ) -> tuple[Store, Store]:
     """Those of the steps, and the last ones, in one layout. An episode that was never reset gets zeros."""
-    sizes = np.array([store_of(episode.observations).size for episode in episodes], np.int64)
+    sizes = np.array([episode.observations._store.size for episode in episodes], np.int64)
     reset = list(compress(episodes, sizes.tolist()))
     if not reset:
         none = _no_items(example.observations)
@@ -88,11 +87,11 @@ def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
 
 def arrays_of(episode: SingleAgentEpisode, key: Any) -> Any:
     """The store of a field as it would be once finalized. A user may have put it out of step with the others."""
-    buffer = buffer_at(episode, key)
-    store, lookback = store_of(buffer), episode.actions.lookback
+    buffer = episode._buffer_at(key)
+    store, lookback = buffer._store, episode.actions.lookback
     if buffer.lookback != lookback or store.size != lookback + len(episode) + (key == "obs"):
         episode.validate()
-    return store if type(store) is ArrayStore else writing.finalized(store, traits_of(buffer))
+    return store if type(store) is ArrayStore else writing.finalized(store, buffer._traits)
 
 
 def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Callable[[int], str]) -> ArrayStore:
@@ -112,7 +111,7 @@ def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Cal
 
 
 def _no_items(example: InfiniteLookbackBuffer) -> ArrayStore:
-    store = store_of(example)
+    store = example._store
     layout = store.layout if isinstance(store, ArrayStore) else layout_before_items(example.space)
     return ArrayStore.zeros(layout.as_arrays, 0)
 

@@ -1,11 +1,13 @@
 """A write to a buffer or an episode that is interrupted at any line is wholly in or wholly out."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
 import lookback
 from lookback import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
-from tests.interrupts import assert_all_or_nothing
+from tests.interrupts import assert_all_or_nothing, traced
 
 
 def obs(number):
@@ -115,3 +117,51 @@ def test_multi_agent_episodes(write):
             episode.add_env_step({}, {}, {}, terminateds={"__all__": True})
 
     assert_all_or_nothing(*MULTI_WRITES[write], view=checked_copy, go_on=go_on)
+
+
+def repeating_commit(moment, repeats):
+    """A `commit` that makes all its writes once more, before the line at that moment, as a signal handler may."""
+    turns = count()
+
+    def commit(*writes):
+        def write_all():
+            for write in writes:
+                write()
+
+        def repeat_in_time(frame):
+            if next(turns) == moment:
+                write_all()
+                repeats.append(moment)
+
+        traced(write_all, repeat_in_time)
+
+    return commit
+
+
+ALL_WRITES = {
+    **{
+        f"buffer: {name}": (lambda: InfiniteLookbackBuffer([obs(n) for n in range(4)], lookback=1), write)
+        for name, write in BUFFER_WRITES.items()
+    },
+    **{f"single: {name}": case for name, case in SINGLE_WRITES.items()},
+    **{f"multi: {name}": case for name, case in MULTI_WRITES.items()},
+    "multi: common info": (multi, lambda e: e.add_env_step({}, {}, {}, {"__common__": {"x": 1}})),
+}
+COMMITTING = ["states", "buffers.buffer", "episodes.single", "episodes.multi_agent.episode", "packed.advantages"]
+
+
+@pytest.mark.parametrize("write", ALL_WRITES)
+def test_a_write_may_be_repeated_in_full_between_any_two_of_its_lines(write, monkeypatch):
+    make, call = ALL_WRITES[write]
+    expected = make()
+    call(expected)
+    for moment in count():
+        subject, repeats = make(), []
+        commit = repeating_commit(moment, repeats)
+        with monkeypatch.context() as patch:
+            for module in COMMITTING:
+                patch.setattr(f"lookback.{module}.commit", commit)
+            call(subject)
+        assert type(subject).from_state(subject.get_state()) == expected
+        if not repeats:
+            break

@@ -4,7 +4,6 @@ import pytest
 from gymnasium import spaces
 
 import lookback
-from lookback.buffers.buffer import summary_of
 from lookback.cli import main
 from lookback.interop.minari import from_minari, to_minari
 from tests.envs import Counting, Sampling
@@ -63,8 +62,8 @@ def test_observations_come_back_exactly(space):
     to_minari(chunks, "tests/exact-v0")
     found, expected = from_minari(minari.load_dataset("tests/exact-v0")), joined(chunks)
     assert list(map(steps_of, found)) == list(map(steps_of, expected))
-    assert summary_of(found[0].observations) in (
-        summary_of(expected[0].observations),
+    assert found[0].observations._summary() in (
+        expected[0].observations._summary(),
         "{'more': (int64, object), 'pixels': uint8[32, 32]}",
     )
     assert plain(minari.load_dataset("tests/exact-v0")[0].observations) == plain(expected[0].get_observations())

@@ -7,7 +7,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lookback import InfiniteLookbackBuffer, MultiAgentEpisode, SingleAgentEpisode
-from lookback.episodes.multi_agent.access import tracks_of
 from lookback.interop.rllib import from_rllib, to_rllib
 from tests.plain import plain, steps_of
 from tests.strategies import FIXED, multi_played, multi_trace, played, traces
@@ -45,7 +44,7 @@ def test_multi_agent_episodes_go_there_and_back(seed, start, lookback, finalized
     assert found.get_return(True) == episode.get_return(True)
     # RLlib has no place for an agent that has not observed, unless a reward hangs for it.
     assert found == episode or any(
-        not t.seen and (t.ended is not None or not t.hanging_total()) for t in tracks_of(episode).values()
+        not t.seen and (t.ended is not None or not t.hanging_total()) for t in episode._tracks.values()
     )
 
 

@@ -1,5 +1,1 @@
-"""Episodes of several agents: a `Track` per agent, on one clock of env steps.
-
-`MultiAgentEpisode` is built up in `access`, `appending` and `episode`, each a subclass of the one before. Start at
-`track`.
-"""
+"""Episodes of several agents: a `Track` per agent, on one clock of env steps. Start at `track`, then `episode`."""

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lookback.arguments import integer
-from lookback.commits import Write, ending_with, together
 from lookback.episodes import fields
 from lookback.items.values import copy_value
 
@@ -24,12 +23,12 @@ class CommonInfos(NamedTuple):
         start, stop = bisect_left(self.times, first), bisect_right(self.times, last)
         return CommonInfos(self.times[start:stop], self.infos[start:stop])
 
-    def prepare_add(self, time: int, info: Any) -> Write:
-        return self.prepare_join(CommonInfos([time], [fields.own_info(info)]))
-
-    def prepare_join(self, later: CommonInfos) -> Write:
-        start = bisect_left(self.times, later.times[0]) if later.times else len(self.times)
-        return together([ending_with(self.times, start, later.times), ending_with(self.infos, start, later.infos)])
+    def join(self, later: CommonInfos) -> None:
+        """Add later infos, in place of any from their first time on. Safe to repeat after an interrupt."""
+        if later.times:
+            start = bisect_left(self.times, later.times[0])
+            self.times[start:] = later.times
+            self.infos[start:] = later.infos
 
     def state(self) -> dict[int, Any]:
         return copy_value(dict(zip(self.times, self.infos, strict=True)), keep_objects=True)  # type: ignore[no-any-return]

@@ -6,11 +6,9 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lookback.buffers.buffer import store_of
 from lookback.commits import locked
-from lookback.episodes.access import buffers_of
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.states import restored, state_of
+from lookback.states import restored
 
 _LOCK = threading.Lock()  # Chunks that share a log may belong to different threads.
 
@@ -69,7 +67,7 @@ class Departed:
             kind = _kind_of(departure.blank)
             if kind not in numbers:
                 numbers[kind] = len(blanks)
-                blanks.append(state_of(departure.blank, copy))
+                blanks.append(departure.blank._state(copy))
             agents[agent] = (
                 departure.ended,
                 departure.steps,
@@ -101,5 +99,5 @@ class Departed:
 
 
 def _kind_of(blank: SingleAgentEpisode) -> tuple[Any, ...]:
-    fields = [(getattr(store_of(buffer), "layout", None), id(buffer.space)) for buffer in buffers_of(blank)]
+    fields = [(getattr(buffer._store, "layout", None), id(buffer.space)) for buffer in blank._buffers()]
     return (*fields, *blank.extra_model_outputs)

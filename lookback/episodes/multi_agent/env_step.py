@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from lookback.arguments import flag, mapping, shown
+from lookback.episodes.lifecycle import Flags
 from lookback.errors import EpisodeError
-
-Flags: TypeAlias = tuple[bool, bool]
 
 ALL = "__all__"
 

@@ -7,34 +7,59 @@ import pickle
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, overload
+from dataclasses import dataclass
+from functools import partial
+from time import time
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, overload
 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
-from lookback.buffers.buffer import InfiniteLookbackBuffer, prepare_finalize
-from lookback.buffers.indexing import step_bounds
-from lookback.commits import Write, assigning, commit
+from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
+from lookback.buffers.indexing import Indices, step_bounds
+from lookback.commits import commit
 from lookback.episodes import fields
-from lookback.episodes.access import buffers_of
-from lookback.episodes.lifecycle import begin, new_id, prepare_life_join, set_clock, shown_return, status_of
-from lookback.episodes.multi_agent import agent_spaces
-from lookback.episodes.multi_agent.access import admit, hold_tracks, set_env_times
-from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
-from lookback.episodes.multi_agent.appending import AgentAppending, prepare_env_step
-from lookback.episodes.multi_agent.common import CommonInfos
+from lookback.episodes.fields import NewExtra, new_field
+from lookback.episodes.lifecycle import Episode, new_id, shown_return
+from lookback.episodes.multi_agent import agent_spaces, series
+from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, agent_list, naming
+from lookback.episodes.multi_agent.common import COMMON, CommonInfos
 from lookback.episodes.multi_agent.departed import Departed
-from lookback.episodes.multi_agent.env_step import env_steps_of, final_flags
-from lookback.episodes.multi_agent.track import Track
-from lookback.episodes.single import LABELS, SingleAgentEpisode
+from lookback.episodes.multi_agent.env_step import EnvStep, env_steps_of, final_flags
+from lookback.episodes.multi_agent.series import Query, Series
+from lookback.episodes.multi_agent.track import ClosedStep, Track, TrackChange
+from lookback.episodes.single import LABELS, Join, SingleAgentEpisode
+from lookback.errors import EpisodeError
 from lookback.items.values import copy_value, equal
-from lookback.states import check_state
 from lookback.text import printable
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-class MultiAgentEpisode(AgentAppending):
+ByAgent: TypeAlias = dict[Any, Any]
+
+DEFAULT_MODULE = "default_policy"
+_LATEST = Query(-1, env_steps=True, from_lookback=False, fill=None, one_hot=False, return_list=False, copy=True)
+
+
+class Options(TypedDict, total=False):
+    env_steps: bool
+    neg_index_as_lookback: bool
+    fill: Any
+    copy: bool
+
+
+class OneHotOptions(Options, total=False):
+    one_hot_discrete: bool
+
+
+class MultiAgentEpisode(Episode):
     """An episode of agents that act together or in turns, join late and leave early.
 
     An agent's step opens with its action, and closes at its next observation or when it is done. Every reward in
     between belongs to that step. `agent_episodes` holds the closed steps, as a `SingleAgentEpisode` per agent.
+
+    A getter gives a dict by agent, for all agents or those in `agent_ids`. Indices count env steps, and an agent with
+    nothing at a step is left out of it, or gets the `fill`. With `env_steps=False` they count each agent's own steps.
+    With `return_list=True` the result is a list with one such dict per env step. Other arguments are the buffer's.
 
     Args:
         observations, infos, actions, rewards, extra_model_outputs: Lists with a dict by agent for each env step.
@@ -50,9 +75,39 @@ class MultiAgentEpisode(AgentAppending):
     ([1.0], {'a'})
     """
 
-    __slots__ = ()
+    __slots__ = (
+        "_agent_to_module_mapping",
+        "_common",
+        "_departed",
+        "_episode_ids",
+        "_finalized",
+        "_lookback",
+        "_present",
+        "_tracks",
+        "action_space",
+        "agent_episodes",
+        "agent_to_module_mapping_fn",
+        "env_t",
+        "env_t_started",
+        "observation_space",
+    )
 
     SKIP_ENV_TS_TAG: ClassVar[str] = "S"
+
+    agent_episodes: dict[Any, SingleAgentEpisode]
+    env_t: int
+    env_t_started: int
+    observation_space: Any
+    action_space: Any
+    agent_to_module_mapping_fn: Callable[[Any, Any], Any] | None
+    _lookback: int  # In env steps.
+    _tracks: dict[Any, Track]
+    _present: dict[Any, Track]  # The tracks that run, and some that ended lately. A step goes through no others.
+    _common: CommonInfos
+    _departed: Departed
+    _episode_ids: dict[Any, Any]
+    _agent_to_module_mapping: dict[Any, Any]  # RLlib's replay buffers read it under this name.
+    _finalized: bool
 
     def __init__(
         self,
@@ -74,7 +129,7 @@ class MultiAgentEpisode(AgentAppending):
         agent_module_ids: Mapping[Any, Any] | None = None,
         agent_to_module_mapping_fn: Callable[[Any, MultiAgentEpisode], Any] | None = None,
     ) -> None:
-        begin(self, new_id() if id_ is None else id_, False, False, {})
+        self._begin(new_id() if id_ is None else id_, False, False, {})
         self.observation_space = agent_spaces.checked(observation_space)
         self.action_space = agent_spaces.checked(action_space)
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn
@@ -85,13 +140,46 @@ class MultiAgentEpisode(AgentAppending):
         self._finalized = False
         self._hold({}, 0, 0, 0)
         for now, step in enumerate(env_steps_of(observations, infos, actions, rewards, extra_model_outputs)):
-            commit(prepare_env_step(self, step, now))
-        commit(prepare_env_step(self, final_flags(terminateds, truncateds), self.env_t))
+            self._stage_env_step(step, now).write()
+        self._stage_env_step(final_flags(terminateds, truncateds), self.env_t).write()
         self._start_at(
             0 if env_t_started is None else integer(env_t_started, "env_t_started"),
             mapping(agent_t_started, "agent_t_started"),
             fields.lookback_of(len_lookback_buffer, self.env_t),
         )
+
+    def _start_at(self, start: int, agent_starts: dict[Any, Any], lookback: int) -> None:
+        """Make the constructor's first env steps lookback, and move the clocks to where the chunk starts."""
+        tracks = self._tracks
+        if lookback:
+            tracks = {agent: track.part(lookback, self.env_t, lookback) for agent, track in tracks.items()}
+        self._common.times[:] = [time + start - lookback for time in self._common.times]
+        for agent, track in tracks.items():
+            track.shift(start - lookback)
+            steps = len(track.episode)
+            track.episode.t_started = integer(agent_starts.get(agent, 0), f"agent_t_started[{agent!r}]")
+            track.episode.t = track.episode.t_started + steps
+        self._hold(tracks, start, start + self.env_t - lookback, lookback)
+
+    def _hold(self, tracks: dict[Any, Track], start: int, stop: int, lookback: int) -> None:
+        """Give a new object its env times and its tracks."""
+        self.env_t_started = start
+        self.env_t = stop
+        self._lookback = lookback
+        self._set_tracks(tracks)
+
+    def _set_tracks(self, tracks: dict[Any, Track]) -> None:
+        """Take these as all the episode's tracks. Its env times must be set."""
+        self._tracks = tracks
+        self._present = {agent: track for agent, track in tracks.items() if track.is_present_at(self.env_t)}
+        self.agent_episodes = {agent: track.episode for agent, track in tracks.items() if track.arrived}
+
+    # The agents and their fields.
+
+    @property
+    def is_reset(self) -> bool:
+        """Whether any agent has observed."""
+        return bool(self.agent_episodes) or any(self._departed.items())
 
     @property
     def is_finalized(self) -> bool:
@@ -131,53 +219,360 @@ class MultiAgentEpisode(AgentAppending):
 
     def finalize(self) -> MultiAgentEpisode:
         """Finalize every agent's episode, and return this one. It can still grow."""
-        by_track = self._for_each_track(lambda track: list(map(prepare_finalize, buffers_of(track.episode))))
-        commit(*[write for writes in by_track for write in writes], assigning(self, _finalized=True))
+        by_track = self._for_each_track(lambda track: [buffer._plan_finalize() for buffer in track.episode._buffers()])
+        commit(partial(self._write_finalized, [change for changes in by_track for change in changes]))
         return self
 
     to_numpy = finalize
 
-    def cut(self, len_lookback_buffer: int = 0) -> MultiAgentEpisode:
-        """The chunk that goes on from here, with the open steps. Each agent keeps that many of its own steps.
+    def module_for(self, agent_id: Any) -> Any:
+        """The module (policy) of an agent: what the mapping function first said, or "default_policy"."""
+        return self._agent_to_module_mapping.setdefault(agent_id, self._module_of(agent_id))
 
-        Agents that were done before the lookback begins are left out.
-        """
-        self._check_can_cut()
-        return self._part(self.env_t, self.env_t, integer(len_lookback_buffer, "len_lookback_buffer"), False)
+    def _write_finalized(self, changes: list[BufferChange]) -> None:
+        """Make the checked changes of `finalize`. Safe to repeat after an interrupt."""
+        for change in changes:
+            change.write()
+        self._finalized = True
 
-    def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> MultiAgentEpisode:
-        """A copy of some env steps, with the agents' steps that close in them."""
-        start, stop = step_bounds(slice_, len(self))
-        lookback = self._lookback
-        if len_lookback_buffer is not None:
-            lookback = integer(len_lookback_buffer, "len_lookback_buffer")
-        keep_flags = stop == len(self) and (start < stop or not len(self))
-        return self._part(self.env_t_started + start, self.env_t_started + stop, lookback, keep_flags)
-
-    def concat_episode(self, other: MultiAgentEpisode) -> None:
-        """Add the chunk that follows this one, with its flags and its `custom_data`."""
-        if not isinstance(other, MultiAgentEpisode):
-            raise TypeError(f"expected a MultiAgentEpisode to join, found {shown(other)}")
-        writes = [prepare_life_join(self, other, self.env_t, other.env_t_started, len(other))]
-        writes.append(self._common.prepare_join(other._common.between(self.env_t, other.env_t)))
-        tracks = {}
-        for agent, theirs in other._tracks.items():
+    def _for_each_track(self, function: Callable[[Track], Any]) -> list[Any]:
+        results = []
+        for agent, track in self._tracks.items():
             try:
-                tracks[agent] = self._tracks.get(agent) or Track(self._blank_like(theirs.episode))
-                writes.append(tracks[agent].prepare_join(theirs, self.env_t if agent in self._tracks else -1))
+                results.append(function(track))
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
-        commit(*writes, self._prepare_adoption(other, tracks))
+        return results
 
-    def fork(self) -> MultiAgentEpisode:
-        """An independent equal, with the same id."""
-        return self._fork_with_attributes()
+    def _module_of(self, agent: Any) -> Any:
+        if (departure := self._departed.get(agent)) is not None:
+            return departure.module_id
+        if agent in self._agent_to_module_mapping or self.agent_to_module_mapping_fn is None:
+            return self._agent_to_module_mapping.get(agent, DEFAULT_MODULE)
+        return self.agent_to_module_mapping_fn(agent, self)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Become an equal of the episode that gave `state`. A state holds no mapping function, so this one's stays."""
-        other = self.from_state(state)
-        other.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
-        self._become(other)
+    def _episode_id(self, agent: Any) -> Any:
+        return self._episode_ids.get(agent, f"{self.id_}/{agent!r}")
+
+    def _is_agent_done(self, agent: Any) -> bool:
+        """Whether the agent was done in this chunk or an earlier one."""
+        track = self._tracks.get(agent)
+        return self._departed.get(agent) is not None if track is None else track.ended is not None
+
+    def _new_track(self, agent: Any) -> Track:
+        """The track of an agent yet to observe, or a stand-in that takes the rewards of one that has departed."""
+        own = SingleAgentEpisode(
+            self._episode_id(agent),
+            observation_space=agent_spaces.of_agent(agent, self.observation_space),
+            action_space=agent_spaces.of_agent(agent, self.action_space),
+            agent_id=agent,
+            module_id=self._module_of(agent),
+            multi_agent_episode_id=self.id_,
+        )
+        track = Track(own.finalize() if self._finalized else own)
+        if (departure := self._departed.get(agent)) is not None:
+            track.ended = departure.ended
+            own.id_ = departure.episode_id
+            own.t = own.t_started = departure.steps
+            own.is_terminated = departure.terminated
+            own.is_truncated = departure.truncated
+        return track
+
+    # Adding env steps.
+
+    def add_env_reset(self, *, observations: Mapping[Any, Any], infos: Mapping[Any, Any] | None = None) -> None:
+        """Store what `env.reset` returned."""
+        self._check_can_reset(self.is_reset)
+        step = EnvStep.checked(observations=observations, infos=infos)
+        if not step.observations:
+            raise EpisodeError(f"episode {self.id_}: expected a first observation for at least one agent, found none")
+        commit(self._stage_env_step(step, self.env_t).write, partial(self._start_clock, time()))
+
+    def add_env_step(
+        self,
+        observations: Mapping[Any, Any],
+        actions: Mapping[Any, Any],
+        rewards: Mapping[Any, Any],
+        infos: Mapping[Any, Any] | None = None,
+        *,
+        terminateds: Mapping[Any, bool] | None = None,
+        truncateds: Mapping[Any, bool] | None = None,
+        extra_model_outputs: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Store the actions of one env step and what the env returned for them, each as a dict by agent."""
+        if self.is_terminated or self.is_truncated or not (self.agent_episodes or self.is_reset):
+            raise self._refused_step()
+        step = EnvStep.checked(observations, actions, rewards, infos, terminateds, truncateds, extra_model_outputs)
+        commit(self._stage_env_step(step, self.env_t + 1).write, self._note_time)
+
+    def _stage_env_step(self, step: EnvStep, now: int) -> StagedEnvStep:
+        """Check the env step that ends at `now`, for every agent that it concerns. Nobody sees a change yet."""
+        tracks = self._tracks
+        changes = {}
+        unobserved = {}
+        for agent in step.agents(self._present):
+            track = tracks.get(agent)
+            if track is None or not track.arrived:
+                track = unobserved[agent] = track or self._new_track(agent)
+            try:
+                changes[agent] = track.stage(agent, step, now)
+            except NAMED_ERRORS as error:
+                raise naming(agent, error) from None
+        common = None
+        if COMMON in step.infos and COMMON not in step.observations:
+            common = CommonInfos([now], [fields.own_info(step.infos[COMMON])])
+        return StagedEnvStep(self, step, now, changes, unobserved, common)
+
+    def _note_time(self) -> None:
+        self._last_step_time = time()
+
+    def _note_changes(self, unobserved: dict[Any, Track]) -> None:
+        """Keep the tracks of the agents that a step has made known, and let those that have left go from `_present`."""
+        known = {
+            agent: track
+            for agent, track in unobserved.items()
+            if track.is_known_at(self.env_t) and (track.waited or self._departed.get(agent) is None)
+        }
+        self._agent_to_module_mapping.update({agent: track.episode.module_id for agent, track in known.items()})
+        self._admit(known)
+
+    def _admit(self, changed: dict[Any, Track]) -> None:
+        """Take in these tracks, which have changed and may be new. Safe to repeat after an interrupt."""
+        observed = [agent for agent, track in changed.items() if track.arrived and agent not in self.agent_episodes]
+        is_out_of_turn = any(agent in self._tracks for agent in observed)  # It was paid before it first observed.
+        self._tracks.update(changed)
+        if is_out_of_turn:
+            return self._set_tracks(self._tracks)
+        self.agent_episodes.update({agent: changed[agent].episode for agent in observed})
+        present = self._present | changed
+        self._present = {agent: track for agent, track in present.items() if track.is_present_at(self.env_t)}
+
+    def _end_if_over(self, step: EnvStep) -> None:
+        """Set the episode's flags from "__all__" or, once all its agents are done, from theirs."""
+        if step.ends_all:
+            self.is_terminated, self.is_truncated = step.ends_all
+        elif not step.goes_on and self._tracks and all(track.ended is not None for track in self._present.values()):
+            flags = [(track.episode.is_terminated, track.episode.is_truncated) for track in self._tracks.values()]
+            flags += [(departure.terminated, departure.truncated) for _, departure in self._departed.items()]
+            self.is_truncated = all(truncated for _, truncated in flags)
+            self.is_terminated = not self.is_truncated or all(terminated for terminated, _ in flags)
+
+    # Reading.
+
+    @overload
+    def get_observations(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[OneHotOptions],
+    ) -> ByAgent: ...
+    @overload
+    def get_observations(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[OneHotOptions],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_observations(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[OneHotOptions]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_observations(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        return_list: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """Observations by agent. Env step 0 holds those of the reset."""
+        query = Query(indices, env_steps, neg_index_as_lookback, fill, one_hot_discrete, return_list, copy)
+        if type(indices) is int and agent_ids is None and fill is None and query == _LATEST:
+            now = self.env_t  # Actors ask for this on every step.
+            return {
+                agent: track.episode.observations._store.newest()
+                for agent, track in self._present.items()
+                if track.seen and track.seen[-1] == now
+            }
+        return self._get(self._series(series.observations, agent_ids, query), 1, query)
+
+    @overload
+    def get_infos(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_infos(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: Literal[True], **options: Unpack[Options]
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_infos(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[Options]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_infos(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """Infos by agent, one for each observation. By env steps, those under "__common__" come with them."""
+        query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
+        by_agent = self._series(series.infos, agent_ids, query)
+        is_asked = agent_ids is None or COMMON in agent_list(agent_ids, self._tracks)
+        if self._common.times and env_steps and is_asked:
+            by_agent[COMMON] = Series(fields.infos_field(self._common.infos, 0), self._common.times)
+        return self._get(by_agent, 1, query)
+
+    @overload
+    def get_actions(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[OneHotOptions],
+    ) -> ByAgent: ...
+    @overload
+    def get_actions(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[OneHotOptions],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_actions(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[OneHotOptions]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_actions(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        one_hot_discrete: bool = False,
+        return_list: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """Actions by agent, each at the env step of the observation that it answers. Open steps are included."""
+        query = Query(indices, env_steps, neg_index_as_lookback, fill, one_hot_discrete, return_list, copy)
+        return self._get(self._series(series.actions, agent_ids, query), 0, query)
+
+    @overload
+    def get_rewards(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_rewards(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: Literal[True], **options: Unpack[Options]
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_rewards(
+        self, indices: Indices = None, agent_ids: Any = None, *, return_list: bool, **options: Unpack[Options]
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_rewards(
+        self,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """The reward of each step, at the env step of its observation. An open step shows what it has earned so far."""
+        query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
+        return self._get(self._series(series.rewards, agent_ids, query), 0, query)
+
+    @overload
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[False] = False,
+        **options: Unpack[Options],
+    ) -> ByAgent: ...
+    @overload
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: Literal[True],
+        **options: Unpack[Options],
+    ) -> list[ByAgent]: ...
+    @overload
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        return_list: bool,
+        **options: Unpack[Options],
+    ) -> ByAgent | list[ByAgent]: ...
+    def get_extra_model_outputs(
+        self,
+        key: Any = None,
+        indices: Indices = None,
+        agent_ids: Any = None,
+        *,
+        env_steps: bool = True,
+        neg_index_as_lookback: bool = False,
+        fill: Any = None,
+        return_list: bool = False,
+        copy: bool = True,
+    ) -> Any:
+        """The extra field `key` of the agents that have it; with no key, a dict of all of each agent's."""
+        query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
+        keys: dict[Any, Any] = {}
+        for track in self._tracks.values():
+            keys.update(track.episode.extra_model_outputs)
+            keys.update(track.open.extras if track.open else {})
+
+        def of(key: Any) -> Any:
+            return self._get(self._series(partial(series.extra, key), agent_ids, query), 0, query)
+
+        if key is not None:
+            if key not in keys and any(track.acted for track in self._tracks.values()):
+                raise KeyError(f"no agent of episode {self.id_} has the extra output {key!r}, only {list(keys)}")
+            return of(key)
+        result = self._get({}, 0, query)
+        for name in keys:
+            found = of(name)
+            for merged, by_agent in zip(result, found, strict=True) if return_list else [(result, found)]:
+                for agent, value in by_agent.items():
+                    merged.setdefault(agent, {})[name] = value
+        return result
 
     def get_agents_to_act(self) -> set[Any]:
         """The agents that observed in the last env step and are not done."""
@@ -228,89 +623,128 @@ class MultiAgentEpisode(AgentAppending):
     def __contains__(self, agent: object) -> bool:
         return agent in self.agent_episodes
 
-    def __hash__(self) -> int:
-        return hash(self.id_)
+    def _series(self, of: Callable[[Track], Series | None], agent_ids: Any, query: Query) -> dict[Any, Series]:
+        """With a fill, an agent that has no items here gets that, if it has departed or was asked for."""
+        if agent_ids is not None:
+            agents = agent_list(agent_ids, self._tracks)
+        elif query.fill is not None:
+            agents = list({**dict(self._departed.items()), **self.agent_episodes})
+        else:
+            agents = list(self._present if query.is_newest() else self.agent_episodes)
+        found = {}
+        for agent in agents:
+            if agent in self.agent_episodes:
+                found[agent] = of(self._tracks[agent])
+            elif query.fill is not None and agent != COMMON:
+                found[agent] = of(Track(self._blank_of(agent)))
+        return {agent: own for agent, own in found.items() if own is not None}
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, MultiAgentEpisode):
-            return NotImplemented
-        names = ("env_t_started", "env_t", "_lookback", "_finalized", "observation_space", "action_space")
-        if not self._same_life(other) or any(getattr(self, name) != getattr(other, name) for name in names):
-            return False
-        if not equal(self._common, other._common):
-            return False
-        origin, theirs = self.env_t_started - self._lookback, other._tracks
-        return self._tracks.keys() == theirs.keys() and all(
-            t.equals(theirs[a], origin) for a, t in self._tracks.items()
-        )
+    def _blank_of(self, agent: Any) -> SingleAgentEpisode:
+        """That of an agent yet to join has its spaces or, for lack of those, the shapes of the first agent."""
+        departure = self._departed.get(agent)
+        if departure is not None:
+            blank = departure.blank.fork()
+        else:
+            first = next(iter(self.agent_episodes.values()), None)
+            blank = SingleAgentEpisode() if first is None else first._blank()
+            for name, given in (("observations", self.observation_space), ("actions", self.action_space)):
+                if (space := agent_spaces.of_agent(agent, given)) is not None:
+                    setattr(blank, name, new_field(name, None, space, False))
+        return blank.finalize() if self._finalized else blank
 
-    def __repr__(self) -> str:
-        steps = reprlib.repr({agent: len(episode) for agent, episode in self.agent_episodes.items()})
-        return printable(
-            f"MultiAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
-            f"lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
-            f"{status_of(self)}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
-            f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
-        )
+    def _get(self, by_agent: dict[Any, Series], more: int, query: Query) -> Any:
+        """`more` is 1 for the fields that have one more item than there are steps."""
+        if not query.env_steps:
+            return series.by_own_steps(by_agent, query)
+        if not self.agent_episodes and not by_agent:
+            return [] if query.return_list else {}
+        times = range(self.env_t_started - self._lookback, self.env_t + more)
+        return series.by_env_steps(by_agent, query, times, self._lookback)
 
-    @classmethod
-    def _from_rllib(cls, state: Mapping[str, Any]) -> MultiAgentEpisode | None:
-        if "_hanging_actions_end" not in state:
-            return None
-        from lookback.interop._rllib_states import multi_of
+    # Overwriting.
 
-        return multi_of(state)
+    def set_observations(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite observations from a dict by agent. Indices count each agent's own closed steps, in every setter."""
+        self._set(new_data, lambda e, data: e.observations._plan_set(data, at_indices, neg_index_as_lookback))
 
-    def _pickled_attributes(self) -> dict[str, Any]:
-        attributes = super()._pickled_attributes()
-        try:
-            pickle.dumps(self.agent_to_module_mapping_fn)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            return attributes  # A lambda stays behind; its results are in the state.
-        return attributes | {"agent_to_module_mapping_fn": self.agent_to_module_mapping_fn}
+    def set_actions(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite actions from a dict by agent."""
+        self._set(new_data, lambda e, data: e.actions._plan_set(data, at_indices, neg_index_as_lookback))
 
-    def _fork(self, share: bool) -> MultiAgentEpisode:
-        tracks = {agent: track.fork(share) for agent, track in self._tracks.items()}
-        result = self._sibling(tracks, self.env_t_started, self.env_t, self._lookback, True)
-        set_clock(result, self._start_time, self._last_step_time)
-        return result
+    def set_rewards(
+        self, *, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite rewards from a dict by agent."""
+        self._set(new_data, lambda e, data: e.rewards._plan_set(data, at_indices, neg_index_as_lookback))
 
-    def _for_each_track(self, function: Callable[[Track], Any]) -> list[Any]:
-        results = []
-        for agent, track in self._tracks.items():
+    def set_extra_model_outputs(
+        self, *, key: Any, new_data: Mapping[Any, Any], at_indices: Indices = None, neg_index_as_lookback: bool = False
+    ) -> None:
+        """Overwrite or add an extra field from a dict by agent."""
+        self._set(new_data, lambda e, data: e._plan_set_extra(key, data, at_indices, neg_index_as_lookback))
+
+    def _set(self, new_data: Any, plan: Callable[[SingleAgentEpisode, Any], BufferChange | NewExtra]) -> None:
+        changes = []
+        for agent, data in mapping(new_data, "new_data").items():
+            if agent not in self.agent_episodes:
+                raise KeyError(f"episode {self.id_} has no agent {agent!r}, only {list(self.agent_episodes)}")
             try:
-                results.append(function(track))
+                changes.append(plan(self.agent_episodes[agent], data))
             except NAMED_ERRORS as error:
                 raise naming(agent, error) from None
-        return results
+        commit(*[change.write for change in changes])
 
-    def _start_at(self, start: int, agent_starts: dict[Any, Any], lookback: int) -> None:
-        """Make the constructor's first env steps lookback, and move the clocks to where the chunk starts."""
-        tracks = self._tracks
-        if lookback:
-            tracks = {agent: track.part(lookback, self.env_t, lookback) for agent, track in tracks.items()}
-        self._common.times[:] = [time + start - lookback for time in self._common.times]
-        for agent, track in tracks.items():
-            track.shift(start - lookback)
-            steps = len(track.episode)
-            track.episode.t_started = integer(agent_starts.get(agent, 0), f"agent_t_started[{agent!r}]")
-            track.episode.t = track.episode.t_started + steps
-        self._hold(tracks, start, start + self.env_t - lookback, lookback)
+    # Chunks.
 
-    def _prepare_adoption(self, other: MultiAgentEpisode, tracks: dict[Any, Track]) -> Write:
-        """Take on what a chunk that is joined knows of its agents."""
-        names = ("_agent_to_module_mapping", "observation_space", "action_space")
-        pairs = [(getattr(self, name), getattr(other, name)) for name in names]
-        stop = other.env_t
+    def cut(self, len_lookback_buffer: int = 0) -> MultiAgentEpisode:
+        """The chunk that goes on from here, with the open steps. Each agent keeps that many of its own steps.
 
-        def write() -> None:
-            for mine, theirs in pairs:
-                if isinstance(mine, dict) and isinstance(theirs, dict):
-                    mine.update({agent: value for agent, value in theirs.items() if agent not in mine})
-            self.env_t = stop
-            admit(self, tracks)
+        Agents that were done before the lookback begins are left out.
+        """
+        self._check_can_cut()
+        return self._part(self.env_t, self.env_t, integer(len_lookback_buffer, "len_lookback_buffer"), False)
 
-        return write
+    def slice(self, slice_: builtins.slice, *, len_lookback_buffer: int | None = None) -> MultiAgentEpisode:
+        """A copy of some env steps, with the agents' steps that close in them."""
+        start, stop = step_bounds(slice_, len(self))
+        lookback = self._lookback
+        if len_lookback_buffer is not None:
+            lookback = integer(len_lookback_buffer, "len_lookback_buffer")
+        keep_flags = stop == len(self) and (start < stop or not len(self))
+        return self._part(self.env_t_started + start, self.env_t_started + stop, lookback, keep_flags)
+
+    def concat_episode(self, other: MultiAgentEpisode) -> None:
+        """Add the chunk that follows this one, with its flags and its `custom_data`."""
+        if not isinstance(other, MultiAgentEpisode):
+            raise TypeError(f"expected a MultiAgentEpisode to join, found {shown(other)}")
+        ending = self._plan_ending(other, self.env_t, other.env_t_started, len(other))
+        common = other._common.between(self.env_t, other.env_t)
+        tracks = {}
+        changes: list[Join | TrackChange] = []
+        for agent, theirs in other._tracks.items():
+            try:
+                tracks[agent] = self._tracks.get(agent) or Track(self._blank_like(theirs.episode))
+                changes += tracks[agent].plan_join(theirs, self.env_t if agent in self._tracks else -1)
+            except NAMED_ERRORS as error:
+                raise naming(agent, error) from None
+        commit(ending.write, *[change.write for change in changes], partial(self._adopt, other, tracks, common))
+
+    def _adopt(self, chunk: MultiAgentEpisode, tracks: dict[Any, Track], common: CommonInfos) -> None:
+        """Take on the env time, agents and infos of a chunk that is joined. Safe to repeat after an interrupt."""
+        self._common.join(common)
+        for mine, theirs in (
+            (self._agent_to_module_mapping, chunk._agent_to_module_mapping),
+            (self.observation_space, chunk.observation_space),
+            (self.action_space, chunk.action_space),
+        ):
+            if isinstance(mine, dict) and isinstance(theirs, dict):
+                mine.update({agent: value for agent, value in theirs.items() if agent not in mine})
+        self.env_t = chunk.env_t
+        self._admit(tracks)
 
     def _blank_like(self, other: SingleAgentEpisode) -> SingleAgentEpisode:
         labels = {name: getattr(other, name) for name in LABELS}
@@ -322,6 +756,10 @@ class MultiAgentEpisode(AgentAppending):
         after = start - 1 if keep_flags and start == stop else start
         known = self._lookback + start - self.env_t_started
         return self._between(after, start, stop, lookback, min(lookback, known), keep_flags)
+
+    def _end(self, lookback: int) -> MultiAgentEpisode:
+        """A chunk of no steps at the end, with the flags and that many of each agent's own steps as lookback."""
+        return self._between(self.env_t, self.env_t, self.env_t, lookback, 0, True)
 
     def _between(
         self, after: int, start: int, stop: int, own_lookback: int, env_lookback: int, keep_flags: bool
@@ -345,7 +783,7 @@ class MultiAgentEpisode(AgentAppending):
         """Another chunk of the same episode."""
         result = object.__new__(type(self))
         custom_data = copy_value(self.custom_data)
-        begin(result, self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
+        result._begin(self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
         result.observation_space = agent_spaces.copied(self.observation_space)
         result.action_space = agent_spaces.copied(self.action_space)
         result.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
@@ -357,16 +795,65 @@ class MultiAgentEpisode(AgentAppending):
         result._hold(tracks, start, stop, lookback)
         return result
 
-    def _hold(self, tracks: dict[Any, Track], start: int, stop: int, lookback: int) -> None:
-        set_env_times(self, start, stop, lookback)
-        hold_tracks(self, tracks)
+    # Copies, comparison and state.
+
+    def fork(self) -> MultiAgentEpisode:
+        """An independent equal, with the same id."""
+        return self._fork_with_attributes()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Become an equal of the episode that gave `state`. A state holds no mapping function, so this one's stays."""
+        other = self.from_state(state)
+        other.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
+        self._become(other)
+
+    def __hash__(self) -> int:
+        return hash(self.id_)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MultiAgentEpisode):
+            return NotImplemented
+        names = ("env_t_started", "env_t", "_lookback", "_finalized", "observation_space", "action_space")
+        if not self._same_life(other) or any(getattr(self, name) != getattr(other, name) for name in names):
+            return False
+        if not equal(self._common, other._common):
+            return False
+        origin, theirs = self.env_t_started - self._lookback, other._tracks
+        return self._tracks.keys() == theirs.keys() and all(
+            t.equals(theirs[a], origin) for a, t in self._tracks.items()
+        )
+
+    def _fork(self, share: bool) -> MultiAgentEpisode:
+        tracks = {agent: track.fork(share) for agent, track in self._tracks.items()}
+        result = self._sibling(tracks, self.env_t_started, self.env_t, self._lookback, True)
+        result._start_time = self._start_time
+        result._last_step_time = self._last_step_time
+        return result
+
+    def _rename(self, id_: Any) -> None:
+        """Give a new copy its own id, and its agents' episodes theirs."""
+        self.id_ = id_
+        self._episode_ids = {}
+        departed = self._departed.items()
+        self._departed = Departed((a, facts._replace(episode_id=self._episode_id(a))) for a, facts in departed)
+        for agent, track in self._tracks.items():
+            track.episode.id_ = self._episode_id(agent)
+            track.episode.multi_agent_episode_id = id_
+
+    def _pickled_attributes(self) -> dict[str, Any]:
+        attributes = super()._pickled_attributes()
+        try:
+            pickle.dumps(self.agent_to_module_mapping_fn)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return attributes  # A lambda stays behind; its results are in the state.
+        return attributes | {"agent_to_module_mapping_fn": self.agent_to_module_mapping_fn}
 
     def _check_state(self) -> None:
         super()._check_state()
         integer(self.env_t, "env_t", integer(self.env_t_started, "env_t_started"))
         agent_spaces.checked(self.observation_space)
         agent_spaces.checked(self.action_space)
-        self._for_each_track(lambda track: check_state(track.episode))
+        self._for_each_track(lambda track: track.episode._check_state())
         self.validate()
 
     def _state(self, copy: bool) -> dict[str, Any]:
@@ -400,7 +887,60 @@ class MultiAgentEpisode(AgentAppending):
         self._hold(tracks, start, integer(state["env_t"], "env_t", start), integer(state["lookback"], "lookback"))
         self.validate()
 
+    @classmethod
+    def _from_rllib(cls, state: Mapping[str, Any]) -> MultiAgentEpisode | None:
+        if "_hanging_actions_end" not in state:
+            return None
+        from lookback.interop._rllib_states import multi_of
 
-def end_of(episode: MultiAgentEpisode, lookback: int) -> MultiAgentEpisode:
-    """A chunk of no steps at the end, with the flags and that many of each agent's own steps as lookback."""
-    return episode._between(episode.env_t, episode.env_t, episode.env_t, lookback, 0, True)
+        return multi_of(state)
+
+    # Display.
+
+    def __repr__(self) -> str:
+        steps = reprlib.repr({agent: len(episode) for agent, episode in self.agent_episodes.items()})
+        return printable(
+            f"MultiAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
+            f"lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
+            f"{self._status()}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
+            f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
+        )
+
+
+@dataclass(slots=True)
+class StagedEnvStep:
+    """A checked env step, which the episode does not show until `write`.
+
+    It holds until the episode changes, or stages another env step.
+
+    Attributes:
+        step: The env step as the caller gave it.
+        now: The episode's `env_t` after it.
+        changes: For each agent that it concerns, the step that it closes, or else what it changes.
+        unobserved: The tracks of the agents that had yet to observe. The step may bring them into `agent_episodes`.
+        common: Its info under "__common__", if it has one.
+    """
+
+    episode: MultiAgentEpisode
+    step: EnvStep
+    now: int
+    changes: dict[Any, ClosedStep | TrackChange]
+    unobserved: dict[Any, Track]
+    common: CommonInfos | None
+
+    def write(self) -> None:
+        """Add the env step to the episode. Safe to repeat after an interrupt."""
+        episode = self.episode
+        for change in self.changes.values():
+            change.write()
+        if self.common is not None:
+            episode._common.join(self.common)
+        episode.env_t = self.now
+        has_ends = self.step.ends or self.step.ends_all
+        if self.unobserved or has_ends:
+            episode._note_changes(self.unobserved)
+        if has_ends:
+            episode._end_if_over(self.step)
+
+
+end_of = MultiAgentEpisode._end  # SHIM

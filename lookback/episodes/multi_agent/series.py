@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.buffers import reading, writing
-from lookback.buffers.buffer import InfiniteLookbackBuffer, store_of, traits_of
+from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.buffers.indexing import Positions, resolve, split_padding
 from lookback.episodes import fields
 from lookback.episodes.multi_agent.agent_ids import naming
@@ -40,7 +40,7 @@ class Series(NamedTuple):
     pending: Any = ABSENT
 
     def size(self, with_pending: bool = True) -> int:
-        return store_of(self.buffer).size + (with_pending and self.pending is not ABSENT)
+        return self.buffer._store.size + (with_pending and self.pending is not ABSENT)
 
     def position_at(self, time: int | None) -> int:
         """The position of the item of that env time, or -1."""
@@ -50,7 +50,7 @@ class Series(NamedTuple):
         return position if position < self.size() and self.times[position] == time else -1
 
     def read(self, positions: int | Positions, query: Query) -> Any:
-        store, traits = store_of(self.buffer), traits_of(self.buffer)
+        store, traits = self.buffer._store, self.buffer._traits
         if isinstance(positions, int) and 0 <= positions < store.size and query.copy and not query.one_hot:
             return store.item(positions)
         if self.pending is not ABSENT:
@@ -61,10 +61,10 @@ class Series(NamedTuple):
 
     def _with_pending(self, positions: int | Positions) -> tuple[writing.BufferStore, int | Positions]:
         """A store that ends with the open step, and reaches no further back than the read does."""
-        store = store_of(self.buffer)
+        store = self.buffer._store
         wanted = range(positions, positions + 1) if isinstance(positions, int) else positions
         start = int(np.min(split_padding(wanted, store.size)[0], initial=store.size))
-        store = writing.appended(store.part(start, store.size), self.pending, traits_of(self.buffer))
+        store = writing.appended(store.part(start, store.size), self.pending, self.buffer._traits)
         if isinstance(positions, range):
             return store, range(positions.start - start, positions.stop - start, positions.step)
         return store, positions - start

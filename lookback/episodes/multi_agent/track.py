@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,18 +12,15 @@ import numpy as np
 
 from lookback.arguments import integer, integer_array, mapping
 from lookback.buffers import writing
-from lookback.buffers.buffer import prepare_set, prepare_store, store_of, traits_of
-from lookback.commits import Write, assigning, ending_with, together
+from lookback.buffers.buffer import BufferChange
 from lookback.episodes import fields
-from lookback.episodes.access import drop_observations
-from lookback.episodes.appending import prepare_action, prepare_observation, prepare_step
-from lookback.episodes.joining import prepare_join
+from lookback.episodes.lifecycle import Flags
 from lookback.episodes.multi_agent.departed import Departure
-from lookback.episodes.multi_agent.env_step import EnvStep, Flags
-from lookback.episodes.single import SingleAgentEpisode, blank_like, steps_between
+from lookback.episodes.multi_agent.env_step import EnvStep
+from lookback.episodes.single import Join, SingleAgentEpisode, StagedStep
 from lookback.errors import EpisodeError
 from lookback.items.values import copy_value, equal
-from lookback.states import fork_of, restored, state_of
+from lookback.states import restored
 from lookback.storage.arrays import ArrayStore
 
 ABSENT: Any = object()  # None may be an observation or an action.
@@ -81,7 +78,7 @@ class Track:
         rewards = self.hanging()
         if rewards:
             return sum(rewards[1:], copy_value(rewards[0]))
-        store = store_of(self.episode.rewards)  # A zero of the rewards' own type leaves their dtype alone.
+        store = self.episode.rewards._store  # A zero of the rewards' own type leaves their dtype alone.
         return ArrayStore.zeros(store.layout, 1).item(0) if isinstance(store, ArrayStore) else 0.0
 
     def is_known_at(self, time: int) -> bool:
@@ -100,11 +97,11 @@ class Track:
         if first_hanging < len(self.waited) and self.waited[first_hanging][0] <= stop:
             return None
         own = self.episode
-        blank = blank_like(own)
+        blank = own._blank()
         return Departure(self.ended, own.t, own.is_terminated, own.is_truncated, own.id_, own.module_id, blank)
 
-    def prepare(self, agent: Any, step: EnvStep, time: int) -> Write:
-        """Add what the env step that ends at `time` holds for this agent."""
+    def stage(self, agent: Any, step: EnvStep, time: int) -> ClosedStep | TrackChange:
+        """Check what the env step that ends at `time` holds for this agent. Nobody sees a change yet."""
         observation = step.observations.get(agent, ABSENT)
         action = step.actions.get(agent, ABSENT)
         reward = step.rewards.get(agent, ABSENT)
@@ -112,13 +109,18 @@ class Track:
         flags = step.ends.get(agent, step.ends_all) if self.ended is None else None
         if action is ABSENT or self.ended is not None or self.open is not None or not self.arrived:
             self._check_turn(observation is not ABSENT, action is not ABSENT, extras)
+        acted = time - 1
         if self.open is not None:
             action, extras = self.open
+            acted = self.acted[-1]
         if action is ABSENT or (observation is ABSENT and not flags):
-            writes = [] if action is ABSENT or self.open else [self._prepare_open(time, action, extras, step.later)]
+            change = TrackChange(self, self.open, time if flags else self.ended, flags)
+            if action is not ABSENT and self.open is None:
+                self._plan_open_step(change, acted, action, extras, step.later)
             if observation is not ABSENT:
-                writes.append(self._prepare_observation(time, observation, step.infos.get(agent)))
-            return together([*writes, self._prepare_reward(time, reward, flags), partial(self._end, time, flags)])
+                self._plan_observation(change, time, observation, step.infos.get(agent))
+            self._plan_reward(change, time, reward)
+            return change
         if observation is ABSENT:
             observation = self.episode.observations[-1]
         if reward is ABSENT or self.waited:
@@ -126,8 +128,8 @@ class Track:
         if step.closing:
             extras = {**(extras or {}), **step.closing(agent)}
         info = fields.own_info(step.infos.get(agent)) if step.infos else fields.NO_INFO
-        write = prepare_step(self.episode, observation, action, reward, info, extras)
-        return partial(self._close, write, len(self.arrived), time, flags)
+        staged = self.episode._stage_step(observation, action, reward, info, extras, flags)
+        return ClosedStep(self, staged, len(self.arrived), acted, time)
 
     def _check_turn(self, observes: bool, acts: bool, extras: Any) -> None:
         if self.ended is not None and (observes or acts):
@@ -137,65 +139,52 @@ class Track:
         if extras and not acts:
             raise EpisodeError(f"it has the extra outputs {list(extras)}, but no action")
 
-    def _close(self, write_step: Write, position: int, time: int, flags: Flags | None) -> None:
-        """The write of a step whose closing observation takes this position."""
-        write_step()
-        if len(self.acted) < position:
-            self.acted.append(time - 1)
-        if len(self.arrived) == position:
-            self.arrived.append(time)
-        if len(self.seen) == position:
-            self.seen.append(time)
-        self.open = None
-        if flags:
-            self._end(time, flags)
+    def _plan_open_step(
+        self, change: TrackChange, acted: int, action: Any, extras: Any, later: tuple[Any, ...]
+    ) -> None:
+        """Put into `change` an action that has no next observation yet."""
+        self.episode._stage_action(action, extras, later)  # Only to check it, while the caller can still be told.
+        change.open = OpenStep(copy_value(action), copy_value(mapping(extras, "extra_model_outputs")))
+        change.acted = Tail(len(self.acted), [acted])
 
-    def _end(self, time: int, flags: Flags | None) -> None:
-        if flags:
-            self.ended = time
-            self.episode.is_terminated, self.episode.is_truncated = flags
-
-    def _prepare_open(self, time: int, action: Any, extras: Any, later: tuple[Any, ...]) -> Write:
-        prepare_action(self.episode, action, extras, later)  # Only to check it, while the caller can still be told.
-        opened = OpenStep(copy_value(action), copy_value(mapping(extras, "extra_model_outputs")))
-        return together([assigning(self, open=opened), ending_with(self.acted, len(self.acted), [time - 1])])
-
-    def _prepare_observation(self, time: int, observation: Any, info: Any) -> Write:
-        """An observation that closes no step is the agent's first, or takes the place of its last."""
+    def _plan_observation(self, change: TrackChange, time: int, observation: Any, info: Any) -> None:
+        """Put into `change` an observation that closes no step: the agent's first, or one in place of its last."""
         episode = self.episode
         if not self.arrived:
-            return together(
-                [prepare_observation(episode, observation, info), assigning(self, arrived=[time], seen=[time])]
-            )
+            change.buffers += episode._plan_first_observation(observation, info)
+            change.arrived = change.seen = Tail(0, [time])
+            return
         replaced = Replaced(time, self.seen[-1], episode.observations[-1], episode.infos[-1])
-        writes = [
-            prepare_set(episode.observations, observation, -1, False),
-            prepare_set(episode.infos, fields.own_info(info), -1, False),
-            ending_with(self.replaced, len(self.replaced), [replaced]),
-            ending_with(self.seen, len(self.seen) - 1, [time]),
-        ]
-        return together(writes)
+        change.buffers += (
+            episode.observations._plan_set(observation, -1, False),
+            episode.infos._plan_set(fields.own_info(info), -1, False),
+        )
+        change.replaced = Tail(len(self.replaced), [replaced])
+        change.seen = Tail(len(self.seen) - 1, [time])
 
-    def _prepare_reward(self, time: int, reward: Any, flags: Flags | None) -> Write:
-        """A reward that closes no step waits."""
+    def _plan_reward(self, change: TrackChange, time: int, reward: Any) -> None:
+        """Put into `change` a reward that closes no step. It waits for the agent's next step, if there can be one."""
         reward = 0 if reward is ABSENT else self._summand(reward)
         waits = [(time, reward)] if isinstance(reward, np.ndarray) or reward else []
-        if (flags or self.ended is not None) and len(self.episode):
-            return self._prepare_settling(waits, self.arrived[-1], store_of(self.episode.rewards))
-        return ending_with(self.waited, len(self.waited), waits)
+        if change.ended is not None:
+            change.late_rewards = (*(self.hanging() if change.flags else ()), *(reward for _, reward in waits))
+        if change.ended is not None and len(self.episode):
+            self._plan_settling(change, waits, self.arrived[-1], self.episode.rewards._store)
+        elif waits:
+            change.waited = Tail(len(self.waited), waits)
 
-    def _prepare_settling(self, waits: list[tuple[int, Any]], arrived: int, rewards: writing.BufferStore) -> Write:
-        """An agent that is done takes no next step, so what came after its last one `arrived` is added to that."""
+    def _plan_settling(
+        self, change: TrackChange, waits: list[tuple[int, Any]], arrived: int, rewards: writing.BufferStore
+    ) -> None:
+        """Put into `change` the rewards of an agent that is done. All since its last step `arrived` go to that step."""
         start = bisect_right(self.waited, arrived, key=_TIME)
         waits = self.waited[start:] + waits
         first_late = bisect_right(waits, arrived, key=_TIME)
-        writes = [ending_with(self.waited, start, waits[:first_late])]
+        change.waited = Tail(start, waits[:first_late])
         if waits[first_late:]:
             total = sum((reward for _, reward in waits[first_late:]), fields.summand(rewards.newest()))
             last, buffer = range(rewards.size - 1, rewards.size), self.episode.rewards
-            rewards, put = writing.prepare_overwrite(rewards, last, [total], traits_of(buffer))
-            writes += [put, prepare_store(buffer, rewards)]
-        return together(writes)
+            change.buffers += (BufferChange(buffer, *writing.plan_overwrite(rewards, last, [total], buffer._traits)),)
 
     def _with_hanging(self, reward: Any) -> Any:
         if reward is ABSENT:
@@ -207,7 +196,7 @@ class Track:
         reward = earlier = fields.summand(reward)
         if self.waited:
             earlier = self.waited[-1][1]
-        elif (store := store_of(self.episode.rewards)).size:
+        elif (store := self.episode.rewards._store).size:
             earlier = store.newest()
         if getattr(reward, "shape", ()) != getattr(earlier, "shape", ()):
             raise ValueError(f"reward: expected shape {np.shape(earlier)}, found {np.shape(reward)}")
@@ -226,13 +215,13 @@ class Track:
         first = max(bisect_right(self.arrived, start) - 1, offset)
         last = bisect_right(self.arrived, stop) - 1
         has_ended = self.ended is not None and self.ended <= stop
-        episode = steps_between(self.episode, first - offset, max(last, first) - offset, lookback, has_ended)
+        episode = self.episode._steps_between(first - offset, max(last, first) - offset, lookback, has_ended)
         result = Track(episode)
         result.ended = self.ended if has_ended else None
         first -= episode.actions.lookback
         result.waited = self.waited[self._first_waited(first) : bisect_right(self.waited, stop, key=_TIME)]
         if last < 0:  # It had yet to observe.
-            drop_observations(episode)
+            episode._drop_observations()
             return result
         result.arrived = self.arrived[first : last + 1]
         result.seen = self.seen[first : last + 1]
@@ -249,32 +238,29 @@ class Track:
         return result
 
     def _step_at(self, position: int) -> OpenStep:
-        extras = {key: store_of(buffer).item(position) for key, buffer in self.episode.extra_model_outputs.items()}
-        return OpenStep(store_of(self.episode.actions).item(position), extras)
+        extras = {key: buffer._store.item(position) for key, buffer in self.episode.extra_model_outputs.items()}
+        return OpenStep(self.episode.actions._store.item(position), extras)
 
-    def prepare_join(self, other: Track, time: int) -> Write:
-        """Add a track that goes on from this one at this env time."""
+    def plan_join(self, other: Track, time: int) -> tuple[Join, TrackChange]:
+        """Check a track that goes on from this one at this env time. The results are to be written in their order."""
         offset = other.episode.actions.lookback
         was_replaced = bool(self.seen and other.seen and other.seen[offset] > time)
-        join = prepare_join(self.episode, other.episode, was_replaced)
-        ended = other.ended if self.ended is None else self.ended
-        writes = [join.write, assigning(self, ended=ended)]
+        join = self.episode._plan_join(other.episode, was_replaced)
+        change = TrackChange(self, self.open, other.ended if self.ended is None else self.ended)
         arrivals = other.arrived[offset + 1 :] if self.arrived else other.arrived[offset:]
         if other.arrived:
             shared = max(len(self.arrived) - 1, 0)  # The position of the observation that both have.
-            writes += [
-                ending_with(self.acted, shared, other.acted[offset:]),
-                ending_with(self.seen, shared, other.seen[offset:]),
-                ending_with(self.arrived, len(self.arrived), arrivals),
-                ending_with(self.replaced, len(self.replaced), other.replaced[:]),
-                assigning(self, open=other.open),
-            ]
+            change.acted = Tail(shared, other.acted[offset:])
+            change.seen = Tail(shared, other.seen[offset:])
+            change.arrived = Tail(len(self.arrived), arrivals)
+            change.replaced = Tail(len(self.replaced), other.replaced[:])
+            change.open = other.open
         waits = other.waited[bisect_right(other.waited, time, key=_TIME) :]
-        if ended is not None and len(self.episode) + len(other.episode):
-            writes.append(self._prepare_settling(waits, (arrivals or self.arrived)[-1], join.rewards))
+        if change.ended is not None and len(self.episode) + len(other.episode):
+            self._plan_settling(change, waits, (arrivals or self.arrived)[-1], join.rewards)
         else:
-            writes.append(ending_with(self.waited, len(self.waited), waits))
-        return together(writes)
+            change.waited = Tail(len(self.waited), waits)
+        return join, change
 
     def shift(self, steps: int) -> None:
         """Move every env time."""
@@ -285,7 +271,7 @@ class Track:
         self.ended = None if self.ended is None else self.ended + steps
 
     def fork(self, share: bool) -> Track:
-        result = Track(fork_of(self.episode, share))
+        result = Track(self.episode._fork_with_attributes(share=share))
         result.arrived = self.arrived[:]
         result.seen = self.seen[:]
         result.acted = self.acted[:]
@@ -304,7 +290,7 @@ class Track:
 
     def state(self, copy: bool) -> dict[str, Any]:
         return {
-            "episode": state_of(self.episode, copy),
+            "episode": self.episode._state(copy),
             "arrived": np.array(self.arrived, np.int64),
             "seen": np.array(self.seen, np.int64),
             "acted": np.array(self.acted, np.int64),
@@ -339,3 +325,89 @@ class Track:
             raise EpisodeError(
                 f"expected env times for {observations} observations and {actions} actions, found {found}"
             )
+
+
+@dataclass(slots=True)
+class ClosedStep:
+    """A checked step of one agent that an env step closes.
+
+    Attributes:
+        step: The step itself: its episode, its flags, and where its values are staged.
+        position: The position of the closing observation in the track.
+        acted: The env step of the action.
+        time: The env time of the closing observation.
+    """
+
+    track: Track
+    step: StagedStep
+    position: int
+    acted: int
+    time: int
+
+    def write(self) -> None:
+        """Add the step to the track. Safe to repeat after an interrupt."""
+        track, position = self.track, self.position
+        self.step.write()
+        track.acted[position - 1 :] = (self.acted,)
+        track.arrived[position:] = track.seen[position:] = (self.time,)
+        track.open = None
+        if self.step.flags:
+            track.ended = self.time
+
+
+class Tail(NamedTuple):
+    """The entries that one of a track's lists is to have from the index `start` on."""
+
+    start: int
+    entries: list[Any]
+
+
+@dataclass(slots=True)
+class TrackChange:
+    """A checked change to a track, other than a step that closes.
+
+    Attributes:
+        open, ended: The values that the track will have.
+        flags: The agent's flags, if this change ends it.
+        late_rewards: The rewards that this env step finds to have no next step, since the agent is done. They belong to
+            its last step, which may lie in an earlier chunk.
+        buffers: The changes to the buffers of the agent's episode.
+        arrived, seen, acted, waited, replaced: The new end of each list that changes.
+    """
+
+    track: Track
+    open: OpenStep | None
+    ended: int | None
+    flags: Flags | None = None
+    late_rewards: tuple[Any, ...] = ()
+    buffers: tuple[BufferChange, ...] = ()
+    arrived: Tail | None = None
+    seen: Tail | None = None
+    acted: Tail | None = None
+    waited: Tail | None = None
+    replaced: Tail | None = None
+
+    @property
+    def changes_last_step(self) -> bool:
+        """Whether an env step changes the reward, flags or next observation of a step that the agent closed before."""
+        return self.track.episode.t > 0 and bool(self.late_rewards or self.flags or self.replaced)
+
+    def write(self) -> None:
+        """Make the change. Safe to repeat after an interrupt."""
+        track = self.track
+        for change in self.buffers:
+            change.write()
+        if self.arrived:
+            track.arrived[self.arrived.start :] = self.arrived.entries
+        if self.seen:
+            track.seen[self.seen.start :] = self.seen.entries
+        if self.acted:
+            track.acted[self.acted.start :] = self.acted.entries
+        if self.waited:
+            track.waited[self.waited.start :] = self.waited.entries
+        if self.replaced:
+            track.replaced[self.replaced.start :] = self.replaced.entries
+        track.open = self.open
+        track.ended = self.ended
+        if self.flags:
+            track.episode.is_terminated, track.episode.is_truncated = self.flags

@@ -14,7 +14,7 @@ import lookback
 PACKAGE = Path(lookback.__file__).parent
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "text errors memory arguments commits processes signals states",
+    "text errors memory arguments commits processes signals states views",
     "items",
     "storage",
     "buffers",
@@ -41,12 +41,6 @@ PUBLIC = {
     "lookback.interop.minari": "to_minari from_minari",
     "lookback.interop.ray": "ShardedReplay",
 }
-PROMPT_METHODS = [
-    "_repr_html_",
-    "_from_rllib",
-    "_column",
-    "table",
-]  # They may import a later layer when they are called.
 EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco", "stable_baselines3", "lz4", "h5py"]
 
 
@@ -63,8 +57,8 @@ def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
     layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
     for path, tree in modules():
         own = layer[path.parts[0].removesuffix(".py")]
-        at_the_prompt = [node for node in ast.walk(tree) if getattr(node, "name", "") in PROMPT_METHODS]
-        exempt = {inner for method in at_the_prompt for inner in ast.walk(method)}
+        views = [node for node in ast.walk(tree) if getattr(node, "name", "") == "_repr_html_"]
+        exempt = {inner for view in views for inner in ast.walk(view) if path.as_posix() == "replay/buffer.py"}  # SHIM
         for node in ast.walk(tree):
             assert not isinstance(node, ast.Assert), path
             if isinstance(node, (ast.Import, ast.ImportFrom)) and node not in exempt:

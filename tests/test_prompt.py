@@ -35,6 +35,18 @@ def test_columns_and_steps_are_those_of_transitions(episodes):
     assert plain(episode.table()["t"]) == plain(episode["t"]) == list(range(episode.t_started, episode.t))
 
 
+def with_dtypes(table):
+    return [(name, column.dtype, plain(column)) for name, column in table.items()]
+
+
+@given(episode_lists())
+def test_the_tables_of_an_episode_are_those_of_its_packed_copy(episodes):
+    episode = episodes[0]
+    packed = lookback.Episodes(episode)
+    assert with_dtypes(episode.table("step")) == with_dtypes(packed.table("step"))
+    assert with_dtypes(episode.table("episode")) == with_dtypes(packed.table("episode"))
+
+
 def test_a_column_is_a_read_only_copy_that_numpy_can_index(episode):
     assert plain(episode["obs"][episode["reward"] > 0, 0]) == [2, 3]
     rewards = episode["reward"]

@@ -11,8 +11,9 @@ import numpy as np
 from lookback.batches.keys import check_keys
 from lookback.batches.source import Source
 from lookback.items.accessors import Leaf
+from lookback.items.columns import read_only as read_only  # SHIM
 from lookback.items.layout import Layout, layout_of_item
-from lookback.items.values import Array, own_objects
+from lookback.items.values import Array
 
 _BLOCK_NUMBERS = 1 << 19
 _FACT = layout_of_item(np.int64(0))
@@ -64,11 +65,3 @@ def blocks_of(numbers: range, leaves: Sequence[Leaf]) -> Iterator[range]:
     """Parts of a range, each for as many items with these leaves as make a few megabytes."""
     size = max(_BLOCK_NUMBERS // max(sum(math.prod(leaf.shape) for leaf in leaves), 4), 1)
     return (numbers[start : start + size] for start in range(0, len(numbers), size))
-
-
-def read_only(layout: Layout, leaves: list[Array]) -> Any:
-    """A column for a user. It refuses a write, which would else be lost in silence."""
-    views = [leaf.view() for leaf in own_objects(leaves)]
-    for view in views:
-        view.flags.writeable = False
-    return layout.build(views)

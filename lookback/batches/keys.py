@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.batches.source import FACTS, Source
+from lookback.batches.source import Source
 from lookback.batches.windows import padded
+from lookback.items.columns import FACTS
 from lookback.items.values import Array, as_numbers
 from lookback.storage.store import Blanks
 

@@ -30,8 +30,6 @@ Offsets: TypeAlias = "Sequence[int] | Array"
 Ids: TypeAlias = "Sequence[int] | SupportsArray"
 Seed: TypeAlias = "int | Sequence[int] | Array | SeedSequence | BitGenerator | Generator | None"
 
-FACTS = ("t", "episode", "step_id")  # Keys that a source works out. A stored field of such a name wins.
-
 START = -1  # It would lie before the start of the episode.
 LOST = -2  # It lies in the episode, before the steps that are stored.
 END = -3  # It would lie after the last stored observation.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import flag, integer, shown
-from lookback.buffers import reading, writing
+from lookback.buffers import reading, rllib, writing
 from lookback.buffers.arithmetic import Elementwise, is_array, shifted
 from lookback.buffers.entries import Entries
 from lookback.buffers.indexing import Indices, resolve
@@ -26,6 +26,7 @@ from lookback.states import Stateful
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 from lookback.text import printable
+from lookback.views import Row, Table, shown_positions
 
 _EDGE_ITEMS = 3  # Of each end, in a repr.
 
@@ -311,6 +312,11 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         traits = Traits(self._traits.name, self._traits.space, not writing.holds_infos(store))
         return BufferChange(self, store, traits=traits)
 
+    def _no_items(self) -> ArrayStore:
+        """An empty store in the layout that the items have once finalized, as far as that is known."""
+        layout = self._store.layout if isinstance(self._store, ArrayStore) else layout_before_items(self.space)
+        return ArrayStore.zeros(layout.as_arrays, 0)
+
     def _summary(self) -> str:
         """The kind of the buffer's items, in a few words."""
         store = self._store
@@ -339,17 +345,29 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         return layout_before_items(self.space) if writing.is_unset(self._store) else layout_of_item(None)
 
     def _repr_html_(self) -> str:
-        from lookback.display.rows import html_of
+        return self._view(everything=False).html(repr(self))
 
-        return html_of(self)
+    def _view(self, everything: bool) -> Table:
+        """A table with a row for each item or, without `everything`, for those at the edges."""
+        table, lookback = Table(["index", "item"], []), self._lookback
+        for position in shown_positions(lookback, self._store.size, everything):
+            if position is None:
+                table.add_gap()
+            else:
+                table.rows.append(Row([str(position - lookback), self._cell_at(position)], position < lookback))
+        return table
+
+    def _cell_at(self, position: int) -> str:
+        """The item at this position as a table shows it. Past the end, the cell is empty."""
+        return cell(self._store.item(position)) if position < self._store.size else ""
 
     @classmethod
     def _from_rllib(cls, state: Mapping[str, Any]) -> Stateful | None:
         if "length" in state or not {"data", "lookback", "finalized", "space"} <= state.keys():
             return None
-        from lookback.interop._rllib_states import buffer_of
-
-        return buffer_of(state)
+        return rllib.converted(
+            lambda: InfiniteLookbackBuffer(state["data"], state["lookback"], rllib.space_from(state["space"]))
+        )
 
     def _fork(self, share: bool) -> InfiniteLookbackBuffer:
         store = self._store.fork() if share else self._store.part(0, self._store.size)

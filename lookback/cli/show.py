@@ -15,7 +15,6 @@ import lookback
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli import summary
 from lookback.cli.sources import ENTRIES, HOLDERS, Entries, minari_dataset, parts_of
-from lookback.display.rows import table_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop.minari import from_minari
@@ -60,14 +59,14 @@ def run(options: argparse.Namespace) -> int:
     if chosen is None:
         _print_summary(options, found, entries)
     elif _is_some_steps(chosen, options):
-        print(table_of(chosen.slice(options.index, len_lookback_buffer=0), everything=True).text())  # type: ignore[union-attr]
+        print(chosen.slice(options.index, len_lookback_buffer=0)._view(everything=True).text())  # type: ignore[union-attr]
     elif reads:
         result = _read(chosen, options)
         print(_json(result) if options.json else "\n".join(map(printable, _lines(result))))
     elif options.json:
         print(_json(summary.facts_of(chosen) | _fields(chosen)))
     else:
-        print(printable(repr(chosen)), table_of(chosen, everything=True).text(), sep="\n")
+        print(printable(repr(chosen)), chosen._view(everything=True).text(), sep="\n")
         if places := ", ".join(summary.not_finite(chosen)):
             print(printable(f"NaN or infinity: {places}"))
     return 0

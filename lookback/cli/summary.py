@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lookback.batches.tables import finite_rows
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli.sources import Entries
-from lookback.display.tables import Row, Table, shown_positions
 from lookback.episodes.lifecycle import status
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.items.columns import finite_rows
 from lookback.items.describing import cell
 from lookback.items.structure import place
 from lookback.items.trees import all_leaves
@@ -21,6 +20,7 @@ from lookback.items.values import object_array
 from lookback.packed.collection import EpisodeCollection, current_of
 from lookback.storage.arrays import ArrayStore
 from lookback.text import counted
+from lookback.views import Row, Table, shown_positions
 
 Facts = dict[str, Any]
 

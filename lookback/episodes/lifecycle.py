@@ -14,6 +14,7 @@ from lookback.errors import EpisodeError
 from lookback.items.describing import cell
 from lookback.items.values import Array, as_one_object, copy_value, equal
 from lookback.states import Stateful
+from lookback.views import Table
 
 Flags: TypeAlias = tuple[bool, bool]  # Terminated and truncated.
 
@@ -54,9 +55,23 @@ class Episode(Stateful):
         return as_one_object(self, dtype)
 
     def _repr_html_(self) -> str:
-        from lookback.display.rows import html_of
+        return self._view(everything=False).html(repr(self))
 
-        return html_of(self)
+    def _view(self, everything: bool) -> Table:
+        """A table with a row for each observation or, without `everything`, for those at the edges."""
+        raise NotImplementedError
+
+    def _is_all_lookback(self) -> bool:
+        """Whether the episode has no steps, and lookback from before its start, which no cut gives."""
+        raise NotImplementedError
+
+    def _check_not_all_lookback(self) -> None:
+        """Refuse an episode whose constructor took all its steps as lookback, which a user seldom means."""
+        if self._is_all_lookback():
+            raise EpisodeError(
+                f"episode {self.id_} has no steps, because all that its constructor was given counts as lookback, "
+                "as in RLlib; pass len_lookback_buffer=0 to it"
+            )
 
     def _begin(self, id_: Any, terminated: bool, truncated: bool, custom_data: dict[Any, Any]) -> None:
         """Give a new object the attributes of this class, and start its clock."""

@@ -26,21 +26,8 @@ def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:
         if not isinstance(episode, kinds):
             hint = "; convert it with from_rllib" if type(episode).__module__.startswith("ray.") else ""
             raise TypeError(f"expected an episode or a list of episodes, found {shown(episode)}{hint}")
-        if _is_all_lookback(episode):
-            raise EpisodeError(
-                f"episode {episode.id_} has no steps, because all that its constructor was given counts as lookback, "
-                "as in RLlib; pass len_lookback_buffer=0 to it"
-            )
+        episode._check_not_all_lookback()
     return found
-
-
-def _is_all_lookback(episode: SingleAgentEpisode | MultiAgentEpisode) -> bool:
-    """No chunk that was cut has lookback from before its episode's start."""
-    if len(episode):
-        return False
-    if isinstance(episode, SingleAgentEpisode):
-        return episode.actions.lookback > episode.t_started
-    return episode._lookback > episode.env_t_started
 
 
 class LateReward(NamedTuple):

@@ -13,21 +13,38 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, overload
 import numpy as np
 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
+from lookback.buffers import writing
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.indexing import Indices, step_bounds
+from lookback.buffers.rllib import converted
 from lookback.buffers.writing import BufferStore, Traits, holds_infos, is_unset
 from lookback.commits import commit
 from lookback.episodes import fields
 from lookback.episodes.fields import NO_INFO, ExtraFields, NewExtra, new_field
 from lookback.episodes.lifecycle import Ending, Episode, Flags, new_id, shown_return
+from lookback.episodes.rllib import arguments_of, episode_stand_in
 from lookback.errors import EpisodeError
+from lookback.items.columns import (
+    FACTS,
+    add_key,
+    episode_table,
+    finite_rows,
+    is_per_step,
+    may_be_infinite,
+    read_only,
+    step_table_keys,
+    summed_rewards,
+)
+from lookback.items.layout import layout_of_arrays
 from lookback.items.spaces import Space
-from lookback.items.steps import STEP_KEYS, check_same_extras
-from lookback.items.values import Array, copy_value, equal
+from lookback.items.steps import FLAGS, STEP_KEYS, check_extra_names, check_same_extras
+from lookback.items.structure import LEAF
+from lookback.items.values import Array, copy_value, equal, object_array
 from lookback.states import restored
 from lookback.storage.arrays import ArrayStore, joint_stager
 from lookback.storage.objects import ObjectList
 from lookback.text import counted, printable
+from lookback.views import Row, Table, shown_positions
 
 Stager: TypeAlias = Callable[..., bool | None]
 StagedValue: TypeAlias = tuple[BufferStore, int]  # A store, and the row that holds the value.
@@ -233,6 +250,14 @@ class SingleAgentEpisode(Episode):
             return getattr(self, fields.ATTRIBUTES[key])  # type: ignore[no-any-return]
         return self._extras[key]
 
+    def _arrays_at(self, key: Any) -> ArrayStore:
+        """The store of a field that has items, as it would be once finalized. A user may have put it out of step."""
+        buffer = self._buffer_at(key)
+        store, lookback = buffer._store, self._actions._lookback
+        if buffer._lookback != lookback or store.size != lookback + len(self) + (key == "obs"):
+            self.validate()
+        return store if type(store) is ArrayStore else cast(ArrayStore, writing.finalized(store, buffer._traits))
+
     # Adding steps.
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
@@ -437,9 +462,17 @@ class SingleAgentEpisode(Episode):
 
     def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
         """A dict of flat columns with a row per step, for pandas, polars or pyarrow."""
-        from lookback.packed.episodes import Episodes
-
-        return Episodes(self).table(per)
+        self._check_not_all_lookback()
+        check_extra_names(self._extras)
+        has_items = len(self) + self._actions.lookback > 0
+        columns = {key: self._column(key, has_items) for key in (*fields.ATTRIBUTES, *self._extras, *FLAGS)}
+        if not is_per_step(per):
+            return self._table_of_one_row(columns)
+        table: dict[str, Array] = {}
+        for key in step_table_keys(columns):
+            column = columns[key] if key in columns else self._column(key, has_items)
+            add_key(table, key, column.layout, partial(_leaf_as_blocks, column))
+        return table
 
     def __len__(self) -> int:
         return self.t - self.t_started
@@ -454,7 +487,7 @@ class SingleAgentEpisode(Episode):
         if isinstance(item, builtins.slice):
             return self.slice(item)
         if isinstance(item, str):
-            return self._column(item)
+            return self._copy_of_column(item)
         if not is_integer(item):
             raise TypeError(f"expected a key, the index of a step, or a slice of steps; found {shown(item)}")
         if not -len(self) <= item < len(self):
@@ -481,10 +514,54 @@ class SingleAgentEpisode(Episode):
             **{key: buffer[index] for key, buffer in self._extras.items()},
         }
 
-    def _column(self, key: str) -> Any:
-        from lookback.packed.reads import column_of
+    def _copy_of_column(self, key: str) -> Any:
+        """`episode[key]`. It copies no other field."""
+        stored = [*fields.ATTRIBUTES, *self._extras]
+        if key not in (*stored, "next_obs", *FLAGS, *FACTS):
+            raise KeyError(f"expected any of {[*stored, 'next_obs', *FLAGS, 't']}, found {key!r}")
+        column = self._column(key, len(self) > 0)
+        return read_only(column.layout, [leaf.copy() for leaf in column.leaves()])
 
-        return column_of(self, key)
+    def _column(self, key: Any, has_items: bool) -> ArrayStore:
+        """A key of batches with a row per step, to read at once and not to change.
+
+        Without `has_items`, a field other than the observations gives only its layout, and its items are not checked.
+        """
+        steps = len(self)
+        if key in FLAGS or (key in FACTS and key not in self._extras):
+            values = self._worked_out(key)
+            return ArrayStore(layout_of_arrays(LEAF, [values]), [values], steps)
+        field = "obs" if key == "next_obs" else key
+        if not (has_items or (field == "obs" and self.is_reset)):
+            return self._buffer_at(field)._no_items()
+        store, first = self._arrays_at(field), self._actions.lookback + (key == "next_obs")
+        return ArrayStore(store.layout.as_arrays, store.view(builtins.slice(first, first + steps)), steps)
+
+    def _worked_out(self, key: str) -> Array:
+        """The values at each step of a key that is not stored: a flag, or one of `FACTS`."""
+        indices = np.arange(len(self))
+        if key in FLAGS:
+            is_set = self.is_terminated if key == "terminated" else self.is_truncated
+            return np.logical_and(indices == len(self) - 1, is_set)  # type: ignore[no-any-return]
+        return {"t": self.t_started + indices, "episode": np.zeros_like(indices), "step_id": indices}[key]
+
+    def _table_of_one_row(self, columns: dict[Any, ArrayStore]) -> dict[str, Array]:
+        """`table(per="episode")`, from the columns of the steps."""
+        rewards = columns["reward"]
+        checked = list(columns.values())
+        if self.is_reset:  # The last observation is in no step's row.
+            observations = self._arrays_at("obs")
+            checked.append(observations.part(observations.size - 1, observations.size))
+        return episode_table(
+            numbers=np.arange(1),
+            ids=object_array([self.id_]),
+            lengths=np.array([len(self)], np.int64),
+            returns=summed_rewards(rewards.layout, [(np.zeros(len(self), int), rewards.leaves())], 1),
+            terminated=np.array([self.is_terminated], bool),
+            truncated=np.array([self.is_truncated], bool),
+            finite=np.array([all(finite_rows(own.leaves()).all() for own in checked if may_be_infinite(own.layout))]),
+            agents=None if self.agent_id is None else object_array([self.agent_id]),
+        )
 
     def _no_extra(self, key: Any) -> str:
         return f"episode {self.id_} has no extra output {key!r}, only {list(self._extras)}"
@@ -570,6 +647,9 @@ class SingleAgentEpisode(Episode):
         for buffer in self._extras.values():
             buffers.append(buffer._part(first, last, lookback))
         return self._sibling(buffers, self.t_started + start, self.t_started + stop, keep_flags)
+
+    def _is_all_lookback(self) -> bool:
+        return self.t == self.t_started and self._actions.lookback > self.t_started
 
     def _sibling(
         self, buffers: list[InfiniteLookbackBuffer], t_started: int, t: int, keep_flags: bool
@@ -682,9 +762,14 @@ class SingleAgentEpisode(Episode):
     def _from_rllib(cls, state: Mapping[str, Any]) -> SingleAgentEpisode | None:
         if "_observation_space" not in state:
             return None
-        from lookback.interop._rllib_states import single_of
+        return converted(lambda: cls._from_rllib_episode(episode_stand_in(state)))
 
-        return single_of(state)
+    @staticmethod
+    def _from_rllib_episode(x: Any) -> SingleAgentEpisode:
+        """An episode with a copy of the data of RLlib's, or of a stand-in for one."""
+        result = SingleAgentEpisode(**arguments_of(x))
+        result.custom_data = copy_value(x.custom_data)
+        return result
 
     # Display.
 
@@ -704,6 +789,24 @@ class SingleAgentEpisode(Episode):
             + (f"extras={{{', '.join(extras)}}}, " if extras else "")
             + f"id={str(self.id_)[:8]})"
         )
+
+    def _view(self, everything: bool) -> Table:
+        extras, lookback = list(self._extras), self._actions.lookback
+        table = Table(["t", "obs", "action", "reward", *map(str, extras), "info"], [])
+        for position in shown_positions(lookback, self._observations.len_incl_lookback(), everything):
+            if position is None:
+                table.add_gap()
+            else:
+                t = self.t_started + position - lookback
+                table.rows.append(Row([str(t), *self._cells_at(position, extras)], position < lookback))
+        return table
+
+    def _cells_at(self, position: int, extras: list[Any]) -> list[str]:
+        """A table's cells for the observation at this position, and for the step from it if there is one."""
+        buffers = [self._observations, self._actions, self._rewards, *map(self._extras.get, extras)]
+        cells = ["" if buffer is None else buffer._cell_at(position) for buffer in buffers]
+        info = self._infos._cell_at(position)
+        return [*cells, "" if info == "{}" else info]
 
 
 class NewStores(NamedTuple):
@@ -795,6 +898,10 @@ class Join(NamedTuple):
         if self.extras is not episode._extras:
             episode._extras.clear()
             dict.update(episode._extras, self.extras)
+
+
+def _leaf_as_blocks(store: ArrayStore, index: int) -> list[Array]:
+    return [store.leaves()[index]]
 
 
 def _stager_for(o: BufferStore, a: BufferStore, r: BufferStore, i: BufferStore) -> Stager | None:

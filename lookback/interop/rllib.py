@@ -9,8 +9,8 @@ from lookback.arguments import optional_module, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent import agent_spaces
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
+from lookback.episodes.rllib import settings_of
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.interop._from_rllib import multi_from, settings_of, single_from
 from lookback.items.values import copy_value
 from lookback.packed.collection import EpisodeCollection
 
@@ -51,9 +51,9 @@ def from_rllib(x: Any) -> Any:
     if isinstance(x, buffer):
         return InfiniteLookbackBuffer(x.data, x.lookback, x.space)
     if isinstance(x, single):
-        return single_from(x)
+        return SingleAgentEpisode._from_rllib_episode(x)
     if isinstance(x, multi):
-        return multi_from(x)
+        return MultiAgentEpisode._from_rllib_episode(x)
     raise TypeError(f"expected an RLlib buffer or episode, found {shown(x)}")
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.batches.source import FACTS
 from lookback.episodes.fields import ATTRIBUTES
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import agent_places, episode_list, own_episodes, with_late_rewards
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.columns import FACTS
 from lookback.items.steps import RESERVED
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection, current_of

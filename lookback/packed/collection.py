@@ -10,7 +10,7 @@ import numpy as np
 
 from lookback.arguments import integer, is_integer, shown
 from lookback.batches.across import sequences_read
-from lookback.batches.columns import Column, read_only
+from lookback.batches.columns import Column
 from lookback.batches.drawing import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import fetched, stored_ids
@@ -19,12 +19,16 @@ from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, returns_of, table_of
 from lookback.batches.transitions import Transitions
+from lookback.episodes.lifecycle import status
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.columns import read_only
+from lookback.items.describing import cell
 from lookback.items.steps import extras_of
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.rows import ReadOptions, StepRows
 from lookback.text import counted, printable
+from lookback.views import Row, Table, shown_positions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -180,9 +184,26 @@ class EpisodeCollection:
         return printable(f"{type(self).__name__}({', '.join([*self._named_in_repr(), *sizes, *fields])})")
 
     def _repr_html_(self) -> str:
-        from lookback.display.rows import html_of
+        return self._view().html(repr(self))
 
-        return html_of(self)
+    def _view(self) -> Table:
+        """A table with a row for each of the first and the last episodes."""
+        numbers = shown_positions(0, len(self), False)
+        chosen = np.array([number for number in numbers if number is not None], np.int64)
+        steps, labels = self._current().selected(chosen)  # So only their rewards are read.
+        returns = returns_of(steps, steps.chunk_of, len(chosen))
+        agents = labels.values("agent_id")
+        facts = zip(labels.values("id"), agents, returns, *steps.chunks, strict=True)
+        has_agents = any(agent is not None for agent in agents)
+        table = Table(["episode", "steps", "return", "ended", "t", "id", *(["agent"] if has_agents else [])], [])
+        for number in numbers:
+            if number is None:
+                table.add_gap()
+                continue
+            id_, agent, total, length, _, start, *flags = next(facts)
+            cells = [str(number), str(length), cell(total), status(*flags), f"{start}..{start + length}", cell(id_)]
+            table.rows.append(Row([*cells, cell(agent)] if has_agents else cells))
+        return table
 
     def _named_in_repr(self) -> list[str]:
         return []

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lookback.buffers import writing
-from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes import fields
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.layout import layout_before_items
 from lookback.items.steps import check_extra_names, check_same_extras
 from lookback.packed.steps import Chunks, Numbering, PackedSteps
 from lookback.storage.arrays import ArrayStore
@@ -52,7 +49,7 @@ def packed(
         elif filled:
             columns[key] = _column(key, filled, parts)
         else:
-            columns[key] = _no_items(examples[0]._buffer_at(key))
+            columns[key] = examples[0]._buffer_at(key)._no_items()
     return PackedSteps(columns, last_obs, chunks, numbering)
 
 
@@ -66,7 +63,7 @@ def _observations(
     sizes = np.array([episode.observations._store.size for episode in episodes], np.int64)
     reset = list(compress(episodes, sizes.tolist()))
     if not reset:
-        none = _no_items(example.observations)
+        none = example.observations._no_items()
         return none, ArrayStore.zeros(none.layout, len(episodes))
     both = _column("obs", filled + reset, parts + [slice(size - 1, size) for size in sizes[sizes > 0].tolist()])
     border = both.size - len(reset)
@@ -85,15 +82,6 @@ def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
     return list(extras)
 
 
-def arrays_of(episode: SingleAgentEpisode, key: Any) -> Any:
-    """The store of a field as it would be once finalized. A user may have put it out of step with the others."""
-    buffer = episode._buffer_at(key)
-    store, lookback = buffer._store, episode.actions.lookback
-    if buffer.lookback != lookback or store.size != lookback + len(episode) + (key == "obs"):
-        episode.validate()
-    return store if type(store) is ArrayStore else writing.finalized(store, buffer._traits)
-
-
 def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Callable[[int], str]) -> ArrayStore:
     """These parts of these stores in one, whose dtypes hold them all. `where` says whose a store is, for an error."""
     layout = stores[0].layout
@@ -110,12 +98,6 @@ def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Cal
     return result
 
 
-def _no_items(example: InfiniteLookbackBuffer) -> ArrayStore:
-    store = example._store
-    layout = store.layout if isinstance(store, ArrayStore) else layout_before_items(example.space)
-    return ArrayStore.zeros(layout.as_arrays, 0)
-
-
 def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]) -> ArrayStore:
     def where(index: int) -> str:
         episode = episodes[index]
@@ -126,5 +108,8 @@ def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]
         )
         return f"episode {episode.id_}{hint}"
 
-    store = end_to_end(key, [arrays_of(episode, key) for episode in episodes], parts, where)
+    store = end_to_end(key, [episode._arrays_at(key) for episode in episodes], parts, where)
     return store.resized(store.size, store.layout.as_arrays)
+
+
+arrays_of = SingleAgentEpisode._arrays_at  # SHIM

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lookback.batches.columns import Column, read_only
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
-from lookback.batches.source import FACTS, Batch, Offsets, Pad
+from lookback.batches.source import Batch, Offsets, Pad
 from lookback.batches.transitions import Transitions
-from lookback.episodes.fields import ATTRIBUTES
 from lookback.episodes.selection import AnyEpisodes
-from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
+from lookback.items.columns import FACTS
 from lookback.items.layout import layout_of_item
-from lookback.items.steps import FLAGS, RESERVED
+from lookback.items.steps import RESERVED
 from lookback.items.values import Array
 from lookback.packed.choosing import Chosen, chosen_of
-from lookback.packed.packing import packed
 from lookback.packed.steps import ranges
 from lookback.storage.arrays import ArrayStore
 
@@ -83,16 +80,6 @@ def sequences(
     rows = ranges(steps.starts[chosen.chunks], counts, read.length)
     check_can_read(read, chosen, rows)
     return read.batch(steps, rows) | _agent_index(chosen, rows)
-
-
-def column_of(episode: SingleAgentEpisode, key: str) -> Any:
-    """`episode[key]`. It copies no other field."""
-    stored = [*ATTRIBUTES, *episode.extra_model_outputs]
-    field = "obs" if key == "next_obs" else key
-    if field not in (*stored, *FLAGS, *FACTS):
-        raise KeyError(f"expected any of {[*stored, 'next_obs', *FLAGS, 't']}, found {key!r}")
-    column = Column(packed([episode], [field] if field in stored else [], 0), key)
-    return read_only(column.layout, column.leaves())
 
 
 def check_can_read(read: Read, chosen: Chosen, rows: Array) -> None:

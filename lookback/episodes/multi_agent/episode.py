@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.indexing import Indices, step_bounds
+from lookback.buffers.rllib import converted
 from lookback.commits import commit
 from lookback.episodes import fields
 from lookback.episodes.fields import NewExtra, new_field
@@ -24,12 +25,15 @@ from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, agent_list, na
 from lookback.episodes.multi_agent.common import COMMON, CommonInfos
 from lookback.episodes.multi_agent.departed import Departed
 from lookback.episodes.multi_agent.env_step import EnvStep, env_steps_of, final_flags
+from lookback.episodes.multi_agent.rllib import SKIP_TAG, multi_agent_stand_in, tracks_from
 from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import ClosedStep, Track, TrackChange
 from lookback.episodes.single import LABELS, Join, SingleAgentEpisode
 from lookback.errors import EpisodeError
+from lookback.items.describing import cell
 from lookback.items.values import copy_value, equal
 from lookback.text import printable
+from lookback.views import Row, Table, shown_positions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
 ByAgent: TypeAlias = dict[Any, Any]
 
 DEFAULT_MODULE = "default_policy"
+_MOST_AGENT_CHARACTERS = 40  # In a table.
 _LATEST = Query(-1, env_steps=True, from_lookback=False, fill=None, one_hot=False, return_list=False, copy=True)
 
 
@@ -92,7 +97,7 @@ class MultiAgentEpisode(Episode):
         "observation_space",
     )
 
-    SKIP_ENV_TS_TAG: ClassVar[str] = "S"
+    SKIP_ENV_TS_TAG: ClassVar[str] = SKIP_TAG
 
     agent_episodes: dict[Any, SingleAgentEpisode]
     env_t: int
@@ -777,6 +782,9 @@ class MultiAgentEpisode(Episode):
             result._agent_to_module_mapping.pop(agent, None)
         return result
 
+    def _is_all_lookback(self) -> bool:
+        return not len(self) and self._lookback > self.env_t_started
+
     def _sibling(
         self, tracks: dict[Any, Track], start: int, stop: int, lookback: int, keep_flags: bool
     ) -> MultiAgentEpisode:
@@ -891,9 +899,26 @@ class MultiAgentEpisode(Episode):
     def _from_rllib(cls, state: Mapping[str, Any]) -> MultiAgentEpisode | None:
         if "_hanging_actions_end" not in state:
             return None
-        from lookback.interop._rllib_states import multi_of
+        return converted(lambda: cls._from_rllib_episode(multi_agent_stand_in(state)))
 
-        return multi_of(state)
+    @staticmethod
+    def _from_rllib_episode(x: Any) -> MultiAgentEpisode:
+        """An episode with a copy of the data of RLlib's, or of a stand-in for one."""
+        result = MultiAgentEpisode(
+            x.id_,
+            observation_space=x.observation_space,
+            action_space=x.action_space,
+            agent_module_ids=x._agent_to_module_mapping,
+            agent_to_module_mapping_fn=x.agent_to_module_mapping_fn,
+        )
+        result.is_terminated, result.is_truncated = bool(x.is_terminated), bool(x.is_truncated)
+        result.custom_data = copy_value(x.custom_data)
+        lookback = max((steps.lookback for steps in x.env_t_to_agent_t.values()), default=0)
+        result._hold(tracks_from(x, lookback, result._new_track), x.env_t_started, x.env_t, lookback)
+        if any(episode.is_finalized for episode in result.agent_episodes.values()):
+            result.finalize()
+        result.validate()
+        return result
 
     # Display.
 
@@ -905,6 +930,29 @@ class MultiAgentEpisode(Episode):
             f"{self._status()}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
             f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
         )
+
+    def _view(self, everything: bool) -> Table:
+        """A table with a row for each observation of each agent, by env step."""
+        tracks = self._tracks
+        extras = list({key: None for track in tracks.values() for key in track.episode.extra_model_outputs})
+        table = Table(["env_t", "agent", "obs", "action", "reward", *map(str, extras), "info"], [])
+        places = [
+            (position >= track.episode.actions.lookback, time, order, position, agent)
+            for order, (agent, track) in enumerate(tracks.items())
+            for position, time in enumerate(track.seen)
+        ]
+        places.sort(key=lambda place: place[:3])
+        for index in shown_positions(sum(not place[0] for place in places), len(places), everything):
+            if index is None:
+                table.add_gap()
+                continue
+            is_own, time, _, position, agent = places[index]
+            track = tracks[agent]
+            cells = track.episode._cells_at(position, extras)
+            if track.open is not None and position == len(track.seen) - 1:
+                cells[1:3] = f"{cell(track.open.action)} (open)", f"{cell(track.hanging_total())} so far"
+            table.rows.append(Row([str(time), str(agent)[:_MOST_AGENT_CHARACTERS], *cells], not is_own))
+        return table
 
 
 @dataclass(slots=True)

@@ -1,4 +1,7 @@
-"""Tables for people, as text or HTML. Whatever came from a user is escaped here."""
+"""The tables that notebooks and the command line show, as text or HTML.
+
+Whatever came from a user is escaped here.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,126 @@
+"""Columns for users: the read-only ones of `x[key]`, and the flat ones of `table()` with their names.
+
+An episode, packed episodes and a replay buffer each find their own values, and all lay them out by these rules.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
+from lookback.arguments import shown
+from lookback.items.layout import Layout
+from lookback.items.steps import CORE, extras_of
+from lookback.items.structure import Structure
+from lookback.items.values import Array, own_objects
+
+FACTS = ("t", "episode", "step_id")  # Keys that are worked out, not stored. A stored field of such a name wins.
+
+_MOST_NUMBERS = 256
+
+
+def read_only(layout: Layout, leaves: list[Array]) -> Any:
+    """Leaves as a column for a user. It refuses a write, which would else be lost in silence."""
+    views = [leaf.view() for leaf in own_objects(leaves)]
+    for view in views:
+        view.flags.writeable = False
+    return layout.build(views)
+
+
+def is_per_step(per: Any) -> bool:
+    """Whether the argument `per` of `table` asks for a row per step, and not per episode."""
+    if not isinstance(per, str) or per not in ("step", "episode"):
+        raise ValueError(f"per: expected 'step' or 'episode', found {shown(per)}")
+    return per == "step"
+
+
+def step_table_keys(fields: Collection[Any]) -> list[Any]:
+    """The keys of a table of steps that have these fields, in the table's order."""
+    return list(dict.fromkeys(["episode", "t", *[key for key in CORE if key in fields], *extras_of(fields)]))
+
+
+def add_key(
+    table: dict[str, Array], key: Any, layout: Layout, blocks_of_leaf: Callable[[int], Iterable[Array]]
+) -> None:
+    """Add a column for each number of a key. Leaves that are large or hold objects are left out, and are not read."""
+    names = _leaf_names(str(key), layout.structure)
+    for index, (name, leaf) in enumerate(zip(names, layout.leaves, strict=True)):
+        if leaf.dtype.kind != "O" and math.prod(leaf.shape) <= _MOST_NUMBERS:
+            no_rows = np.zeros((0, *leaf.shape), leaf.dtype)
+            _add_numbers(table, name, np.concatenate([no_rows, *blocks_of_leaf(index)]))
+
+
+def episode_table(
+    *,
+    numbers: Array,
+    ids: Array,
+    lengths: Array,
+    returns: Array,
+    terminated: Array,
+    truncated: Array,
+    finite: Array,
+    agents: Array | None,
+) -> dict[str, Array]:
+    """A table with a row per episode, from arrays that have an entry for each."""
+    table = {"episode": numbers.copy(), "id": ids.copy(), "length": lengths.copy()}
+    _add_numbers(table, "return", returns)
+    table |= {"terminated": terminated.copy(), "truncated": truncated.copy(), "finite": finite}
+    return table if agents is None else table | {"agent": agents.copy()}
+
+
+def summed_rewards(layout: Layout, blocks: Iterable[tuple[Array, list[Array]]], count: int) -> Array:
+    """The returns of so many episodes, as float64. Each block has the episode and the reward leaves of some steps."""
+    if layout.paths != [()]:
+        raise TypeError(f"rewards: expected numbers or arrays, found {layout}")
+    returns = np.zeros((count, *layout.leaves[0].shape))
+    for owners, (rewards,) in blocks:
+        np.add.at(returns, owners, rewards.astype(np.float64))
+    return returns
+
+
+def may_be_infinite(layout: Layout) -> bool:
+    """Whether items of this layout can hold a NaN or an infinity."""
+    return any(dtype.kind in "fcO" for dtype in layout.dtypes)
+
+
+def finite_rows(leaves: list[Array]) -> Array:
+    """Which rows have no NaN and no infinity."""
+    finite = np.ones(len(leaves[0]), bool)
+    for leaf in leaves:
+        if leaf.dtype.kind == "O":
+            finite &= np.array([_is_finite(row) for row in leaf], bool)
+        elif leaf.dtype.kind in "fc" and not (by_number := np.isfinite(leaf)).all():
+            finite &= by_number.reshape(len(leaf), -1).all(1)
+    return finite
+
+
+def _is_finite(value: Any) -> bool:
+    """Whether an item that varies in length, such as a graph, has no NaN and no infinity."""
+    if isinstance(value, (float, complex, np.inexact)) or (isinstance(value, np.ndarray) and value.dtype.kind in "fc"):
+        return bool(np.isfinite(value).all())
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind != "O" or all(map(_is_finite, value.flat))
+    if isinstance(value, (dict, list, tuple, GraphInstance)):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return True
+
+
+def _leaf_names(name: str, structure: Structure) -> Iterator[str]:
+    """The name of each leaf of a field, as in `obs.pos[0]`."""
+    if structure.kind in (None, object):
+        yield name
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        yield from _leaf_names(f"{name}.{key}" if structure.kind is dict else f"{name}[{key}]", child)
+
+
+def _add_numbers(table: dict[str, Array], name: str, values: Array) -> None:
+    """Add a column for each number of a leaf."""
+    for index in np.ndindex(values.shape[1:]):
+        own = f"{name}[{','.join(map(str, index))}]" if index else name
+        while own in table:  # An extra may be called "obs.pos".
+            own += "_"
+        table[own] = np.ascontiguousarray(values[(slice(None), *index)])

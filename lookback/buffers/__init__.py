@@ -1,4 +1,4 @@
 """The index rules, and `InfiniteLookbackBuffer` over a store.
 
-Start at `buffer`. A read is `indexing`, from indices to positions, and then `reading`, from positions to data.
+Start at `buffer`. A read goes through `indices`, from indices to positions, and then `store`, from positions to items.
 """

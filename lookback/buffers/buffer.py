@@ -10,11 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import flag, integer, shown
-from lookback.buffers import reading, rllib, writing
+from lookback.buffers import rllib
 from lookback.buffers.arithmetic import Elementwise, is_array, shifted
 from lookback.buffers.entries import Entries
-from lookback.buffers.indexing import Indices, resolve
-from lookback.buffers.writing import BufferStore, Traits
+from lookback.buffers.indices import Indices, resolve
+from lookback.buffers.store import (
+    BufferStore,
+    FieldSpec,
+    appended,
+    as_finalized,
+    extended,
+    holds_infos,
+    is_batch,
+    is_unset,
+    joined,
+    plan_overwrite,
+    read_many,
+    read_one,
+)
 from lookback.commits import commit
 from lookback.items import spaces
 from lookback.items.describing import cell
@@ -50,14 +63,14 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
     array([ 0, 10, 11, 12])
     """
 
-    __slots__ = ("_lookback", "_store", "_traits")
+    __slots__ = ("_lookback", "_spec", "_store")
 
     _lookback: int
     _store: BufferStore
-    _traits: Traits
+    _spec: FieldSpec
 
     def __init__(self, data: Any = None, lookback: int = 0, space: Space | None = None) -> None:
-        self._traits = Traits("item", spaces.check_space(space), writing.is_batch(data))
+        self._spec = FieldSpec("item", spaces.check_space(space), is_batch(data))
         self._store = ObjectList([], 0)
         if data is not None:
             self.extend(data)
@@ -66,7 +79,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
     @property
     def data(self) -> Any:
         """All items, lookback included, read-only: a list, or one structure of arrays once finalized."""
-        return reading.read(self._store, range(self._store.size), self._traits, None, False, False)
+        return read_many(self._store, range(self._store.size), self._spec, None, False, False)
 
     @property
     def lookback(self) -> int:
@@ -80,16 +93,16 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
     @property
     def space(self) -> Space | None:
         """The items' space, or None."""
-        return self._traits.space
+        return self._spec.space
 
     @space.setter
     def space(self, space: Space | None) -> None:
-        self._traits = self._traits._replace(space=spaces.check_space(space))
+        self._spec = self._spec._replace(space=spaces.check_space(space))
 
     @property
     def finalized(self) -> bool:
         """Whether a read of many items gives arrays, and not a list."""
-        return self._traits.finalized
+        return self._spec.finalized
 
     @property
     def shape(self) -> Any:
@@ -120,9 +133,9 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         if isinstance(items, InfiniteLookbackBuffer):
             theirs = items._items_from(0)
             example = theirs.item(0) if theirs.size and isinstance(theirs, ArrayStore) else None
-            self._store = writing.joined(self._store, theirs, self._traits, example)
+            self._store = joined(self._store, theirs, self._spec, example)
         else:
-            self._store = writing.extended(self._store, items, self._traits)
+            self._store = extended(self._store, items, self._spec)
 
     def concat(self, other: InfiniteLookbackBuffer) -> None:
         """Add the items of another buffer, without its lookback."""
@@ -182,13 +195,13 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
 
     def __getitem__(self, indices: Indices | tuple[Any, ...]) -> Any:
         if isinstance(indices, tuple):
-            return Entries(self._store, self._lookback, self._traits, indices).read()
+            return Entries(self._store, self._lookback, self._spec, indices).read()
         return self._read(indices, False, None, False, True)
 
     def __setitem__(self, indices: Indices | tuple[Any, ...], new_data: Any) -> None:
         if not isinstance(indices, tuple):
             return self.set(new_data, at_indices=indices)
-        overwrite = Entries(self._store, self._lookback, self._traits, indices).plan_set(new_data)
+        overwrite = Entries(self._store, self._lookback, self._spec, indices).plan_set(new_data)
         commit(BufferChange(self, *overwrite).write)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -229,11 +242,11 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         if not isinstance(other, numbers.Number):
             result.extend(other)
         elif self._store.size:
-            store = writing.finalized(self._store, self._traits)
+            store = as_finalized(self._store, self._spec)
             if not isinstance(store, ArrayStore):
                 raise TypeError(f"expected numbers to add {other} to, found infos")
             sums = store.layout.build([shifted(leaf, other) for leaf in store.leaves()])
-            result._store = writing.extended(self._store.part(0, 0), sums, self._traits)
+            result._store = extended(self._store.part(0, 0), sums, self._spec)
         return result
 
     def __repr__(self) -> str:
@@ -246,12 +259,12 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         return printable(f"InfiniteLookbackBuffer([{items}], {facts})")
 
     @classmethod
-    def _from_store(cls, store: BufferStore, lookback: int, traits: Traits) -> InfiniteLookbackBuffer:
+    def _from_store(cls, store: BufferStore, lookback: int, spec: FieldSpec) -> InfiniteLookbackBuffer:
         """A buffer around a store that nobody else holds, with no checks."""
         buffer = cls.__new__(cls)
         buffer._store = store
         buffer._lookback = lookback
-        buffer._traits = traits
+        buffer._spec = spec
         return buffer
 
     def _part(self, start: int, stop: int, lookback: int) -> InfiniteLookbackBuffer:
@@ -259,7 +272,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         part = InfiniteLookbackBuffer.__new__(InfiniteLookbackBuffer)
         part._store = self._store.part(start, stop)
         part._lookback = lookback
-        part._traits = self._traits
+        part._spec = self._spec
         return part
 
     def _items_from(self, index: int) -> BufferStore:
@@ -272,14 +285,14 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         store = self._store
         positions = resolve(indices, store.size, self._lookback, from_lookback, fill is not None)
         if not isinstance(positions, int):
-            return reading.read(store, positions, self._traits, fill, one_hot, copy)
+            return read_many(store, positions, self._spec, fill, one_hot, copy)
         if copy and not one_hot and 0 <= positions < store.size:
             return store.item(positions)
-        return reading.read_one(store, positions, self._traits, fill, one_hot, copy)
+        return read_one(store, positions, self._spec, fill, one_hot, copy)
 
     def _store_with(self, item: Any) -> BufferStore:
         """Check an item, and give a store that ends with it. The buffer does not change."""
-        return writing.appended(self._store, item, self._traits)
+        return appended(self._store, item, self._spec)
 
     def _plan_set(self, new_data: Any, indices: Any, from_lookback: bool) -> BufferChange:
         """Check the arguments of `set`."""
@@ -287,11 +300,11 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
             positions = resolve(indices, self._store.size, self._lookback, from_lookback, False)
         except IndexError as error:
             without_hint = str(error).partition(";")[0]
-            raise IndexError(f"{self._traits.name}: {without_hint}") from None
+            raise IndexError(f"{self._spec.name}: {without_hint}") from None
         if isinstance(positions, int):
             positions = range(positions, positions + 1)
             new_data = [new_data]
-        return BufferChange(self, *writing.plan_overwrite(self._store, positions, new_data, self._traits))
+        return BufferChange(self, *plan_overwrite(self._store, positions, new_data, self._spec))
 
     def _plan_join(
         self, other: InfiniteLookbackBuffer, drop: int = 0, skip: int = 0, take_space: bool = False
@@ -301,16 +314,16 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         With `take_space`, a buffer that has no space takes the other's.
         """
         store = self._store.part(0, self._store.size - drop) if drop else self._store
-        store = writing.joined(store, other._items_from(skip), self._traits)
+        store = joined(store, other._items_from(skip), self._spec)
         if take_space and self.space is None:
-            return BufferChange(self, store, traits=self._traits._replace(space=other.space))
+            return BufferChange(self, store, spec=self._spec._replace(space=other.space))
         return BufferChange(self, store)
 
     def _plan_finalize(self) -> BufferChange:
         """Check that all items fit one layout. Infos stay a list."""
-        store = writing.finalized(self._store, self._traits)
-        traits = Traits(self._traits.name, self._traits.space, not writing.holds_infos(store))
-        return BufferChange(self, store, traits=traits)
+        store = as_finalized(self._store, self._spec)
+        spec = FieldSpec(self._spec.name, self._spec.space, not holds_infos(store))
+        return BufferChange(self, store, spec=spec)
 
     def _no_items(self) -> ArrayStore:
         """An empty store in the layout that the items have once finalized, as far as that is known."""
@@ -342,7 +355,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         """Infos, and items that differ in structure, are objects."""
         if isinstance(self._store, ArrayStore):
             return self._store.layout
-        return layout_before_items(self.space) if writing.is_unset(self._store) else layout_of_item(None)
+        return layout_before_items(self.space) if is_unset(self._store) else layout_of_item(None)
 
     def _repr_html_(self) -> str:
         return self._view(everything=False).html(repr(self))
@@ -371,7 +384,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
 
     def _fork(self, share: bool) -> InfiniteLookbackBuffer:
         store = self._store.fork() if share else self._store.part(0, self._store.size)
-        return self._from_store(store, self._lookback, self._traits)
+        return self._from_store(store, self._lookback, self._spec)
 
     def _state(self, copy: bool) -> dict[str, Any]:
         store = self._store
@@ -387,7 +400,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         return {**state, "data": store.layout.build(leaves), "builtins": [leaf.builtin for leaf in store.layout.leaves]}
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
-        self._traits = Traits("item", spaces.from_plain(state["space"]), flag(state["finalized"], "finalized"))
+        self._spec = FieldSpec("item", spaces.from_plain(state["space"]), flag(state["finalized"], "finalized"))
         size = integer(state["length"], "length")
         self._lookback = integer(state["lookback"], "lookback")
         is_list = isinstance(state["data"], list)
@@ -404,26 +417,26 @@ class BufferChange(NamedTuple):
     Attributes:
         store: The store that the buffer will have.
         rows, values: Items to put into that store first, as in an `Overwrite`.
-        traits: The buffer's new traits, if they change.
+        spec: The buffer's new spec, if they change.
     """
 
     buffer: InfiniteLookbackBuffer
     store: BufferStore
     rows: Any = None
     values: Any = None
-    traits: Traits | None = None
+    spec: FieldSpec | None = None
 
     def write(self) -> None:
         """Make the change. Safe to repeat after an interrupt."""
         if self.rows is not None:
             self.store.put(self.rows, self.values)
         self.buffer._store = self.store
-        if self.traits is not None:
-            self.buffer._traits = self.traits
+        if self.spec is not None:
+            self.buffer._spec = self.spec
 
 
 store_of: Callable[[InfiniteLookbackBuffer], BufferStore] = attrgetter("_store")  # SHIM
-traits_of: Callable[[InfiniteLookbackBuffer], Traits] = attrgetter("_traits")  # SHIM
+traits_of: Callable[[InfiniteLookbackBuffer], FieldSpec] = attrgetter("_spec")  # SHIM
 assemble = InfiniteLookbackBuffer._from_store  # SHIM
 
 

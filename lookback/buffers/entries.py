@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.buffers import reading, writing
-from lookback.buffers.indexing import resolve
-from lookback.buffers.writing import BufferStore, Overwrite, Traits
+from lookback.buffers.indices import resolve
+from lookback.buffers.store import BufferStore, FieldSpec, Overwrite, plan_overwrite, read_many
 from lookback.items import dtypes
 from lookback.items.precision import rounded_leaf
 from lookback.items.spaces import space_at
@@ -23,13 +22,13 @@ from lookback.storage.arrays import ArrayStore
 class Entries:
     """What a tuple names in a buffer. The keys of dicts and tuples come after time, and before a leaf's own axes."""
 
-    def __init__(self, store: BufferStore, lookback: int, traits: Traits, index: tuple[Any, ...]) -> None:
+    def __init__(self, store: BufferStore, lookback: int, spec: FieldSpec, index: tuple[Any, ...]) -> None:
         if not index or index[0] is Ellipsis:
             index = (slice(None), *index)
         if index[0] is None:
             raise TypeError(f"expected an index of time first, found {shown(index)}; add an axis to np.asarray(buffer)")
         self._store = store
-        self._traits = traits
+        self._spec = spec
         self._index = index
         positions = resolve(index[0], store.size, lookback, False, False)
         self._time: Any  # The index of time, among the items at `_positions`.
@@ -54,14 +53,14 @@ class Entries:
         leaf, path, axes = (None, (), ()) if items is None else self._descended(items.layout.build(items.leaves()))
         if items is None or not isinstance(leaf, np.ndarray) or leaf.dtype.kind == "O" or numbers is None:
             raise TypeError(f"expected numbers to set within an array, found {shown(value)}; set whole items instead")
-        numbers = rounded_leaf(numbers, leaf.dtype, value, space_at(self._traits.space, path))
+        numbers = rounded_leaf(numbers, leaf.dtype, value, space_at(self._spec.space, path))
         changed = leaf.astype(dtypes.after_write(leaf, numbers))
         _at(changed, (self._time, *axes), self._index)  # It refuses a bad index in our words.
         changed[(self._time, *axes)] = numbers
         leaves = items.leaves()
         leaves[items.layout.paths.index(path)] = changed
-        traits = self._traits._replace(space=None)  # What may be rounded has been.
-        return writing.plan_overwrite(self._store, self._positions, items.layout.build(leaves), traits)
+        spec = self._spec._replace(space=None)  # What may be rounded has been.
+        return plan_overwrite(self._store, self._positions, items.layout.build(leaves), spec)
 
     def _items(self) -> ArrayStore | None:
         """A copy of the items at its positions; None if the buffer's share no layout."""
@@ -87,9 +86,7 @@ class Entries:
     def _of_objects(self) -> Any:
         """Infos, and items that vary in length, are indexed one by one."""
         found = []
-        for item in reading.read(
-            self._store, self._positions, self._traits._replace(finalized=False), None, False, True
-        ):
+        for item in read_many(self._store, self._positions, self._spec._replace(finalized=False), None, False, True):
             part, _, axes = self._descended(item)
             found.append(_at(part, axes, self._index) if axes else part)
         chosen = object_array(found)[self._time]

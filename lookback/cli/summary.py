@@ -10,7 +10,7 @@ import numpy as np
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli.sources import Entries
-from lookback.episodes.lifecycle import status
+from lookback.episodes.episode import status
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.items.columns import finite_rows
 from lookback.items.describing import cell

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import integer, shown
-from lookback.buffers import writing
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
-from lookback.buffers.writing import BufferStore, Traits
+from lookback.buffers.store import BufferStore, FieldSpec, as_finalized, extended, is_batch, joined
 from lookback.commits import commit
 from lookback.items.spaces import Space, check_space
 from lookback.items.values import as_numbers, copy_value
@@ -17,7 +16,7 @@ from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 
 ATTRIBUTES = {"obs": "observations", "action": "actions", "reward": "rewards"}  # By the keys of batches.
-INFOS = Traits("infos", None, False)
+INFOS = FieldSpec("infos", None, False)
 NO_INFO: dict[Any, Any] = {}  # Stored items are never changed or handed out, so all empty infos are this one.
 
 
@@ -109,15 +108,15 @@ def field_name(key: Any) -> str:
 
 def new_field(name: str, data: Any, space: Space | None, finalized: bool) -> InfiniteLookbackBuffer:
     """A buffer with a copy of a list, a batch or all items of another buffer, and no lookback yet."""
-    traits = Traits(name, check_space(space, f"space of {name}"), finalized)
+    spec = FieldSpec(name, check_space(space, f"space of {name}"), finalized)
     store: BufferStore = ObjectList([], 0, are_infos=name == INFOS.name)
     if isinstance(data, InfiniteLookbackBuffer):
         if space is None:
-            traits = traits._replace(space=data.space)
-        store = writing.joined(store, data._store, traits)
+            spec = spec._replace(space=data.space)
+        store = joined(store, data._store, spec)
     elif data is not None:
-        store = writing.extended(store, data, traits)
-    return InfiniteLookbackBuffer._from_store(store, 0, traits)
+        store = extended(store, data, spec)
+    return InfiniteLookbackBuffer._from_store(store, 0, spec)
 
 
 def new_extras(keys: Any, finalized: bool) -> dict[Any, InfiniteLookbackBuffer]:
@@ -140,7 +139,7 @@ def infos_field(infos: list[Any], lookback: int) -> InfiniteLookbackBuffer:
 
 
 def is_finalized(data: Any) -> bool:
-    return data.finalized if isinstance(data, InfiniteLookbackBuffer) else writing.is_batch(data)
+    return data.finalized if isinstance(data, InfiniteLookbackBuffer) else is_batch(data)
 
 
 def lookback_of(setting: Any, steps: int) -> int:
@@ -152,11 +151,11 @@ def lookback_of(setting: Any, steps: int) -> int:
 
 def _after_zeros(field: InfiniteLookbackBuffer, lookback: int) -> InfiniteLookbackBuffer:
     """The items of a buffer with no lookback, after that many zeros as their lookback."""
-    store, traits = field._store, field._traits
+    store, spec = field._store, field._spec
     if isinstance(store, ArrayStore):
-        result = InfiniteLookbackBuffer._from_store(ArrayStore.zeros(store.layout, lookback), 0, traits)
+        result = InfiniteLookbackBuffer._from_store(ArrayStore.zeros(store.layout, lookback), 0, spec)
     else:
-        result = new_field(traits.name, [field.get(store.size, fill=0)] * lookback, None, traits.finalized)
+        result = new_field(spec.name, [field.get(store.size, fill=0)] * lookback, None, spec.finalized)
     result.concat(field)
     result.lookback = lookback
     return result
@@ -176,7 +175,7 @@ def total(rewards: InfiniteLookbackBuffer) -> Any:
     """The sum of the rewards outside the lookback: a float, or an array for several objectives."""
     if not len(rewards):
         return 0.0
-    store = writing.finalized(rewards._store, rewards._traits)
+    store = as_finalized(rewards._store, rewards._spec)
     if not isinstance(store, ArrayStore):
         raise TypeError("rewards: expected numbers, found infos")
     sums = [np.sum(leaf, 0, np.float64) for leaf in store.view(slice(rewards.lookback, store.size))]

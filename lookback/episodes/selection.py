@@ -9,7 +9,7 @@ import numpy as np
 
 from lookback.arguments import shown, warn
 from lookback.episodes.fields import summand
-from lookback.episodes.multi_agent.agent_ids import agent_list
+from lookback.episodes.multi_agent.agents import agent_list
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError

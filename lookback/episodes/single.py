@@ -13,15 +13,14 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast, overload
 import numpy as np
 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
-from lookback.buffers import writing
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
-from lookback.buffers.indexing import Indices, step_bounds
+from lookback.buffers.indices import Indices, step_bounds
 from lookback.buffers.rllib import converted
-from lookback.buffers.writing import BufferStore, Traits, holds_infos, is_unset
+from lookback.buffers.store import BufferStore, FieldSpec, as_finalized, holds_infos, is_unset
 from lookback.commits import commit
 from lookback.episodes import fields
+from lookback.episodes.episode import Ending, Episode, Flags, new_id, shown_return
 from lookback.episodes.fields import NO_INFO, ExtraFields, NewExtra, new_field
-from lookback.episodes.lifecycle import Ending, Episode, Flags, new_id, shown_return
 from lookback.episodes.rllib import arguments_of, episode_stand_in
 from lookback.errors import EpisodeError
 from lookback.items.columns import (
@@ -194,7 +193,7 @@ class SingleAgentEpisode(Episode):
     @property
     def is_finalized(self) -> bool:
         """Whether reads of many items give arrays, and not lists."""
-        return self._observations._traits.finalized
+        return self._observations._spec.finalized
 
     is_numpy = is_finalized
 
@@ -229,7 +228,7 @@ class SingleAgentEpisode(Episode):
             expected = lookback + steps + has_one_more if is_reset else 0
             if size != expected or buffer.lookback != lookback or (steps and not size):
                 raise EpisodeError(
-                    f"{buffer._traits.name}: expected {expected} items with {lookback} of lookback for {steps} steps"
+                    f"{buffer._spec.name}: expected {expected} items with {lookback} of lookback for {steps} steps"
                     f"{'' if is_reset else ' and no observation'}, found {size} with {buffer.lookback}"
                 )
 
@@ -256,7 +255,7 @@ class SingleAgentEpisode(Episode):
         store, lookback = buffer._store, self._actions._lookback
         if buffer._lookback != lookback or store.size != lookback + len(self) + (key == "obs"):
             self.validate()
-        return store if type(store) is ArrayStore else cast(ArrayStore, writing.finalized(store, buffer._traits))
+        return store if type(store) is ArrayStore else cast(ArrayStore, as_finalized(store, buffer._spec))
 
     # Adding steps.
 
@@ -753,7 +752,7 @@ class SingleAgentEpisode(Episode):
         buffers = []
         for name, part in named:
             buffer = restored(InfiniteLookbackBuffer, part, copy)
-            buffer._traits = Traits(name, buffer.space, buffer.finalized)
+            buffer._spec = FieldSpec(name, buffer.space, buffer.finalized)
             buffers.append(buffer)
         self._set_fields(buffers, extras, integer(state["t_started"], "t_started"), integer(state["t"], "t"))
         self._check_state()

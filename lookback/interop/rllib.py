@@ -7,7 +7,7 @@ from typing import Any
 
 from lookback.arguments import optional_module, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.episodes.multi_agent import agent_spaces
+from lookback.episodes.multi_agent.agents import copied_spaces
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.rllib import settings_of
 from lookback.episodes.single import SingleAgentEpisode
@@ -70,7 +70,7 @@ def _rllib_classes() -> tuple[Any, Any, Any]:
 
 def _multi_to_rllib(x: MultiAgentEpisode, cls: Any) -> Any:
     mapping = {"agent_to_module_mapping_fn": x.agent_to_module_mapping_fn} if x.agent_to_module_mapping_fn else {}
-    spaces = {name: agent_spaces.copied(getattr(x, name)) for name in ("observation_space", "action_space")}
+    spaces = {name: copied_spaces(getattr(x, name)) for name in ("observation_space", "action_space")}
     result = cls(x.id_, agent_module_ids=dict(x._agent_to_module_mapping), **spaces, **mapping)
     result.env_t_started = x.env_t_started
     result.env_t = x.env_t

@@ -19,7 +19,7 @@ from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, returns_of, table_of
 from lookback.batches.transitions import Transitions
-from lookback.episodes.lifecycle import status
+from lookback.episodes.episode import status
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.columns import read_only
 from lookback.items.describing import cell

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lookback.arguments import flag, mapping, shown
-from lookback.episodes.lifecycle import Flags
+from lookback.episodes.episode import Flags
 from lookback.errors import EpisodeError
 
 ALL = "__all__"
@@ -53,7 +53,7 @@ class EnvStep(NamedTuple):
 
     def agents(self, known: Iterable[Any]) -> Iterable[Any]:
         """The agents that this step concerns. An info that comes with no observation concerns nobody."""
-        agents = self.observations | self.actions | self.rewards | self.ends
+        agents = {**self.observations, **self.actions, **self.rewards, **self.ends}
         if self.extras:
             agents |= {agent: None for agent, extras in self.extras.items() if extras}
         return agents | dict.fromkeys(known) if self.ends_all else agents

@@ -14,16 +14,25 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, 
 
 from lookback.arguments import flag, integer, is_integer, mapping, shown
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
-from lookback.buffers.indexing import Indices, step_bounds
+from lookback.buffers.indices import Indices, step_bounds
 from lookback.buffers.rllib import converted
 from lookback.commits import commit
 from lookback.episodes import fields
+from lookback.episodes.episode import Episode, new_id, shown_return
 from lookback.episodes.fields import NewExtra, new_field
-from lookback.episodes.lifecycle import Episode, new_id, shown_return
-from lookback.episodes.multi_agent import agent_spaces, series
-from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, agent_list, naming
-from lookback.episodes.multi_agent.common import COMMON, CommonInfos
+from lookback.episodes.multi_agent import series
+from lookback.episodes.multi_agent.agents import (
+    NAMED_ERRORS,
+    agent_list,
+    checked_spaces,
+    copied_spaces,
+    naming,
+    space_of_agent,
+    spaces_from_state,
+    spaces_to_state,
+)
 from lookback.episodes.multi_agent.departed import Departed
+from lookback.episodes.multi_agent.env_infos import COMMON, EnvInfos
 from lookback.episodes.multi_agent.env_step import EnvStep, env_steps_of, final_flags
 from lookback.episodes.multi_agent.rllib import SKIP_TAG, multi_agent_stand_in, tracks_from
 from lookback.episodes.multi_agent.series import Query, Series
@@ -82,8 +91,8 @@ class MultiAgentEpisode(Episode):
 
     __slots__ = (
         "_agent_to_module_mapping",
-        "_common",
         "_departed",
+        "_env_infos",
         "_episode_ids",
         "_finalized",
         "_lookback",
@@ -108,7 +117,7 @@ class MultiAgentEpisode(Episode):
     _lookback: int  # In env steps.
     _tracks: dict[Any, Track]
     _present: dict[Any, Track]  # The tracks that run, and some that ended lately. A step goes through no others.
-    _common: CommonInfos
+    _env_infos: EnvInfos
     _departed: Departed
     _episode_ids: dict[Any, Any]
     _agent_to_module_mapping: dict[Any, Any]  # RLlib's replay buffers read it under this name.
@@ -135,11 +144,11 @@ class MultiAgentEpisode(Episode):
         agent_to_module_mapping_fn: Callable[[Any, MultiAgentEpisode], Any] | None = None,
     ) -> None:
         self._begin(new_id() if id_ is None else id_, False, False, {})
-        self.observation_space = agent_spaces.checked(observation_space)
-        self.action_space = agent_spaces.checked(action_space)
+        self.observation_space = checked_spaces(observation_space)
+        self.action_space = checked_spaces(action_space)
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn
         self._departed = Departed()
-        self._common = CommonInfos([], [])
+        self._env_infos = EnvInfos([], [])
         self._agent_to_module_mapping = dict(mapping(agent_module_ids, "agent_module_ids"))
         self._episode_ids = dict(mapping(agent_episode_ids, "agent_episode_ids"))
         self._finalized = False
@@ -158,7 +167,7 @@ class MultiAgentEpisode(Episode):
         tracks = self._tracks
         if lookback:
             tracks = {agent: track.part(lookback, self.env_t, lookback) for agent, track in tracks.items()}
-        self._common.times[:] = [time + start - lookback for time in self._common.times]
+        self._env_infos.times[:] = [time + start - lookback for time in self._env_infos.times]
         for agent, track in tracks.items():
             track.shift(start - lookback)
             steps = len(track.episode)
@@ -268,8 +277,8 @@ class MultiAgentEpisode(Episode):
         """The track of an agent yet to observe, or a stand-in that takes the rewards of one that has departed."""
         own = SingleAgentEpisode(
             self._episode_id(agent),
-            observation_space=agent_spaces.of_agent(agent, self.observation_space),
-            action_space=agent_spaces.of_agent(agent, self.action_space),
+            observation_space=space_of_agent(agent, self.observation_space),
+            action_space=space_of_agent(agent, self.action_space),
             agent_id=agent,
             module_id=self._module_of(agent),
             multi_agent_episode_id=self.id_,
@@ -325,7 +334,7 @@ class MultiAgentEpisode(Episode):
                 raise naming(agent, error) from None
         common = None
         if COMMON in step.infos and COMMON not in step.observations:
-            common = CommonInfos([now], [fields.own_info(step.infos[COMMON])])
+            common = EnvInfos([now], [fields.own_info(step.infos[COMMON])])
         return StagedEnvStep(self, step, now, changes, unobserved, common)
 
     def _note_time(self) -> None:
@@ -441,8 +450,8 @@ class MultiAgentEpisode(Episode):
         query = Query(indices, env_steps, neg_index_as_lookback, fill, False, return_list, copy)
         by_agent = self._series(series.infos, agent_ids, query)
         is_asked = agent_ids is None or COMMON in agent_list(agent_ids, self._tracks)
-        if self._common.times and env_steps and is_asked:
-            by_agent[COMMON] = Series(fields.infos_field(self._common.infos, 0), self._common.times)
+        if self._env_infos.times and env_steps and is_asked:
+            by_agent[COMMON] = Series(fields.infos_field(self._env_infos.infos, 0), self._env_infos.times)
         return self._get(by_agent, 1, query)
 
     @overload
@@ -653,7 +662,7 @@ class MultiAgentEpisode(Episode):
             first = next(iter(self.agent_episodes.values()), None)
             blank = SingleAgentEpisode() if first is None else first._blank()
             for name, given in (("observations", self.observation_space), ("actions", self.action_space)):
-                if (space := agent_spaces.of_agent(agent, given)) is not None:
+                if (space := space_of_agent(agent, given)) is not None:
                     setattr(blank, name, new_field(name, None, space, False))
         return blank.finalize() if self._finalized else blank
 
@@ -727,7 +736,7 @@ class MultiAgentEpisode(Episode):
         if not isinstance(other, MultiAgentEpisode):
             raise TypeError(f"expected a MultiAgentEpisode to join, found {shown(other)}")
         ending = self._plan_ending(other, self.env_t, other.env_t_started, len(other))
-        common = other._common.between(self.env_t, other.env_t)
+        common = other._env_infos.between(self.env_t, other.env_t)
         tracks = {}
         changes: list[Join | TrackChange] = []
         for agent, theirs in other._tracks.items():
@@ -738,9 +747,9 @@ class MultiAgentEpisode(Episode):
                 raise naming(agent, error) from None
         commit(ending.write, *[change.write for change in changes], partial(self._adopt, other, tracks, common))
 
-    def _adopt(self, chunk: MultiAgentEpisode, tracks: dict[Any, Track], common: CommonInfos) -> None:
+    def _adopt(self, chunk: MultiAgentEpisode, tracks: dict[Any, Track], common: EnvInfos) -> None:
         """Take on the env time, agents and infos of a chunk that is joined. Safe to repeat after an interrupt."""
-        self._common.join(common)
+        self._env_infos.join(common)
         for mine, theirs in (
             (self._agent_to_module_mapping, chunk._agent_to_module_mapping),
             (self.observation_space, chunk.observation_space),
@@ -792,13 +801,13 @@ class MultiAgentEpisode(Episode):
         result = object.__new__(type(self))
         custom_data = copy_value(self.custom_data)
         result._begin(self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
-        result.observation_space = agent_spaces.copied(self.observation_space)
-        result.action_space = agent_spaces.copied(self.action_space)
+        result.observation_space = copied_spaces(self.observation_space)
+        result.action_space = copied_spaces(self.action_space)
         result.agent_to_module_mapping_fn = self.agent_to_module_mapping_fn
         result._finalized = self._finalized
         result._agent_to_module_mapping = dict(self._agent_to_module_mapping)
         result._departed = self._departed
-        result._common = self._common.between(start - lookback, stop)
+        result._env_infos = self._env_infos.between(start - lookback, stop)
         result._episode_ids = self._episode_ids
         result._hold(tracks, start, stop, lookback)
         return result
@@ -824,7 +833,7 @@ class MultiAgentEpisode(Episode):
         names = ("env_t_started", "env_t", "_lookback", "_finalized", "observation_space", "action_space")
         if not self._same_life(other) or any(getattr(self, name) != getattr(other, name) for name in names):
             return False
-        if not equal(self._common, other._common):
+        if not equal(self._env_infos, other._env_infos):
             return False
         origin, theirs = self.env_t_started - self._lookback, other._tracks
         return self._tracks.keys() == theirs.keys() and all(
@@ -859,13 +868,13 @@ class MultiAgentEpisode(Episode):
     def _check_state(self) -> None:
         super()._check_state()
         integer(self.env_t, "env_t", integer(self.env_t_started, "env_t_started"))
-        agent_spaces.checked(self.observation_space)
-        agent_spaces.checked(self.action_space)
+        checked_spaces(self.observation_space)
+        checked_spaces(self.action_space)
         self._for_each_track(lambda track: track.episode._check_state())
         self.validate()
 
     def _state(self, copy: bool) -> dict[str, Any]:
-        if_any = {"departed": self._departed.state(copy), "common_infos": self._common.state()}
+        if_any = {"departed": self._departed.state(copy), "common_infos": self._env_infos.state()}
         return {
             **{key: value for key, value in if_any.items() if value},
             **self._life_state(),
@@ -873,8 +882,8 @@ class MultiAgentEpisode(Episode):
             "env_t": self.env_t,
             "lookback": self._lookback,
             "finalized": self._finalized,
-            "observation_space": agent_spaces.to_state(self.observation_space, copy),
-            "action_space": agent_spaces.to_state(self.action_space, copy),
+            "observation_space": spaces_to_state(self.observation_space, copy),
+            "action_space": spaces_to_state(self.action_space, copy),
             "module_ids": dict(self._agent_to_module_mapping),
             "episode_ids": dict(self._episode_ids),
             "agents": {agent: track.state(copy) for agent, track in self._tracks.items()},
@@ -882,13 +891,13 @@ class MultiAgentEpisode(Episode):
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         self._restore_life(state, copy)
-        self.observation_space = agent_spaces.from_state(state["observation_space"])
-        self.action_space = agent_spaces.from_state(state["action_space"])
+        self.observation_space = spaces_from_state(state["observation_space"])
+        self.action_space = spaces_from_state(state["action_space"])
         self.agent_to_module_mapping_fn = None
         self._finalized = flag(state["finalized"], "finalized")
         self._agent_to_module_mapping = dict(state["module_ids"])
         self._departed = Departed.restored(state.get("departed"))
-        self._common = CommonInfos.restored(state.get("common_infos", {}))
+        self._env_infos = EnvInfos.restored(state.get("common_infos", {}))
         self._episode_ids = dict(state["episode_ids"])
         tracks = {agent: Track.restored(part, copy) for agent, part in state["agents"].items()}
         start = integer(state["env_t_started"], "env_t_started")
@@ -974,7 +983,7 @@ class StagedEnvStep:
     now: int
     changes: dict[Any, ClosedStep | TrackChange]
     unobserved: dict[Any, Track]
-    common: CommonInfos | None
+    common: EnvInfos | None
 
     def write(self) -> None:
         """Add the env step to the episode. Safe to repeat after an interrupt."""
@@ -982,7 +991,7 @@ class StagedEnvStep:
         for change in self.changes.values():
             change.write()
         if self.common is not None:
-            episode._common.join(self.common)
+            episode._env_infos.join(self.common)
         episode.env_t = self.now
         has_ends = self.step.ends or self.step.ends_all
         if self.unobserved or has_ends:

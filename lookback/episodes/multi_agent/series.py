@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.buffers import reading, writing
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.buffers.indexing import Positions, resolve, split_padding
+from lookback.buffers.indices import Positions, resolve, split_padding
+from lookback.buffers.store import BufferStore, appended, read_many, read_one
 from lookback.episodes import fields
-from lookback.episodes.multi_agent.agent_ids import naming
+from lookback.episodes.multi_agent.agents import naming
 from lookback.episodes.multi_agent.track import ABSENT, Track
 
 
@@ -50,21 +50,21 @@ class Series(NamedTuple):
         return position if position < self.size() and self.times[position] == time else -1
 
     def read(self, positions: int | Positions, query: Query) -> Any:
-        store, traits = self.buffer._store, self.buffer._traits
+        store, spec = self.buffer._store, self.buffer._spec
         if isinstance(positions, int) and 0 <= positions < store.size and query.copy and not query.one_hot:
             return store.item(positions)
         if self.pending is not ABSENT:
             store, positions = self._with_pending(positions)
         if isinstance(positions, int):
-            return reading.read_one(store, positions, traits, query.fill, query.one_hot, query.copy)
-        return reading.read(store, positions, traits, query.fill, query.one_hot, query.copy)
+            return read_one(store, positions, spec, query.fill, query.one_hot, query.copy)
+        return read_many(store, positions, spec, query.fill, query.one_hot, query.copy)
 
-    def _with_pending(self, positions: int | Positions) -> tuple[writing.BufferStore, int | Positions]:
+    def _with_pending(self, positions: int | Positions) -> tuple[BufferStore, int | Positions]:
         """A store that ends with the open step, and reaches no further back than the read does."""
         store = self.buffer._store
         wanted = range(positions, positions + 1) if isinstance(positions, int) else positions
         start = int(np.min(split_padding(wanted, store.size)[0], initial=store.size))
-        store = writing.appended(store.part(start, store.size), self.pending, self.buffer._traits)
+        store = appended(store.part(start, store.size), self.pending, self.buffer._spec)
         if isinstance(positions, range):
             return store, range(positions.start - start, positions.stop - start, positions.step)
         return store, positions - start

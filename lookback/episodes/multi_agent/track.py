@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.arguments import integer, integer_array, mapping
-from lookback.buffers import writing
 from lookback.buffers.buffer import BufferChange
+from lookback.buffers.store import BufferStore, plan_overwrite
 from lookback.episodes import fields
-from lookback.episodes.lifecycle import Flags
+from lookback.episodes.episode import Flags
 from lookback.episodes.multi_agent.departed import Departure
 from lookback.episodes.multi_agent.env_step import EnvStep
 from lookback.episodes.single import Join, SingleAgentEpisode, StagedStep
@@ -174,7 +174,7 @@ class Track:
             change.waited = Tail(len(self.waited), waits)
 
     def _plan_settling(
-        self, change: TrackChange, waits: list[tuple[int, Any]], arrived: int, rewards: writing.BufferStore
+        self, change: TrackChange, waits: list[tuple[int, Any]], arrived: int, rewards: BufferStore
     ) -> None:
         """Put into `change` the rewards of an agent that is done. All since its last step `arrived` go to that step."""
         start = bisect_right(self.waited, arrived, key=_TIME)
@@ -184,7 +184,7 @@ class Track:
         if waits[first_late:]:
             total = sum((reward for _, reward in waits[first_late:]), fields.summand(rewards.newest()))
             last, buffer = range(rewards.size - 1, rewards.size), self.episode.rewards
-            change.buffers += (BufferChange(buffer, *writing.plan_overwrite(rewards, last, [total], buffer._traits)),)
+            change.buffers += (BufferChange(buffer, *plan_overwrite(rewards, last, [total], buffer._spec)),)
 
     def _with_hanging(self, reward: Any) -> Any:
         if reward is ABSENT:

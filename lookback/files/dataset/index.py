@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.episodes.lifecycle import new_id
+from lookback.episodes.episode import new_id
 from lookback.errors import CorruptFileError
 from lookback.files.dataset.connections import INDEX, JOURNAL, finish
 from lookback.files.dataset.fields import Fields, fields_in

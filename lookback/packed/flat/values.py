@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.buffers import writing
-from lookback.buffers.writing import Traits
+from lookback.buffers.store import FieldSpec, extended
 from lookback.items.layout import layout_before_items, split_batch
 from lookback.items.spaces import Space, subspace, varies
 from lookback.items.structure import is_branch
@@ -98,7 +97,7 @@ def _from_items(items: list[Any], space: Space | None, name: str, depth: int = 0
     for row, item in enumerate(items):
         if item is None and not varies(space):
             raise ValueError(f"{name}: expected a value in each row, found none in row {row}")
-    store: Any = writing.extended(ObjectList([], 0), items, Traits(name, space, True))
+    store: Any = extended(ObjectList([], 0), items, FieldSpec(name, space, True))
     return store.layout.build(store.leaves())
 
 

@@ -13,17 +13,17 @@ from lookback.items.values import copy_value
 COMMON = "__common__"
 
 
-class CommonInfos(NamedTuple):
+class EnvInfos(NamedTuple):
     """Stored infos, and the env time of each."""
 
     times: list[int]
     infos: list[Any]
 
-    def between(self, first: int, last: int) -> CommonInfos:
+    def between(self, first: int, last: int) -> EnvInfos:
         start, stop = bisect_left(self.times, first), bisect_right(self.times, last)
-        return CommonInfos(self.times[start:stop], self.infos[start:stop])
+        return EnvInfos(self.times[start:stop], self.infos[start:stop])
 
-    def join(self, later: CommonInfos) -> None:
+    def join(self, later: EnvInfos) -> None:
         """Add later infos, in place of any from their first time on. Safe to repeat after an interrupt."""
         if later.times:
             start = bisect_left(self.times, later.times[0])
@@ -34,6 +34,6 @@ class CommonInfos(NamedTuple):
         return copy_value(dict(zip(self.times, self.infos, strict=True)), keep_objects=True)  # type: ignore[no-any-return]
 
     @staticmethod
-    def restored(state: Mapping[int, Any]) -> CommonInfos:
+    def restored(state: Mapping[int, Any]) -> EnvInfos:
         times = sorted(integer(time, "the time of a common info", None) for time in state)
-        return CommonInfos(times, [fields.own_info(state[time]) for time in times])
+        return EnvInfos(times, [fields.own_info(state[time]) for time in times])

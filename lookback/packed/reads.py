@@ -38,6 +38,7 @@ def transitions(
         keys: The data to read, which may include `t`, `episode` and `step_id`. By default, all fields.
         offsets: As in `{"action": range(16)}`, keys to give at t + k for each k. `batch["valid"]` says which are real.
 
+    >>> from lookback import SingleAgentEpisode
     >>> episode = SingleAgentEpisode(observations=[1, 2, 3], actions=[0, 1], rewards=[0, 1], len_lookback_buffer=0)
     >>> transitions(episode, stack=2)["next_obs"].tolist()
     [[1, 2], [2, 3]]
@@ -66,6 +67,7 @@ def sequences(
     padding, which is zero. `mask` is true on the steps to train on, so on each step in just one row. The other
     arguments are those of `transitions`.
 
+    >>> from lookback import SingleAgentEpisode
     >>> steps = {"observations": [1, 2, 3, 4], "actions": [5, 6, 7], "rewards": [0, 0, 0]}
     >>> episode = SingleAgentEpisode(**steps, len_lookback_buffer=0)
     >>> batch = sequences(episode, 2, burn_in=1)

@@ -1,4 +1,4 @@
-"""What every object with a state has in common: `get_state`, `set_state`, `from_state`, pickle and copy."""
+"""`Stateful`: the `get_state`, `set_state`, `from_state`, pickle and copy of every object that has a state."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T", bound="Stateful")
 
 
 class Stateful:
-    """A subclass writes `_state`, `_restore` and `_fork`, and lists its attributes in `__slots__`.
+    """An object with a state. A subclass writes `_state`, `_restore` and `_fork`, and lists its `__slots__`.
 
     With `copy=False` a state holds the object's own spaces and views of its arrays, and `_restore` keeps what it is
     given. Files and pickles use that to move data without a second copy.
@@ -98,7 +98,7 @@ class Stateful:
         return result
 
     def _own_attributes(self) -> dict[str, Any]:
-        """Those that a user's subclass has added."""
+        """The attributes that a user's subclass has added."""
         if type(self).__module__.startswith("lookback."):
             return {}
         theirs = [cls for cls in type(self).__mro__ if not cls.__module__.startswith("lookback.")]

@@ -31,6 +31,7 @@ class Table(NamedTuple):
         self.rows.append(Row(["..."] + [""] * (len(self.header) - 1)))
 
     def text(self) -> str:
+        """The table as aligned lines of text."""
         lines = [[printable(cell) for cell in cells] for cells in (self.header, *(row.cells for row in self.rows))]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         notes = ["", *("  (lookback)" if row.is_lookback else "" for row in self.rows)]

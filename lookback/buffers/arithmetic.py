@@ -16,7 +16,7 @@ Operator = Callable[[Any, Any], Any]
 
 
 def is_array(value: Any) -> bool:
-    """Whether this is a buffer, an array of any library, or a column of pandas. A dict of arrays is not."""
+    """Whether a value is a buffer, an array of any library, or a column of pandas. A dict of arrays is not."""
     return hasattr(value, "__array__") and hasattr(type(value), "shape")
 
 
@@ -62,7 +62,7 @@ def _as_operand(value: Any) -> Any:
 
 
 class Elementwise:
-    """Every operator, on the items after the lookback. Each gives a new array, and one such as `*=` sets the items."""
+    """A buffer's operators, on its items after the lookback. Each gives a new array; one such as `*=` sets items."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""`InfiniteLookbackBuffer`: the index rules over a store."""
+"""`InfiniteLookbackBuffer`, which applies the index rules to a store, and `BufferChange`, a checked write to it."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
 
     @property
     def lookback(self) -> int:
-        """How many items lie before index 0. A larger number than there are items is cut to that."""
+        """The number of items before index 0. Setting more than there are items makes all of them lookback."""
         return self._lookback
 
     @lookback.setter
@@ -106,13 +106,13 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
 
     @property
     def shape(self) -> Any:
-        """That of all items but the lookback, time first, and nested as they are."""
+        """The shape of all items but the lookback, with time first. It is nested as the items are."""
         layout = self._layout()
         return layout.build([(len(self), *leaf.shape) for leaf in layout.leaves])
 
     @property
     def dtype(self) -> Any:
-        """That of the items, nested as they are."""
+        """The dtype of the items. It is nested as the items are."""
         layout = self._layout()
         return layout.build(layout.dtypes)
 
@@ -142,7 +142,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         self.extend(other)
 
     def pop(self, index: int = -1) -> Any:
-        """Remove the item at this index and return it. One of the lookback is an `IndexError`."""
+        """Remove the item at this index and return it. An index in the lookback is an `IndexError`."""
         position = resolve(integer(index, "index", None), self._store.size, self._lookback, False, False)
         if not isinstance(position, int) or position < self._lookback:
             raise IndexError(
@@ -166,7 +166,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         one_hot_discrete: bool = False,
         copy: bool = True,
     ) -> Any:
-        """One item for an integer; many for a slice, integers or a mask; all but the lookback for None.
+        """Read one item for an integer, many for a slice, integers or a mask, and all but the lookback for None.
 
         Args:
             neg_index_as_lookback: Count negative indices back from index 0, not from the end.
@@ -181,7 +181,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         commit(self._plan_set(new_data, at_indices, neg_index_as_lookback).write)
 
     def fork(self) -> InfiniteLookbackBuffer:
-        """An independent equal. The two share memory until one of them changes an item."""
+        """An independent copy of the buffer. The two share memory until one of them changes an item."""
         return self._fork_with_attributes()
 
     def __len__(self) -> int:
@@ -352,7 +352,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         self.set(items)
 
     def _layout(self) -> Layout:
-        """Infos, and items that differ in structure, are objects."""
+        """The layout of the items. Infos, and items that differ in structure, count as objects."""
         if isinstance(self._store, ArrayStore):
             return self._store.layout
         return layout_before_items(self.space) if is_unset(self._store) else layout_of_item(None)
@@ -441,12 +441,14 @@ assemble = InfiniteLookbackBuffer._from_store  # SHIM
 
 
 def _restored_list(state: Mapping[str, Any], copy: bool) -> ObjectList:
+    """The store of a state whose data is a list of items."""
     are_infos = flag(state["infos"], "infos")
     items = [copy_value(item, are_infos) for item in state["data"]] if copy else state["data"]
     return ObjectList(items, len(items), are_infos)
 
 
 def _restored_arrays(state: Mapping[str, Any], space: Space | None, size: int, copy: bool) -> ArrayStore:
+    """The store of a state whose data is a structure of arrays."""
     data = state["data"]
     structure = structure_of(data, None)
     arrays = flatten(structure, data, "data")
@@ -464,5 +466,5 @@ def _restored_arrays(state: Mapping[str, Any], space: Space | None, size: int, c
 
 
 def _is_array_to_add(value: Any) -> bool:
-    """Whether `+` with this is elementwise. With a buffer or a number it is RLlib's."""
+    """Whether `+` with this value is elementwise. With a buffer or a number it does what RLlib's does."""
     return is_array(value) and not isinstance(value, (InfiniteLookbackBuffer, numbers.Number))

@@ -1,4 +1,4 @@
-"""A tuple in brackets, as in `buffer[-1, 0]`: it indexes time and then the item, as NumPy's index does."""
+"""`Entries`: what a tuple in brackets names, as in `buffer[-1, 0]`. It indexes time and then the item, as in NumPy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lookback.storage.arrays import ArrayStore
 
 
 class Entries:
-    """What a tuple names in a buffer. The keys of dicts and tuples come after time, and before a leaf's own axes."""
+    """The entries of a buffer that a tuple names. The tuple has time, then keys, and then a leaf's own axes."""
 
     def __init__(self, store: BufferStore, lookback: int, spec: FieldSpec, index: tuple[Any, ...]) -> None:
         if not index or index[0] is Ellipsis:
@@ -63,7 +63,7 @@ class Entries:
         return plan_overwrite(self._store, self._positions, items.layout.build(leaves), spec)
 
     def _items(self) -> ArrayStore | None:
-        """A copy of the items at its positions; None if the buffer's share no layout."""
+        """A copy of the items that the index of time names, or None if the buffer's items share no layout."""
         if not isinstance(self._store, ArrayStore):
             return None
         leaves = own_objects(self._store.take(self._positions))
@@ -84,7 +84,7 @@ class Entries:
         return part, tuple(path), tuple(rest)
 
     def _of_objects(self) -> Any:
-        """Infos, and items that vary in length, are indexed one by one."""
+        """Read the entries of infos, or of items that vary in length, one item at a time."""
         found = []
         for item in read_many(self._store, self._positions, self._spec._replace(finalized=False), None, False, True):
             part, _, axes = self._descended(item)
@@ -94,7 +94,7 @@ class Entries:
 
 
 def _at(part: Any, axes: tuple[Any, ...], index: tuple[Any, ...]) -> Any:
-    """These axes of an array, or of each array in a structure. `index` is the user's."""
+    """The entries at `axes` of an array, or of each array in a structure. `index` is the user's, for the error."""
     if is_branch(part):
         return map_together(lambda leaves: _at(leaves[0], axes, index), [part])
     try:

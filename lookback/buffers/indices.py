@@ -89,7 +89,7 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
 
 
 def _as_mask(indices: Any) -> Any:
-    """None unless they are booleans. A tuple is never a mask."""
+    """The indices as a mask, or None unless they are booleans. A tuple is never a mask."""
     if isinstance(indices, list):
         if not indices or type(indices[0]) is int:
             return None

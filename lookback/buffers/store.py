@@ -40,7 +40,13 @@ _NUMBERS = (int, float)
 
 
 class FieldSpec(NamedTuple):
-    """What a read or write must know of its buffer. A finalized one refuses an item that does not fit."""
+    """What reads and writes must know about a buffer, beside its items.
+
+    Attributes:
+        name: What errors call the buffer, such as "rewards".
+        space: The items' Gymnasium space, if it is known.
+        finalized: Whether reads of many items give arrays. A finalized buffer refuses an item that does not fit.
+    """
 
     name: str
     space: Space | None
@@ -48,6 +54,7 @@ class FieldSpec(NamedTuple):
 
     @property
     def is_numeric(self) -> bool:
+        """Whether the items must be numbers, as rewards must."""
         return self.name == "rewards"
 
 
@@ -70,11 +77,12 @@ def is_unset(store: BufferStore) -> bool:
 
 
 def holds_infos(store: BufferStore) -> bool:
+    """Whether the store is the list of an episode's infos."""
     return type(store) is ObjectList and store.are_infos
 
 
 def is_batch(data: Any) -> bool:
-    """Whether this is one structure of arrays, as opposed to a list of items."""
+    """Whether data is one structure of arrays, as opposed to a list of items."""
     return isinstance(data, (dict, tuple, Mapping)) or hasattr(data, "shape")
 
 
@@ -173,6 +181,7 @@ def as_finalized(store: BufferStore, spec: FieldSpec) -> BufferStore:
 
 
 def _check_numeric(value: Any, spec: FieldSpec) -> None:
+    """Refuse a reward that is not made of numbers."""
     if spec.is_numeric:
         for leaf in flatten(structure_of(value, None), value, spec.name):
             if as_numbers(leaf) is None and np.size(leaf):
@@ -189,7 +198,7 @@ def _viewing(batch: Any, store: BufferStore, spec: FieldSpec) -> ArrayStore:
 
 
 def _follows_space(store: ArrayStore, spec: FieldSpec) -> bool:
-    """Data that was stored before the space was known, or by release 0.1, may have another structure."""
+    """Whether the items have their space's structure. Those from before it was known, or from 0.1, may not."""
     if spec.space is None or any(store.layout.opaque):
         return True
     return set(store.layout.paths) == set(layout_of_space(spec.space).paths)
@@ -229,7 +238,7 @@ def read_one(store: BufferStore, position: int, spec: FieldSpec, fill: Any, one_
 
 
 def one_hot_leaves(layout: Layout, leaves: list[Array], spec: FieldSpec) -> list[Array]:
-    """Leaves with time first, those of a discrete space one-hot."""
+    """These leaves, which have time first, with each leaf of a discrete space made one-hot."""
     return [_one_hot(leaf, path, spec) for leaf, path in zip(leaves, layout.paths, strict=True)]
 
 
@@ -294,6 +303,7 @@ def _fill_numbers(value: Any) -> Array | None:
 
 
 def _filled(leaf: Array, total: int, value: Any, numbers: Array | None, where: str) -> Array:
+    """A leaf of `total` rows that all hold the fill, in a dtype that holds the items too."""
     shape = (total, *leaf.shape[1:])
     if numbers is None:
         return object_array(copy_value(value) for _ in range(math.prod(shape))).reshape(shape)
@@ -303,7 +313,7 @@ def _filled(leaf: Array, total: int, value: Any, numbers: Array | None, where: s
 
 
 def _read_objects(store: ObjectList, positions: Positions, spec: FieldSpec, fill: Any, one_hot: bool) -> list[Any]:
-    """Items that share no layout are read one by one, and the first lends its shape to the padding."""
+    """Read items that share no layout, one by one. The first item lends its shape to the padding."""
 
     def read_alone(position: int, row: int) -> Any:
         """Row 0 is the item, as if it were a buffer's only one, and row -1 the padding before it."""

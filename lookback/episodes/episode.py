@@ -1,4 +1,4 @@
-"""What both kinds of episode have: an id, done flags, custom data and a clock."""
+"""`Episode`, the base class with what both kinds of episode have: an id, done flags, custom data and a clock."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ ID_BYTES = 16
 
 
 def new_id() -> str:
+    """A random id for an episode, as hexadecimal text."""
     return os.urandom(ID_BYTES).hex()
 
 
@@ -120,6 +121,7 @@ class Episode(Stateful):
             raise EpisodeError(f"episode {self.id_} is done, so no chunk follows it; slice it instead")
 
     def _same_life(self, other: Episode) -> bool:
+        """Whether two episodes have the same id, flags and custom data."""
         mine, theirs = ((e.id_, e.is_terminated, e.is_truncated, e.custom_data) for e in (self, other))
         return equal(mine, theirs)
 
@@ -129,6 +131,7 @@ class Episode(Stateful):
         mapping(self.custom_data, "custom_data")
 
     def _life_state(self) -> dict[str, Any]:
+        """The part of a state that holds the attributes of this class."""
         return {
             "id_": self.id_,
             "is_terminated": self.is_terminated,
@@ -139,6 +142,7 @@ class Episode(Stateful):
         }
 
     def _restore_life(self, state: Mapping[str, Any], copy: bool) -> None:
+        """Set the attributes of this class from a state."""
         self.id_ = state["id_"]
         self.is_terminated = flag(state["is_terminated"], "is_terminated")
         self.is_truncated = flag(state["is_truncated"], "is_truncated")
@@ -166,13 +170,13 @@ class Ending(NamedTuple):
 
 
 def status(terminated: Any, truncated: Any) -> str:
-    """How an episode ended, or "running"."""
+    """The words for how an episode ended, or "running"."""
     flags = {"terminated": terminated, "truncated": truncated}
     return " and ".join(name for name, is_set in flags.items() if is_set) or "running"
 
 
 def shown_return(get_return: Callable[[], Any]) -> str:
-    """For a repr, which must work even while rewards differ in shape."""
+    """An episode's return as its repr shows it. That is "?" while the rewards differ in shape."""
     try:
         with np.errstate(all="ignore"):
             return cell(get_return())

@@ -1,4 +1,4 @@
-"""The fields of a single-agent episode: their names in errors, and how they are made from a caller's data."""
+"""The fields of a single-agent episode: their names, how they are made from a caller's data, and the dict of extras."""
 
 from __future__ import annotations
 
@@ -98,11 +98,12 @@ def check_length(name: str, buffer: InfiniteLookbackBuffer, expected: int) -> No
 
 
 def extra_name(key: Any) -> str:
+    """What errors call the extra with this key."""
     return f"extra_model_outputs[{key!r}]"
 
 
 def field_name(key: Any) -> str:
-    """What an episode calls the field that a batch has under this key."""
+    """What errors call the field that a batch has under this key."""
     return ATTRIBUTES.get(key) or extra_name(key)
 
 
@@ -125,7 +126,7 @@ def new_extras(keys: Any, finalized: bool) -> dict[Any, InfiniteLookbackBuffer]:
 
 
 def own_info(info: Any) -> Any:
-    """An info as it is stored."""
+    """An episode's own copy of an info. All empty infos are `NO_INFO`."""
     if info is None or (type(info) is dict and not info):
         return NO_INFO
     if isinstance(info, (bool, np.bool_)):
@@ -139,11 +140,12 @@ def infos_field(infos: list[Any], lookback: int) -> InfiniteLookbackBuffer:
 
 
 def is_finalized(data: Any) -> bool:
+    """Whether the data given for a field makes it finalized: arrays do, and so does a finalized buffer."""
     return data.finalized if isinstance(data, InfiniteLookbackBuffer) else is_batch(data)
 
 
 def lookback_of(setting: Any, steps: int) -> int:
-    """How many of the steps given to a constructor are lookback."""
+    """The number of the steps given to a constructor that are lookback, by its `len_lookback_buffer`."""
     if isinstance(setting, str) and setting == "auto":
         return steps
     return min(integer(setting, "len_lookback_buffer"), steps)

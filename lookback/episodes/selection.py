@@ -18,7 +18,7 @@ AnyEpisodes: TypeAlias = "Iterable[SingleAgentEpisode | MultiAgentEpisode] | Sin
 
 
 def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:
-    """One episode or many, as a list."""
+    """An argument that is one episode or many, as a checked list."""
     kinds = (SingleAgentEpisode, MultiAgentEpisode)
     is_many = isinstance(episodes, Iterable) and not isinstance(episodes, (str, Mapping, *kinds))
     found = list(episodes) if is_many else [episodes]
@@ -31,7 +31,7 @@ def episode_list(episodes: Any) -> list[SingleAgentEpisode | MultiAgentEpisode]:
 
 
 class LateReward(NamedTuple):
-    """What an agent was paid after the chunk that has its last step."""
+    """The reward that an agent was paid after the chunk that has its last step."""
 
     agent: Any
     episode_id: Any
@@ -40,7 +40,7 @@ class LateReward(NamedTuple):
 
 
 class OwnEpisodes(NamedTuple):
-    """Single-agent episodes, and whether each is an agent's own from a multi-agent one."""
+    """Single-agent episodes, whether each is an agent's own from a multi-agent one, and their late rewards."""
 
     episodes: list[SingleAgentEpisode]
     in_team: list[bool]
@@ -48,6 +48,7 @@ class OwnEpisodes(NamedTuple):
 
 
 def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpisodes:
+    """The single-agent episodes among these, and within the multi-agent ones."""
     episodes, in_team = [], []
     for episode in given:
         own = list(episode.agent_episodes.values()) if isinstance(episode, MultiAgentEpisode) else [episode]
@@ -62,7 +63,7 @@ def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpis
 
 
 def with_late_rewards(episodes: list[SingleAgentEpisode], late: list[LateReward]) -> list[SingleAgentEpisode]:
-    """The episodes, with a copy in place of each whose last step is owed one of these."""
+    """The episodes with their late rewards. Each that is owed one is replaced by a copy."""
     if not late:
         return episodes
     result = list(episodes)
@@ -78,7 +79,7 @@ def with_late_rewards(episodes: list[SingleAgentEpisode], late: list[LateReward]
 
 
 def report_unowned_reward(agent: str, never_acted: bool) -> None:
-    """An agent was paid, and has no step here for that reward. If it may have one elsewhere, that is an error."""
+    """Warn of a reward that has no step here. If its step may lie elsewhere, raise an error."""
     if not never_acted:
         raise EpisodeError(
             f"{agent} was paid outside its own steps, and the step that this reward belongs to is not among these; "

@@ -62,6 +62,8 @@ class Field(Protocol):
 
 
 def _field(name: str) -> Field:
+    """The property of the field with this name."""
+
     def assign(episode: SingleAgentEpisode, value: Any) -> None:
         episode._assign_field(name, value)
 
@@ -497,11 +499,11 @@ class SingleAgentEpisode(Episode):
         return map(self._step, range(len(self)))
 
     def __contains__(self, key: object) -> bool:
-        """Whether its steps have this key."""
+        """Whether the episode's steps have this key."""
         return key in STEP_KEYS or key in list(self._extras)
 
     def _step(self, index: int) -> dict[Any, Any]:
-        """As a row of `transitions`."""
+        """One step as a dict, like a row of `transitions`."""
         is_last = index == len(self) - 1
         return {
             "obs": self._observations[index],
@@ -514,7 +516,7 @@ class SingleAgentEpisode(Episode):
         }
 
     def _copy_of_column(self, key: str) -> Any:
-        """`episode[key]`. It copies no other field."""
+        """A read-only copy of one key, for `episode[key]`. It copies no other field."""
         stored = [*fields.ATTRIBUTES, *self._extras]
         if key not in (*stored, "next_obs", *FLAGS, *FACTS):
             raise KeyError(f"expected any of {[*stored, 'next_obs', *FLAGS, 't']}, found {key!r}")
@@ -545,7 +547,7 @@ class SingleAgentEpisode(Episode):
         return {"t": self.t_started + indices, "episode": np.zeros_like(indices), "step_id": indices}[key]
 
     def _table_of_one_row(self, columns: dict[Any, ArrayStore]) -> dict[str, Array]:
-        """`table(per="episode")`, from the columns of the steps."""
+        """The table with a row per episode, from the columns of the steps."""
         rewards = columns["reward"]
         checked = list(columns.values())
         if self.is_reset:  # The last observation is in no step's row.
@@ -596,7 +598,7 @@ class SingleAgentEpisode(Episode):
         return self._extras._plan_new(key, new_data)
 
     def _assign_field(self, name: str, value: Any) -> None:
-        """`episode.rewards = value`, and its like for the other fields."""
+        """Set a field's items, or replace its buffer, as in `episode.rewards = value`."""
         field = getattr(self, name)
         if fields.sets_items(value, field):
             return commit(field._plan_set(fields.assigned_items(value), None, False).write)
@@ -698,7 +700,7 @@ class SingleAgentEpisode(Episode):
     # Copies, comparison and state.
 
     def fork(self) -> SingleAgentEpisode:
-        """An independent equal, with the same id. The two share memory until one of them changes an item."""
+        """An independent copy of the episode, with the same id. They share memory until one changes an item."""
         return self._fork_with_attributes()
 
     def __hash__(self) -> int:

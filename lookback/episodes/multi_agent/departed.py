@@ -14,6 +14,8 @@ _LOCK = threading.Lock()  # Chunks that share a log may belong to different thre
 
 
 class Departure(NamedTuple):
+    """The facts that later chunks keep about an agent that is done."""
+
     ended: int  # The env time.
     steps: int
     terminated: bool
@@ -24,7 +26,7 @@ class Departure(NamedTuple):
 
 
 class Departed:
-    """A mapping by agent that never changes. The chunks of an episode share one log, so that a cut copies nothing."""
+    """The `Departure` of each agent. It never changes, and chunks share one log, so that a cut copies nothing."""
 
     __slots__ = ("_count", "_log")
 
@@ -34,13 +36,16 @@ class Departed:
         self._count = len(self._log)
 
     def get(self, agent: Any) -> Departure | None:
+        """The departure of an agent, or None if it has not departed."""
         place, departure = self._log.get(agent, (self._count, None))
         return departure if place < self._count else None
 
     def items(self) -> Iterator[tuple[Any, Departure]]:
+        """Each agent with its departure, in the order in which they were added."""
         return ((agent, departure) for agent, (_, departure) in list(self._log.items())[: self._count])
 
     def with_more(self, departures: dict[Any, Departure]) -> Departed:
+        """A `Departed` that has these departures too."""
         new = {agent: departure for agent, departure in departures.items() if self.get(agent) is None}
         if not new:
             return self
@@ -52,14 +57,14 @@ class Departed:
         return result
 
     def _extends_log(self, new: dict[Any, Departure]) -> bool:
-        """False if another chunk has gone on from here."""
+        """Add departures to the shared log, and return True, unless another chunk has gone on from here."""
         if len(self._log) > self._count:
             return False
         self._log.update({agent: (place, new[agent]) for place, agent in enumerate(new, self._count)})
         return True
 
     def state(self, copy: bool) -> dict[str, Any] | None:
-        """Agents of one kind share a blank episode. None if there are no agents."""
+        """The departures as a state, or None if there are none. Agents of one kind share a blank episode."""
         numbers: dict[Any, int] = {}
         agents = {}
         blanks: list[dict[str, Any]] = []
@@ -81,6 +86,7 @@ class Departed:
 
     @staticmethod
     def restored(state: Mapping[str, Any] | None) -> Departed:
+        """The departures in a state."""
         if state is None:
             return Departed()
         blanks = [restored(SingleAgentEpisode, blank, True) for blank in state["blanks"]]
@@ -99,5 +105,6 @@ class Departed:
 
 
 def _kind_of(blank: SingleAgentEpisode) -> tuple[Any, ...]:
+    """A key that is equal for blank episodes with the same layouts, spaces and extras."""
     fields = [(getattr(buffer._store, "layout", None), id(buffer.space)) for buffer in blank._buffers()]
     return (*fields, *blank.extra_model_outputs)

@@ -1,4 +1,4 @@
-"""The infos that an env gives for no one agent, under "__common__"."""
+"""`EnvInfos`: the infos that an env gives for no one agent, under "__common__"."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ COMMON = "__common__"
 
 
 class EnvInfos(NamedTuple):
-    """Stored infos, and the env time of each."""
+    """The stored infos of the env as a whole, and the env time of each."""
 
     times: list[int]
     infos: list[Any]
 
     def between(self, first: int, last: int) -> EnvInfos:
+        """The infos from the env time `first` to `last`, both included."""
         start, stop = bisect_left(self.times, first), bisect_right(self.times, last)
         return EnvInfos(self.times[start:stop], self.infos[start:stop])
 
@@ -31,9 +32,11 @@ class EnvInfos(NamedTuple):
             self.infos[start:] = later.infos
 
     def state(self) -> dict[int, Any]:
+        """A copy of the infos, by env time."""
         return copy_value(dict(zip(self.times, self.infos, strict=True)), keep_objects=True)  # type: ignore[no-any-return]
 
     @staticmethod
     def restored(state: Mapping[int, Any]) -> EnvInfos:
+        """The infos in a state."""
         times = sorted(integer(time, "the time of a common info", None) for time in state)
         return EnvInfos(times, [fields.own_info(state[time]) for time in times])

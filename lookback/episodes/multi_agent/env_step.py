@@ -1,4 +1,4 @@
-"""What one env step holds for all agents, as the caller gave it."""
+"""`EnvStep`: what one env step holds for all agents, as the caller gave it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ALL = "__all__"
 
 
 class EnvStep(NamedTuple):
-    """Dicts by agent. `ends` has the flags of those that are done, `ends_all` those of a true "__all__"."""
+    """One env step, as dicts by agent. `ends` has the flags of the done ones, `ends_all` those of "__all__"."""
 
     observations: dict[Any, Any]
     actions: dict[Any, Any]

@@ -55,6 +55,8 @@ _LATEST = Query(-1, env_steps=True, from_lookback=False, fill=None, one_hot=Fals
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments that all getters take, for their overloads."""
+
     env_steps: bool
     neg_index_as_lookback: bool
     fill: Any
@@ -62,6 +64,8 @@ class Options(TypedDict, total=False):
 
 
 class OneHotOptions(Options, total=False):
+    """The keyword arguments of the getters of observations and actions."""
+
     one_hot_discrete: bool
 
 
@@ -250,6 +254,7 @@ class MultiAgentEpisode(Episode):
         self._finalized = True
 
     def _for_each_track(self, function: Callable[[Track], Any]) -> list[Any]:
+        """The result of a function for each track. An error names the agent."""
         results = []
         for agent, track in self._tracks.items():
             try:
@@ -259,6 +264,7 @@ class MultiAgentEpisode(Episode):
         return results
 
     def _module_of(self, agent: Any) -> Any:
+        """The module of an agent, as `module_for` gives it, without remembering the answer."""
         if (departure := self._departed.get(agent)) is not None:
             return departure.module_id
         if agent in self._agent_to_module_mapping or self.agent_to_module_mapping_fn is None:
@@ -266,6 +272,7 @@ class MultiAgentEpisode(Episode):
         return self.agent_to_module_mapping_fn(agent, self)
 
     def _episode_id(self, agent: Any) -> Any:
+        """The id of an agent's own episode."""
         return self._episode_ids.get(agent, f"{self.id_}/{agent!r}")
 
     def _is_agent_done(self, agent: Any) -> bool:
@@ -638,7 +645,7 @@ class MultiAgentEpisode(Episode):
         return agent in self.agent_episodes
 
     def _series(self, of: Callable[[Track], Series | None], agent_ids: Any, query: Query) -> dict[Any, Series]:
-        """With a fill, an agent that has no items here gets that, if it has departed or was asked for."""
+        """One field of each chosen agent. With a fill, that includes any that departed or has yet to join."""
         if agent_ids is not None:
             agents = agent_list(agent_ids, self._tracks)
         elif query.fill is not None:
@@ -654,7 +661,7 @@ class MultiAgentEpisode(Episode):
         return {agent: own for agent, own in found.items() if own is not None}
 
     def _blank_of(self, agent: Any) -> SingleAgentEpisode:
-        """That of an agent yet to join has its spaces or, for lack of those, the shapes of the first agent."""
+        """An episode with no items, to shape an agent's fill. A new agent has its spaces, or the first's shapes."""
         departure = self._departed.get(agent)
         if departure is not None:
             blank = departure.blank.fork()
@@ -667,7 +674,7 @@ class MultiAgentEpisode(Episode):
         return blank.finalize() if self._finalized else blank
 
     def _get(self, by_agent: dict[Any, Series], more: int, query: Query) -> Any:
-        """`more` is 1 for the fields that have one more item than there are steps."""
+        """Read these series. `more` is 1 for the fields that have one more item than there are steps."""
         if not query.env_steps:
             return series.by_own_steps(by_agent, query)
         if not self.agent_episodes and not by_agent:
@@ -702,6 +709,7 @@ class MultiAgentEpisode(Episode):
         self._set(new_data, lambda e, data: e._plan_set_extra(key, data, at_indices, neg_index_as_lookback))
 
     def _set(self, new_data: Any, plan: Callable[[SingleAgentEpisode, Any], BufferChange | NewExtra]) -> None:
+        """Check the new data of every agent with `plan`, and then write it all."""
         changes = []
         for agent, data in mapping(new_data, "new_data").items():
             if agent not in self.agent_episodes:
@@ -761,12 +769,14 @@ class MultiAgentEpisode(Episode):
         self._admit(tracks)
 
     def _blank_like(self, other: SingleAgentEpisode) -> SingleAgentEpisode:
+        """An empty episode for an agent that a joined chunk brings, with the labels that it has there."""
         labels = {name: getattr(other, name) for name in LABELS}
         episode = SingleAgentEpisode(other.id_, t_started=other.t_started, **labels)
         return episode.finalize() if self._finalized else episode
 
     def _part(self, start: int, stop: int, lookback: int, keep_flags: bool) -> MultiAgentEpisode:
         # A chunk of no env steps can still hold the steps that the end of the episode closed.
+        """The chunk between two env times, as `cut` and `slice` give it."""
         after = start - 1 if keep_flags and start == stop else start
         known = self._lookback + start - self.env_t_started
         return self._between(after, start, stop, lookback, min(lookback, known), keep_flags)
@@ -815,7 +825,7 @@ class MultiAgentEpisode(Episode):
     # Copies, comparison and state.
 
     def fork(self) -> MultiAgentEpisode:
-        """An independent equal, with the same id."""
+        """An independent copy of the episode, with the same id."""
         return self._fork_with_attributes()
 
     def set_state(self, state: Mapping[str, Any]) -> None:

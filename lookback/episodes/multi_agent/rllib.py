@@ -41,7 +41,7 @@ def tracks_from(x: Any, lookback: int, new_track: Callable[[Any], Track]) -> dic
 
 
 def _hang(track: Track, reward: Any, start: int, now: int) -> None:
-    """A reward hangs only if it came after the last step closed, and RLlib does not say when either was."""
+    """Give a track a reward that hangs in RLlib, which does not say if it came after the last step closed."""
     if track.arrived[1:] and track.arrived[-1] == now:
         if len(track.episode) and max(start, track.arrived[-2]) == now - 1:
             track.episode.rewards[-1] += reward
@@ -51,6 +51,7 @@ def _hang(track: Track, reward: Any, start: int, now: int) -> None:
 
 
 def _track(x: Any, agent: Any, lookback: int) -> Track:
+    """The track of an agent that has observed in RLlib's episode."""
     track, steps = Track(SingleAgentEpisode._from_rllib_episode(x.agent_episodes[agent])), x.env_t_to_agent_t.get(agent)
     origin, count = x.env_t_started - lookback, track.episode.observations.len_incl_lookback()
     entries = [] if steps is None else enumerate(steps.data, x.env_t_started - steps.lookback)

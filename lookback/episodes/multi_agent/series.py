@@ -1,4 +1,4 @@
-"""Reading one field of each agent, by env step or by the agent's own steps."""
+"""`Series`: one field of one agent, and reads of it by env step or by the agent's own steps."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Query(NamedTuple):
     copy: bool
 
     def is_newest(self) -> bool:
-        """Whether it asks only for what there is at the last env step."""
+        """Whether the query asks only for what there is at the last env step."""
         is_last = type(self.indices) is int and self.indices == -1 and not self.from_lookback
         return is_last and self.env_steps and self.fill is None
 
@@ -40,6 +40,7 @@ class Series(NamedTuple):
     pending: Any = ABSENT
 
     def size(self, with_pending: bool = True) -> int:
+        """The number of items, lookback included."""
         return self.buffer._store.size + (with_pending and self.pending is not ABSENT)
 
     def position_at(self, time: int | None) -> int:
@@ -50,6 +51,7 @@ class Series(NamedTuple):
         return position if position < self.size() and self.times[position] == time else -1
 
     def read(self, positions: int | Positions, query: Query) -> Any:
+        """The items at these positions. The position after the buffer's last is the open step."""
         store, spec = self.buffer._store, self.buffer._spec
         if isinstance(positions, int) and 0 <= positions < store.size and query.copy and not query.one_hot:
             return store.item(positions)
@@ -71,23 +73,27 @@ class Series(NamedTuple):
 
 
 def observations(track: Track) -> Series:
+    """An agent's observations."""
     return Series(track.episode.observations, track.seen)
 
 
 def infos(track: Track) -> Series:
+    """An agent's infos."""
     return Series(track.episode.infos, track.seen)
 
 
 def actions(track: Track) -> Series:
+    """An agent's actions, with that of its open step."""
     return Series(track.episode.actions, track.seen, track.open.action if track.open else ABSENT)
 
 
 def rewards(track: Track) -> Series:
+    """An agent's rewards, with what its open step has earned so far."""
     return Series(track.episode.rewards, track.seen, track.hanging_total() if track.open else ABSENT)
 
 
 def extra(key: Any, track: Track) -> Series | None:
-    """None if the agent has no such extra."""
+    """One of an agent's extras, with that of its open step. None if the agent has no such extra."""
     buffer = track.episode.extra_model_outputs.get(key)
     pending = track.open.extras.get(key, ABSENT) if track.open else ABSENT
     if buffer is None and pending is not ABSENT:
@@ -96,7 +102,7 @@ def extra(key: Any, track: Track) -> Series | None:
 
 
 def by_env_steps(by_agent: dict[Any, Series], query: Query, times: range, lookback: int) -> Any:
-    """`times` are the env times that the field has in this chunk, of which so many are lookback."""
+    """Read series by env step. `times` are the field's env times in this chunk, of which so many are lookback."""
 
     def time_at(position: int) -> int | None:
         return times[position] if 0 <= position < len(times) else None
@@ -120,7 +126,7 @@ def by_env_steps(by_agent: dict[Any, Series], query: Query, times: range, lookba
 
 
 def by_own_steps(by_agent: dict[Any, Series], query: Query) -> dict[Any, Any]:
-    """As in RLlib, an index can reach the open step, but a read of everything gives the closed ones."""
+    """Read series by each agent's own steps. As in RLlib, an index can reach the open step, but None does not."""
     if query.return_list:
         raise ValueError("return_list=True gives a dict per env step, so it needs env_steps=True")
     result = {}
@@ -137,5 +143,6 @@ def by_own_steps(by_agent: dict[Any, Series], query: Query) -> dict[Any, Any]:
 
 
 def _at_time(by_agent: dict[Any, Series], time: int | None, query: Query) -> dict[Any, Any]:
+    """The item that each agent has at one env time."""
     positions = {agent: series.position_at(time) for agent, series in by_agent.items()}
     return {a: by_agent[a].read(p, query) for a, p in positions.items() if p >= 0 or query.fill is not None}

@@ -1,4 +1,4 @@
-"""One agent within a multi-agent episode: its closed steps, its open step, and the env times of both."""
+"""`Track`: one agent within a multi-agent episode, with its closed steps, its open step, and their env times."""
 
 from __future__ import annotations
 
@@ -75,6 +75,7 @@ class Track:
         return [reward for _, reward in self.waited[self._first_hanging() :]]
 
     def hanging_total(self) -> Any:
+        """The sum of the rewards that no closed step has taken."""
         rewards = self.hanging()
         if rewards:
             return sum(rewards[1:], copy_value(rewards[0]))
@@ -87,10 +88,11 @@ class Track:
         return any(t is not None and t <= time for t in times)
 
     def is_present_at(self, time: int) -> bool:
+        """Whether the agent was not done before this env time."""
         return self.ended is None or self.ended >= time
 
     def departure(self, before: int, stop: int) -> Departure | None:
-        """What remains of the agent, if it was done before that time and no reward hangs for it at `stop`."""
+        """The agent's `Departure`, if it was done before that time and no reward hangs for it at `stop`."""
         if self.ended is None or self.ended >= before:
             return None
         first_hanging = self._first_hanging()
@@ -132,6 +134,7 @@ class Track:
         return ClosedStep(self, staged, len(self.arrived), acted, time)
 
     def _check_turn(self, observes: bool, acts: bool, extras: Any) -> None:
+        """Refuse an observation, an action or extras that come out of turn."""
         if self.ended is not None and (observes or acts):
             raise EpisodeError(f"it is done, so it cannot {'act' if acts else 'observe'}")
         if acts and (self.open is not None or not self.arrived):
@@ -187,12 +190,13 @@ class Track:
             change.buffers += (BufferChange(buffer, *plan_overwrite(rewards, last, [total], buffer._spec)),)
 
     def _with_hanging(self, reward: Any) -> Any:
+        """The reward of a step that closes: this one, and those that waited for it."""
         if reward is ABSENT:
             return self.hanging_total()
         return self.hanging_total() + self._summand(reward) if self._first_hanging() < len(self.waited) else reward
 
     def _summand(self, reward: Any) -> Any:
-        """A reward that has the shape of those that it may be added to."""
+        """A copy of a reward, checked to have the shape of those that it may be added to."""
         reward = earlier = fields.summand(reward)
         if self.waited:
             earlier = self.waited[-1][1]
@@ -203,14 +207,15 @@ class Track:
         return reward
 
     def _first_hanging(self) -> int:
+        """The index in `waited` of the first reward that no closed step has taken."""
         return self._first_waited(len(self.arrived) - 1)
 
     def _first_waited(self, position: int) -> int:
-        """The first waited reward of the step from this observation. The earliest step has all before it too."""
+        """The index in `waited` at which the step from this observation starts. The earliest step starts at 0."""
         return bisect_right(self.waited, self.arrived[position], key=_TIME) if position > 0 else 0
 
     def part(self, start: int, stop: int, lookback: int) -> Track:
-        """The steps that close after `start` and by `stop`, as they stood at `stop`."""
+        """A track with the steps that close after `start` and by `stop`, as they stood at `stop`."""
         offset = self.episode.actions.lookback
         first = max(bisect_right(self.arrived, start) - 1, offset)
         last = bisect_right(self.arrived, stop) - 1
@@ -238,6 +243,7 @@ class Track:
         return result
 
     def _step_at(self, position: int) -> OpenStep:
+        """A closed step as it was while it was open."""
         extras = {key: buffer._store.item(position) for key, buffer in self.episode.extra_model_outputs.items()}
         return OpenStep(self.episode.actions._store.item(position), extras)
 
@@ -263,7 +269,7 @@ class Track:
         return join, change
 
     def shift(self, steps: int) -> None:
-        """Move every env time."""
+        """Move every env time by so many steps."""
         for times in (self.arrived, self.seen, self.acted):
             times[:] = [t + steps for t in times]
         self.waited = [(t + steps, reward) for t, reward in self.waited]
@@ -271,6 +277,7 @@ class Track:
         self.ended = None if self.ended is None else self.ended + steps
 
     def fork(self, share: bool) -> Track:
+        """An independent copy of the track."""
         result = Track(self.episode._fork_with_attributes(share=share))
         result.arrived = self.arrived[:]
         result.seen = self.seen[:]
@@ -282,13 +289,14 @@ class Track:
         return result
 
     def equals(self, other: Track, origin: int) -> bool:
-        """What cannot be read does not count: times before `origin`, and the episode of an agent yet to observe."""
+        """Whether two tracks read alike. Times before `origin` and episodes yet to observe do not count."""
         mine, theirs = (
             (t.episode, t.seen[bisect_left(t.seen, origin) :]) if t.seen else t.episode.is_done for t in (self, other)
         )
         return mine == theirs and equal((self.open, self.hanging_total()), (other.open, other.hanging_total()))
 
     def state(self, copy: bool) -> dict[str, Any]:
+        """The track as a state. Its keys are part of the saved format."""
         return {
             "episode": self.episode._state(copy),
             "arrived": np.array(self.arrived, np.int64),
@@ -303,6 +311,7 @@ class Track:
 
     @classmethod
     def restored(cls, state: Mapping[str, Any], copy: bool) -> Track:
+        """The track in a state."""
         track = cls(restored(SingleAgentEpisode, state["episode"], copy))
         track.arrived, track.seen, track.acted, times = (
             integer_array(state[name], name).tolist() for name in ("arrived", "seen", "acted", "waited_times")
@@ -317,6 +326,7 @@ class Track:
         return track
 
     def validate(self) -> None:
+        """Raise an `EpisodeError` unless the episode's fields and the env times are in step."""
         self.episode.validate()
         observations = self.episode.observations.len_incl_lookback()
         actions = self.episode.actions.len_incl_lookback()

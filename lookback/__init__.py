@@ -26,8 +26,9 @@ if _TYPE_CHECKING:
     from lookback.files.dataset.dataset import Dataset
     from lookback.forking.checking import check_fork
     from lookback.forking.copies import fork, register_fork
-    from lookback.recording.multi_agent.pettingzoo import AECRecorder as AECRecorder
-    from lookback.recording.multi_agent.pettingzoo import ParallelRecorder as ParallelRecorder
+    from lookback.recording.collector import Collector
+    from lookback.recording.multi_agent.recorders import AECRecorder as AECRecorder
+    from lookback.recording.multi_agent.recorders import ParallelRecorder as ParallelRecorder
     from lookback.recording.record import record
     from lookback.recording.single import EnvRecorder
     from lookback.recording.vector.recorder import VectorRecorder
@@ -36,6 +37,7 @@ __version__ = "0.2.0"
 
 # AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
 __all__ = [
+    "Collector",
     "Dataset",
     "EnvRecorder",
     "Episodes",
@@ -67,10 +69,11 @@ _LATER = {
     "Dataset": "files.dataset.dataset",
     **dict.fromkeys(("fork", "register_fork"), "forking.copies"),
     "check_fork": "forking.checking",
+    "Collector": "recording.collector",
     "record": "recording.record",
     "EnvRecorder": "recording.single",
     "VectorRecorder": "recording.vector.recorder",
-    **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.pettingzoo"),
+    **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.recorders"),
     "plot": "display.plotting",
 }
 

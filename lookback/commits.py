@@ -1,42 +1,107 @@
-"""The one point at which a change takes effect.
+"""How a change takes effect whole, whatever interrupts it.
 
-Every change has two halves. A `prepare_...` function does all that can fail, changes nothing that anyone can see, and
-returns a `Write`. `commit` then makes the writes of all the objects that take part.
+Every change has two halves. The first does all that can fail, and changes nothing that anyone can see. The second is a
+`Write`, which only assigns what the first has worked out.
 
-Making a `Write` twice is the same as making it once: it says `size = 5`, never `size += 1`. So a commit that is
-interrupted starts again from the top, and finishes.
+A write can be repeated: it says `size = 5`, never `size += 1`. That serves twice. A write that an exception interrupts
+starts again from the top, and finishes. And a signal handler that finds one in progress finishes it before it reads.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+
+from lookback.processes import fork_safe_lock
 
 T = TypeVar("T")
 Write: TypeAlias = Callable[[], None]
 
 
+class _InProgress(threading.local):
+    """The writes that this thread is in the middle of."""
+
+    writes: tuple[Write, ...] = ()
+
+
+_in_progress = _InProgress()
+
+
 def commit(*writes: Write) -> None:
     """Make all these writes. A `KeyboardInterrupt` or `MemoryError` on the way is raised once they are finished."""
+    outer = _in_progress.writes
     try:
+        _in_progress.writes = outer + writes
         for write in writes:
             write()
+        _in_progress.writes = outer
     except BaseException:
-        _finish(writes)
+        _finish(writes, outer)
         raise
 
 
-def _finish(writes: tuple[Write, ...]) -> None:
+def finish_interrupted_writes() -> None:
+    """In a signal handler, finish the writes that it has interrupted. Anywhere else there are none."""
+    for write in _in_progress.writes:
+        write()
+
+
+def _finish(writes: tuple[Write, ...], outer: tuple[Write, ...]) -> None:
     while True:
         try:
             with np.errstate(all="ignore"):  # If the user has made underflow an error, a cast may have raised it.
-                return in_turn(writes)
+                for write in writes:
+                    write()
+            _in_progress.writes = outer
+            return
         except KeyboardInterrupt:
             continue
+        except BaseException:
+            _in_progress.writes = outer
+            raise
+
+
+class Guard:
+    """Lets one call at a time use an object: other threads wait, and a signal handler may read but not write.
+
+    Args:
+        owner: What an error calls the object.
+        is_shared: Whether threads may share the object. A fork then waits until none of them is using it.
+    """
+
+    def __init__(self, owner: str, is_shared: bool) -> None:
+        self._owner = owner
+        self._is_shared = is_shared
+        self.lock: Any = fork_safe_lock() if is_shared else cast(Any, threading.RLock())
+        self.is_in_use: Callable[[], bool] = self.lock._is_owned  # By this very thread.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (self._owner, self._is_shared)
+
+    # Each `with` of a lock has its body on the same line. An interrupt that is raised between two lines, as a debugger
+    # raises it, would else fall between the body and the release.
+
+    def read(self, function: Callable[..., T], /, *args: Any) -> T:
+        """Call a function that reads the object."""
+        if self.is_in_use():
+            finish_interrupted_writes()
+        with self.lock: return function(*args)  # fmt: skip  # noqa: E701
+
+    def write(self, function: Callable[..., T], /, *args: Any) -> T:
+        """Call a function that changes the object."""
+        if self.is_in_use():
+            raise self.refusal()
+        with self.lock: return function(*args)  # fmt: skip  # noqa: E701
+
+    def refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self._owner} cannot be changed in the middle of another call of it, as from a signal handler; "
+            "a handler may read and save, or set a flag for the loop"
+        )
 
 
 def hand_over(result: T, owner: object, name: str, value: Any) -> T:
@@ -53,42 +118,8 @@ def hand_over(result: T, owner: object, name: str, value: Any) -> T:
         raise
 
 
-def assigning(owner: object, /, **values: Any) -> Write:
-    """The write that sets these attributes."""
-    return partial(_assign, owner, values)
-
-
-def _assign(owner: object, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        setattr(owner, name, value)
-
-
-def ending_with(entries: list[Any], start: int, more: list[Any]) -> Write:
-    """The write that puts `more` in place of all entries from `start` on: an append that can be repeated."""
-    return partial(entries.__setitem__, slice(start, None), more)
-
-
-def together(writes: Iterable[Write]) -> Write:
-    """Several writes as one."""
-    return partial(in_turn, tuple(writes))
-
-
-def in_turn(writes: Iterable[Write]) -> None:
-    for write in writes:
-        write()
-
-
 def nothing() -> None:
     """The write of a change that turns out to change nothing."""
-
-
-# Each `with` below has its body on the same line. An interrupt that is raised between two lines, as a debugger raises
-# it, would else fall between the body and the release.
-
-
-def locked(lock: Any, function: Callable[..., T], /, *args: Any) -> T:
-    """Call a function while holding a lock."""
-    with lock: return function(*args)  # fmt: skip  # noqa: E701
 
 
 def all_locked(locks: Iterable[Any], function: Callable[[], T]) -> T:

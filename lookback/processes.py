@@ -6,13 +6,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.random import Generator
 
-from lookback.commits import locked
+T = TypeVar("T")
 
 _PATIENCE = 0.02  # Seconds for which a fork waits for one lock while it holds others.
 
@@ -21,6 +21,11 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _forking = threading.local()  # Its `held` lists the locks that this thread has taken for its fork.
 _children = 0  # How many processes this one and its ancestors have started.
 _lineage: tuple[int, ...] = ()  # What that count was at each fork that led to this process.
+
+
+def locked(lock: Any, function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function while holding a lock. It is on one line, so that no interrupt can come before the release."""
+    with lock: return function(*args)  # fmt: skip  # noqa: E701
 
 
 def fork_safe_lock() -> Any:

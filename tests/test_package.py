@@ -31,7 +31,7 @@ LAYERS = [
 ]
 PUBLIC = {
     "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset Hindsight "
-    "ReplayBuffer record "
+    "ReplayBuffer record Collector "
     "transitions sequences minibatches gae add_advantages save load verify fork check_fork register_fork plot "
     "EnvRecorder VectorRecorder __version__",
     "lookback.errors": "EpisodeError ForkError CorruptFileError",
@@ -57,11 +57,9 @@ def test_imports_point_down_the_layers_and_nothing_validates_with_assert():
     layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
     for path, tree in modules():
         own = layer[path.parts[0].removesuffix(".py")]
-        views = [node for node in ast.walk(tree) if getattr(node, "name", "") == "_repr_html_"]
-        exempt = {inner for view in views for inner in ast.walk(view) if path.as_posix() == "replay/buffer.py"}  # SHIM
         for node in ast.walk(tree):
             assert not isinstance(node, ast.Assert), path
-            if isinstance(node, (ast.Import, ast.ImportFrom)) and node not in exempt:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
                 names = [
                     f"{getattr(node, 'module', '')}.{alias.name}.__init__".strip(".").split(".") for alias in node.names
                 ]

@@ -11,7 +11,6 @@ import numpy as np
 from lookback.batches.keys import check_keys
 from lookback.batches.source import Source
 from lookback.items.accessors import Leaf
-from lookback.items.columns import read_only as read_only  # SHIM
 from lookback.items.layout import Layout, layout_of_item
 from lookback.items.values import Array
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -433,11 +432,6 @@ class BufferChange(NamedTuple):
         self.buffer._store = self.store
         if self.spec is not None:
             self.buffer._spec = self.spec
-
-
-store_of: Callable[[InfiniteLookbackBuffer], BufferStore] = attrgetter("_store")  # SHIM
-traits_of: Callable[[InfiniteLookbackBuffer], FieldSpec] = attrgetter("_spec")  # SHIM
-assemble = InfiniteLookbackBuffer._from_store  # SHIM
 
 
 def _restored_list(state: Mapping[str, Any], copy: bool) -> ObjectList:

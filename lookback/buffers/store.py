@@ -78,7 +78,7 @@ def is_unset(store: BufferStore) -> bool:
 
 def holds_infos(store: BufferStore) -> bool:
     """Whether the store is the list of an episode's infos."""
-    return type(store) is ObjectList and store.are_infos
+    return isinstance(store, ObjectList) and store.are_infos
 
 
 def is_batch(data: Any) -> bool:

@@ -23,8 +23,8 @@ from lookback.files.archive import MANIFEST
 from lookback.files.dataset.connections import INDEX
 from lookback.files.dataset.index import files_in
 from lookback.files.replacing import sync_folder, temporary_beside
-from lookback.packed.collection import EpisodeCollection, current_of
-from lookback.packed.episodes import holding
+from lookback.packed.collection import EpisodeCollection
+from lookback.packed.episodes import Episodes
 from lookback.packed.flat.names import meanings, names_in
 from lookback.packed.flat.values import store_from
 from lookback.text import counted, printable
@@ -156,8 +156,10 @@ def _collections_in(value: Any, name: str) -> list[EpisodeCollection]:
 
 def _in_parts(collections: list[EpisodeCollection]) -> Parts:
     """The parts copy nothing, so an add takes even one long episode a block at a time."""
-    wholes = map(current_of, collections)
-    parts = (holding(whole.selected(indices)) for whole in wholes for indices in whole.parts(_EPISODES_AT_ONCE))
+    wholes = (collection._current() for collection in collections)
+    parts = (
+        Episodes._holding(whole.selected(indices)) for whole in wholes for indices in whole.parts(_EPISODES_AT_ONCE)
+    )
     return sum(map(len, collections)), parts
 
 

@@ -18,7 +18,6 @@ import lookback
 from lookback.cli.progress import Bar
 from lookback.cli.stopping import Stopped, on_stop
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.files.dataset.dataset import add_to
 from lookback.items.describing import cell
 from lookback.memory import check_memory
 from lookback.text import counted, printable
@@ -70,7 +69,7 @@ def _keeping(out: str | None) -> Iterator[Callable[[SingleAgentEpisode], None]]:
         yield lambda episode: None
     elif os.path.isdir(out) or out.endswith(("/", os.sep)):
         with lookback.Dataset(out, "a") as dataset:
-            yield lambda episode: add_to(dataset, episode, skip_unknown=True)
+            yield lambda episode: dataset._add(episode, skip_unknown=True)
             dataset.refresh()
             print(f"{printable(out)} now has {counted(len(dataset), 'episode')}", file=sys.stderr)
     else:

@@ -16,11 +16,11 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.layout import layout_of_item
 from lookback.items.trees import all_leaves
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
-from lookback.packed.episodes import holding
+from lookback.packed.episodes import Episodes
 from lookback.packed.steps import PackedSteps
-from lookback.replay.buffer import ReplayBuffer, packed_in
+from lookback.replay.buffer import ReplayBuffer
 from lookback.storage.arrays import ArrayStore
 
 EPISODES = (SingleAgentEpisode, MultiAgentEpisode)
@@ -57,7 +57,7 @@ class Entries:
         group = next(own for own in self.groups if len(own))
         if isinstance(group, list):
             return repr(group[0])
-        first = current_of(group).selected(np.zeros(1, np.int64))
+        first = group._current().selected(np.zeros(1, np.int64))
         no_leaves = layout_of_item(())
         columns = first.steps.columns | {"obs": ArrayStore.zeros(no_leaves, first.steps.size)}
         blind = Contents(PackedSteps(columns, ArrayStore.zeros(no_leaves, 1), first.steps.chunks), first.labels)
@@ -66,7 +66,7 @@ class Entries:
 
 def as_collection(holder: EpisodeCollection | ReplayBuffer) -> EpisodeCollection:
     """A replay buffer that nothing writes to, as episodes whose steps stay where they are."""
-    return holding(packed_in(holder)) if isinstance(holder, ReplayBuffer) else holder
+    return Episodes._holding(holder._packed()) if isinstance(holder, ReplayBuffer) else holder
 
 
 def minari_dataset(name: str) -> Any:

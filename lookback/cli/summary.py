@@ -17,7 +17,7 @@ from lookback.items.describing import cell
 from lookback.items.structure import place
 from lookback.items.trees import all_leaves
 from lookback.items.values import object_array
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.storage.arrays import ArrayStore
 from lookback.text import counted
 from lookback.views import Row, Table, shown_positions
@@ -92,7 +92,7 @@ def table_of_facts(facts: list[Facts], numbers: list[int], noun: str) -> Table:
 
 
 def _of_collection(episodes: EpisodeCollection) -> Iterator[Facts]:
-    table, chunks = episodes.table("episode"), current_of(episodes).steps.chunks
+    table, chunks = episodes.table("episode"), episodes._current().steps.chunks
     columns = {
         "id": table["id"].tolist(),
         "steps": table["length"].tolist(),

@@ -910,7 +910,3 @@ def _stager_for(o: BufferStore, a: BufferStore, r: BufferStore, i: BufferStore) 
     if type(o) is ArrayStore and type(a) is ArrayStore and type(r) is ArrayStore and type(i) is ObjectList:
         return joint_stager([o, a, r], i)
     return None
-
-
-assemble_episode = SingleAgentEpisode._from_buffers  # SHIM
-blank_like = SingleAgentEpisode._blank  # SHIM

@@ -17,7 +17,6 @@ from lookback.files.decoding import Decoder
 from lookback.files.encoding import encoded
 from lookback.files.paths import is_folder
 from lookback.files.replacing import replace_file
-from lookback.replay.buffer import lock_of
 from lookback.signals import is_interrupt, raise_if_from_handler
 from lookback.text import printable
 
@@ -38,7 +37,7 @@ def save(path: PathLike, value: Any, *, compress: bool = False, skip_unknown: bo
         skip_unknown: Leave out, with a warning, objects that have no plain form. Else they are a `TypeError`.
     """
     path = _checked(path)
-    locks = [lock_of(replay) for replay in kinds.replay_buffers_in(value)]
+    locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
     all_locked(locks, lambda: _save(path, value, compress, skip_unknown))
 
 

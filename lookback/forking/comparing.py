@@ -96,6 +96,16 @@ def generators_of(env: Any) -> dict[str, Any]:
     return copy.deepcopy({"own": own, "spaces": of_spaces})
 
 
+def action_generators_of(env: Any) -> dict[str, Any]:
+    """As `generators_of`, but only those of action spaces, which the user draws from and the env does not."""
+    if hasattr(env, "possible_agents"):
+        own = [env.action_space(agent) for agent in env.possible_agents]
+    else:
+        own = [value for name, value in vars(env).items() if name.endswith("action_space")]
+    chosen = [space if any(space is action for action in own) else None for space in spaces_of(env)]
+    return copy.deepcopy({"own": {}, "spaces": [[part._np_random for part in within(space)] for space in chosen]})
+
+
 def set_generators(env: Any, generators: Mapping[str, Any]) -> None:
     """Give an env or wrapper, and its spaces, the generators that `generators_of` returned."""
     generators = copy.deepcopy(generators)

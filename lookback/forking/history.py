@@ -85,7 +85,8 @@ class History:
         self._is_unfinished = True
 
     def all_calls(self) -> list[Call]:
-        self._note_new_generators()
+        if not self._is_calling:  # A signal handler may ask in the middle of a call.
+            self._note_new_generators()
         return self.calls
 
     def fork(self, original: Any) -> Any:

@@ -7,13 +7,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from lookback.errors import ForkError
-from lookback.forking.comparing import fingerprints_of, generators_of, set_generators
+from lookback.forking.comparing import action_generators_of, fingerprints_of, generators_of, set_generators
 from lookback.forking.history import Call, History, repeat_calls
 from lookback.forking.layers import layers_of
 from lookback.items.values import copy_value
 
 
-def state_of_history(history: History, env: Any) -> dict[str, Any]:
+def state_of_history(history: History, env: Any, calls_before: int | None = None) -> dict[str, Any]:
+    """The calls of a history, and what a resumed env is then compared with or given, as plain data.
+
+    Args:
+        calls_before: If a signal handler has interrupted a call of the env, how many calls came before it. The env may
+            be halfway through that call, so of its present state only the generators of its action spaces are kept.
+    """
+    if calls_before is not None:
+        layers = [
+            {"name": type(layer).__name__, "attributes": {}, "generators": action_generators_of(layer)}
+            for layer in layers_of(env)
+        ]
+        return {"calls": [_stored(call) for call in history.calls[:calls_before]], "layers": layers}
     layers = [
         {"name": type(layer).__name__, "attributes": fingerprints_of(layer), "generators": generators_of(layer)}
         for layer in layers_of(env)

@@ -13,12 +13,11 @@ from lookback.batches import drawing
 from lookback.batches.ids import check_known
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Source
-from lookback.commits import commit
 from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
-from lookback.replay.buffer import ReplayBuffer, plan_add, prepare_masses, ring_of
+from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.ring import Ring
-from lookback.replay.updating import prepare_update
+from lookback.replay.updating import plan_update
 from lookback.storage.fields import FieldStores
 
 
@@ -64,7 +63,7 @@ class Shard:
 
     def check_add(self, episodes: list[Any]) -> dict[Any, Any] | None:
         """The shapes of the fields as they would be after `add`; None if there would still be no step."""
-        fields = plan_add(self._replay, episodes).fields
+        fields = self._replay._plan_add(episodes).fields
         return _shapes(fields) if "reward" in fields.stores else None
 
     def add(self, episodes: list[Any]) -> None:
@@ -72,7 +71,7 @@ class Shard:
 
     def draw(self, read: Read, request: Request) -> Drawn:
         """The first `limit` of some draws. They are the same whatever the limit, so the client can ask for more."""
-        ring, generator = ring_of(self._replay), np.random.default_rng(request.seed)
+        ring, generator = self._replay._ring, np.random.default_rng(request.seed)
         nothing = np.zeros(0, np.int64)
         if not ring.size:
             return Drawn(0.0, {}, nothing, nothing)
@@ -91,20 +90,20 @@ class Shard:
         return Drawn(float(total), batch, drawing.masses_of(ring, slots), places)
 
     def check_fields(self, ids: Array, fields: dict[str, Any]) -> None:
-        prepare_update(ring_of(self._replay), ids, fields)
+        plan_update(self._replay._ring, ids, fields)
 
     def update_fields(self, ids: Array, fields: dict[str, Any]) -> None:
         self._replay.update(ids, **fields)
 
     def check_update(self, ids: Array, masses: Array) -> float:
         """The highest mass that the update would leave on record."""
-        ring = ring_of(self._replay)
+        ring = self._replay._ring
         check_known(ids, range(ring.oldest, ring.count), evicted_too=True)
         return float(masses[ids >= ring.oldest].max(initial=ring.priorities.highest if ring.priorities else 1.0))
 
     def update(self, ids: Array, masses: Array, highest: float) -> None:
-        ring = ring_of(self._replay)
-        commit(prepare_masses(ring, ids, masses))
+        ring = self._replay._ring
+        self._replay._set_masses(ids, masses)
         if ring.priorities is not None:
             ring.priorities.highest = max(ring.priorities.highest, highest)
 

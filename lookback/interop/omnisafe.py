@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lookback.arguments import integer, number, optional_module, shown
-from lookback.commits import assigning, commit
+from lookback.commits import commit
 from lookback.items.layout import Layout, layout_of_space, split_item
 from lookback.items.spaces import Space, check_space, space_at
 from lookback.items.steps import StepCheck
@@ -108,7 +108,7 @@ class VectorOffPolicyBuffer:
             for name in leaves
             for tensor, leaf, dtype in zip(self._tensors(name), leaves[name], stores[name].layout.dtypes, strict=True)
         ]
-        commit(*writes, assigning(self, _count=self._count + 1))
+        commit(*writes, partial(setattr, self, "_count", self._count + 1))
 
     def sample_batch(self, batch_size: int | None = None) -> dict[str, Any]:
         """`batch_size` random steps of every env. Row i is of env i mod `num_envs`."""
@@ -134,7 +134,7 @@ class VectorOffPolicyBuffer:
         shape = (self._max_size, self._num_envs)
         tensors = [blank.new_zeros(shape + blank.shape[1:], dtype=dtype, device=self._device) for blank in blanks]
         fields = self._fields.replaced({name: ArrayStore.zeros(layout.as_arrays, 0)}, declared=True)
-        commit(partial(self.data.__setitem__, name, layout.build(tensors)), assigning(self, _fields=fields))
+        commit(partial(self.data.__setitem__, name, layout.build(tensors)), partial(setattr, self, "_fields", fields))
 
     def _for_each_env(self, key: str, value: Any) -> Any:
         """A value whose leaves that are one number, one item or one row are repeated for all envs."""

@@ -73,7 +73,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         obs, next_obs = (self._by_env(value, self.observation_space) for value in (obs, next_obs))
         action, reward = self._by_env(action, self.action_space), np.reshape(reward, self.n_envs)
-        ours.trust_steps(self.replay)  # Their loop never hands over a reset, whatever the steps look like.
+        self.replay._trust_steps()  # Their loop never hands over a reset, whatever the steps look like.
         self.replay.add_step(obs, action, reward, next_obs, ended & ~truncated, truncated)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = len(self.replay) == self.replay.capacity
@@ -95,7 +95,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         slots = batch_inds * self.n_envs + np.random.randint(self.n_envs, size=len(batch_inds))  # noqa: NPY002
-        return self._samples(self.replay.get(ours.ring_of(self.replay).ids_of(slots), n_step=self.n_steps), env)
+        return self._samples(self.replay.get(self.replay._ring.ids_of(slots), n_step=self.n_steps), env)
 
     def _empty(self, compress: bool) -> ours.ReplayBuffer:
         actions = self.action_space

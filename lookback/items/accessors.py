@@ -131,11 +131,11 @@ def is_flat(leaf: Leaf) -> bool:
     return len(leaf.shape) == 1 and leaf.shape[0] > 0 and leaf.dtype.char in "fd"
 
 
-def row_writer(shapes: Sequence[Shape], rows: int | None) -> Callable[..., Callable[..., bool | None]]:
-    """`bind(*arrays)` gives a `writer` for several items, whose leaves may be tensors and have that many rows.
+def row_writer(shapes: Sequence[Shape], has_rows: bool) -> Callable[..., Callable[..., bool | None]]:
+    """`bind(*arrays)` gives a `writer` for several values. If they have rows, their leaves may be tensors.
 
     def function(array0, array1):
-        def write(row, item0):
+        def write(where, rows, item0):
             ...  # The lines of `writer`, but before the test of each leaf:
             if type(item0_0) is not ndarray: item0_0 = as_rows(item0_0)
         return write
@@ -145,20 +145,20 @@ def row_writer(shapes: Sequence[Shape], rows: int | None) -> Callable[..., Calla
     for field, (structure, leaves) in enumerate(shapes):
         for variable, leaf in zip(code.unpack(structure, f"item{field}"), leaves, strict=True):
             arrays.append(f"array{len(arrays)}")
-            if rows is None:
-                code.require(variable, leaf)
+            if has_rows:
+                code.convert(variable, leaf, has_rows)
             else:
-                code.convert(variable, leaf, rows)
-            code.add(f"{arrays[-1]}[row] = {variable}")
+                code.require(variable, leaf)
+            code.add(f"{arrays[-1]}[where] = {variable}")
     code.add("return True")
-    code.nest("write", ", ".join(["row", *(f"item{field}" for field in range(len(shapes)))]))
+    code.nest("write", ", ".join(["where", "rows", *(f"item{field}" for field in range(len(shapes)))]))
     return code.function(", ".join(arrays))
 
 
-def splitter(fields: dict[Any, Shape], rows: int | None) -> Callable[[dict[Any, Any]], dict[Any, list[Array]] | None]:
-    """`split(values)`: the leaves of each field's value, which has that many rows. For None it is one item, as one row.
+def splitter(fields: dict[Any, Shape], has_rows: bool) -> Callable[..., dict[Any, list[Array]] | None]:
+    """`split(values, rows)`: the leaves of each field's value, which has that many rows, or else is one item.
 
-    def function(values):
+    def function(values, rows):
         if len(values) != 1: return
         field0 = values["obs"]
         ...  # The lines of `writer` that unpack it, and then for each leaf:
@@ -173,10 +173,10 @@ def splitter(fields: dict[Any, Shape], rows: int | None) -> Callable[[dict[Any, 
         code.add(f"field{index} = values[{code.name(name)}]")
         variables = code.unpack(structure, f"field{index}")
         for variable, leaf in zip(variables, leaves, strict=True):
-            code.convert(variable, leaf, rows)
+            code.convert(variable, leaf, has_rows)
         entries.append(f"{code.name(name)}: [{', '.join(variables)}]")
     code.add(f"return {{{', '.join(entries)}}}")
-    return code.function("values", guarded=True)
+    return code.function("values, rows", guarded=True)
 
 
 class _Code:
@@ -226,7 +226,7 @@ class _Code:
 
     def require(self, variable: str, leaf: Leaf) -> None:
         """Add the line that gives up unless `variable` has just this dtype and shape."""
-        is_other = f"type({variable}) is not ndarray or {self._differs(variable, leaf.dtype, leaf.shape)}"
+        is_other = f"type({variable}) is not ndarray or {self._differs(variable, leaf.dtype, self.name(leaf.shape))}"
         if leaf.dtype.kind == "O":
             is_other = "True" if leaf.shape else f"type({variable}) is not str"
         elif not leaf.shape:
@@ -236,17 +236,17 @@ class _Code:
                 is_other = f"type({variable}) is not {self.name(kind)} and ({is_other})"
         self.add(f"if {is_other}: return")
 
-    def convert(self, variable: str, leaf: Leaf, rows: int | None) -> None:
+    def convert(self, variable: str, leaf: Leaf, has_rows: bool) -> None:
         """Add the lines that make `variable` an array of rows, and give up unless it has this dtype and shape."""
         if leaf.dtype.kind == "O":
             return self.add("return")
-        if rows is not None:
+        if has_rows:
             self.add(f"if type({variable}) is not ndarray: {variable} = as_rows({variable})")
         else:
             self.add(f"if type({variable}) is ndarray: {variable} = {variable}[None]")
             self.add(f"elif type({variable}) in {self._scalar_types(leaf)}: {variable} = array([{variable}])")
             self.add(f"elif ({variable} := as_numbers({variable})) is not None: {variable} = {variable}[None]")
-        shape = (1 if rows is None else rows, *leaf.shape)
+        shape = f"({'rows' if has_rows else 1}, {', '.join(f'{size:d}' for size in leaf.shape)})"
         self.add(f"if {variable} is None or {self._differs(variable, leaf.dtype, shape)}: return")
 
     def nest(self, name: str, parameters: str) -> None:
@@ -262,10 +262,10 @@ class _Code:
     def _scalar_types(self, leaf: Leaf) -> str:
         return self.name(frozenset({leaf.dtype.type, BUILTIN_TYPES.get(leaf.dtype, leaf.dtype.type)}))
 
-    def _differs(self, variable: str, dtype: DType, shape: tuple[int, ...]) -> str:
+    def _differs(self, variable: str, dtype: DType, shape: str) -> str:
         name = self.name(dtype)
         other_dtype = f"{variable}.dtype is not {name} and {variable}.dtype != {name}"
-        return f"{variable}.shape != {self.name(shape)} or ({other_dtype})"
+        return f"{variable}.shape != {shape} or ({other_dtype})"
 
 
 def _as_rows(value: Any) -> Array | None:

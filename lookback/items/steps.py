@@ -58,7 +58,7 @@ class KnownForm(NamedTuple):
     """A form in which a writer has given its values before."""
 
     form: Form
-    split: Callable[[dict[Any, Any]], Leaves | None]  # It takes values of this form apart, and gives None for others.
+    split: Callable[..., Leaves | None]  # It takes values of this form apart, and gives None for others.
     to_round: list[Any]  # The fields whose floats are wider than their stores or their spaces.
 
 
@@ -81,13 +81,14 @@ class StepCheck:
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCheck, (self._num_envs, self._spaces, self._label)
 
-    def checked(self, values: dict[Any, Any], stored: StoredFields) -> Steps:
-        """The values as the stores are to take them, which earlier steps have given their layouts."""
+    def checked(self, values: dict[Any, Any], stored: StoredFields, rows: int | None = None) -> Steps:
+        """The values as these stores are to take them. They have so many `rows`, if that is not one for each env."""
+        rows = rows or self._num_envs
         for form, split, to_round in self._recent:
-            leaves = split(values)
+            leaves = split(values, rows)
             if leaves is not None:
                 return Steps(form, self._rounded(leaves, to_round, values, stored) if to_round else leaves)
-        fields = {name: self._split(name, value, stored.layout_of(name)) for name, value in values.items()}
+        fields = {name: self._split(name, value, stored.layout_of(name), rows) for name, value in values.items()}
         form = tuple((name, layout) for name, (layout, _) in fields.items())
         leaves = {name: own for name, (_, own) in fields.items()}
         to_round = [
@@ -97,7 +98,7 @@ class StepCheck:
             and may_round(stored.layout_of(name) or layout, leaves[name], self._spaces.get(name))
         ]
         if all(form != known.form for known in self._recent):
-            known = KnownForm(form, _splitter(form, self._num_envs), to_round)
+            known = KnownForm(form, _splitter(form, rows is not None), to_round)
             self._recent = [known, *self._recent[: _MOST_FORMS - 1]]
         return Steps(form, self._rounded(leaves, to_round, values, stored))
 
@@ -109,8 +110,8 @@ class StepCheck:
                 leaves[name] = rounded(layout, leaves[name], values[name], space, is_batch)
         return leaves
 
-    def _split(self, name: Any, value: Any, like: Layout | None) -> tuple[Layout, list[Array]]:
-        label, count, space = printable(self._label(name)), self._num_envs, self._spaces.get(name)
+    def _split(self, name: Any, value: Any, like: Layout | None, count: int | None) -> tuple[Layout, list[Array]]:
+        label, space = printable(self._label(name)), self._spaces.get(name)
         if like is None:
             like, leaves = (split_item if count is None else split_batch)(value, space, label)
         else:
@@ -121,8 +122,8 @@ class StepCheck:
 
 
 @lru_cache(maxsize=256)
-def _splitter(form: Form, num_envs: int | None) -> Callable[[dict[Any, Any]], Leaves | None]:
-    return accessors.splitter({name: (layout.structure, layout.leaves) for name, layout in form}, num_envs)
+def _splitter(form: Form, has_rows: bool) -> Callable[..., Leaves | None]:
+    return accessors.splitter({name: (layout.structure, layout.leaves) for name, layout in form}, has_rows)
 
 
 def extras_of(names: Iterable[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ from lookback.items.structure import LEAF
 from lookback.items.values import Array, numbers_in
 from lookback.packed.choosing import Chosen, chosen_of
 from lookback.packed.collection import EpisodeCollection
-from lookback.packed.episodes import Episodes, set_columns
+from lookback.packed.episodes import Episodes
 from lookback.packed.reads import check_can_read
 from lookback.packed.setting import with_values
 from lookback.packed.teams import Presence, presence_in
@@ -108,7 +108,7 @@ def add_advantages(
             column[order] = column.copy()
     columns = dict(zip(("advantage", "value_target"), found, strict=True))
     if isinstance(episodes, Episodes):
-        set_columns(episodes, {key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
+        episodes._set_columns({key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
     else:
         _set_in_each(chosen.episodes, columns)
 

@@ -16,7 +16,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.columns import FACTS
 from lookback.items.steps import RESERVED
 from lookback.items.values import Array
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
 from lookback.packed.joining import Seams, episodes_among, has_repeated_ids
 from lookback.packed.packing import packed
@@ -66,7 +66,7 @@ class Chosen(NamedTuple):
 def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookback: int) -> Chosen:
     """Of a list, it copies only the fields among `keys`, and only so much lookback."""
     if isinstance(episodes, EpisodeCollection):
-        return _of_contents(current_of(episodes), agent_ids)
+        return _of_contents(episodes._current(), agent_ids)
     given = episode_list(episodes)
     own = own_episodes(given)
     agents = [agent for episode in given if isinstance(episode, MultiAgentEpisode) for agent in episode.agent_episodes]

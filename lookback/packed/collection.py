@@ -219,10 +219,6 @@ class EpisodeCollection:
         return sampled(steps, read, count, generator_from(rng), 0.0)
 
 
-def current_of(collection: EpisodeCollection) -> Contents:
-    return collection._current()
-
-
 def _column(contents: Contents, key: str) -> Any:
     column = Column(contents.steps, key)
     is_stored = key in contents.steps.columns

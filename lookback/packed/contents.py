@@ -20,6 +20,7 @@ from lookback.packed.unpacking import unpacked
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import Stretches
 from lookback.storage.joined import JoinedStore
+from lookback.storage.objects import ObjectList
 from lookback.storage.store import Store
 
 _UNPACKED_AT_ONCE = 256
@@ -82,7 +83,7 @@ class Contents(NamedTuple):
             obs_rows=obs_rows,
             ids=values["id"],
             spaces={},
-            infos=infos,
+            infos=[ObjectList(own, len(own), True) for own in infos],
         )
         by_episode = (dict(zip(values, own, strict=True)) for own in zip(*values.values(), strict=True))
         return list(map(label, found, by_episode))

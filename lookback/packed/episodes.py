@@ -13,7 +13,7 @@ from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.values import Array
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
 from lookback.packed.flat.building import contents_from_columns
 from lookback.packed.setting import column_from
@@ -38,9 +38,9 @@ class Episodes(EpisodeCollection, Stateful):
 
     def __init__(self, episodes: AnyEpisodes = ()) -> None:
         if isinstance(episodes, Episodes):
-            self._contents: Contents = current_of(episodes).with_chunks_joined()
+            self._contents: Contents = episodes._current().with_chunks_joined()
         elif isinstance(episodes, EpisodeCollection):
-            contents = current_of(episodes)
+            contents = episodes._current()
             self._contents = contents.copied(np.arange(contents.labels.count)).with_chunks_joined()
         else:
             self._contents = contents_of(episodes)
@@ -68,43 +68,42 @@ class Episodes(EpisodeCollection, Stateful):
                 takes only the observation from it, and "auto" repeats where the episode terminated, and else drops.
         """
         spaces = {"obs": observation_space, "action": action_space}
-        return holding(contents_from_columns(columns, names, extras, last, spaces), cls)
+        return cls._holding(contents_from_columns(columns, names, extras, last, spaces))
 
     def __setitem__(self, key: str, column: Any) -> None:
         if not isinstance(key, str):
             raise TypeError(f"expected the name of a field to set, found {shown(key)}; episodes cannot be replaced")
-        set_columns(self, {key: column_from(self._contents.steps, key, column)})
+        self._set_columns({key: column_from(self._contents.steps, key, column)})
 
     def __add__(self, other: Iterable[SingleAgentEpisode | MultiAgentEpisode]) -> Episodes:
         if not isinstance(other, (EpisodeCollection, list, tuple)):
             return NotImplemented
-        return holding(concatenated(self._contents, current_of(Episodes(other))).with_chunks_joined(), type(self))
+        return self._holding(concatenated(self._contents, Episodes(other)._contents).with_chunks_joined())
+
+    @classmethod
+    def _holding(cls, contents: Contents) -> Episodes:
+        """An `Episodes` that holds these contents, which are in memory."""
+        episodes = cls.__new__(cls)
+        episodes._contents = contents
+        return episodes
+
+    def _set_columns(self, columns: dict[Any, Store]) -> None:
+        self._contents = self._contents.with_columns(columns)
 
     def _current(self) -> Contents:
         return self._contents
 
     def _selection(self, indices: Array) -> Episodes:
-        return holding(self._contents.copied(indices), type(self))
+        return self._holding(self._contents.copied(indices))
 
     def _selection_of_all(self) -> Episodes:
         return self._fork(share=True)
 
     def _fork(self, share: bool) -> Episodes:
-        return holding(self._contents, type(self)) if share else self[:]
+        return self._holding(self._contents) if share else self[:]
 
     def _state(self, copy: bool) -> dict[str, Any]:
         return state_of_contents(self._contents, copy)
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         self._contents = restored_contents(state, copy)
-
-
-def holding(contents: Contents, cls: type[Episodes] = Episodes) -> Episodes:
-    """An `Episodes` that holds these contents, which are in memory."""
-    episodes = cls.__new__(cls)
-    episodes._contents = contents
-    return episodes
-
-
-def set_columns(episodes: Episodes, columns: dict[Any, Store]) -> None:
-    episodes._contents = episodes._contents.with_columns(columns)

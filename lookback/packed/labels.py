@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from lookback.buffers.buffer import store_of
 from lookback.episodes import fields
-from lookback.episodes.lifecycle import ID_BYTES, clock_of, set_clock
-from lookback.episodes.single import LABELS, SingleAgentEpisode, blank_like
+from lookback.episodes.episode import ID_BYTES
+from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import Array, copy_value, object_array
 
 NEW_ID = np.dtype(f"S{2 * ID_BYTES}")
@@ -61,7 +60,7 @@ class Labels:
 
 def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extras: list[Any]) -> Labels:
     """Copies of what these episodes have, when they are packed with those extras."""
-    names, clocks = set(extras), list(map(clock_of, episodes))
+    names = set(extras)
     env_indices = [index if type(index := e.custom_data.get("env_index")) is int else -1 for e in episodes]
     return labels_from(
         {
@@ -70,10 +69,10 @@ def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extra
             "in_team": in_team,
             "env_index": [max(index, -1) for index in env_indices],
             "custom_data": list(map(_other_custom_data, episodes, env_indices)),
-            "infos": [infos_if_any(store_of(e.infos).entries()) for e in episodes],  # type: ignore[union-attr]
+            "infos": [infos_if_any(e.infos._store.entries()) for e in episodes],  # type: ignore[union-attr]
             "extras": [None if (own := e.extra_model_outputs).keys() == names else tuple(own) for e in episodes],
-            "start_time": [start for start, _ in clocks],
-            "last_step_time": [math.nan if last is None else last for _, last in clocks],
+            "start_time": [episode._start_time for episode in episodes],
+            "last_step_time": [math.nan if e._last_step_time is None else e._last_step_time for e in episodes],
         }
     )
 
@@ -96,7 +95,7 @@ def joined_labels(parts: list[Labels]) -> Labels:
 def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpisode:
     """An episode that has just been unpacked, with all its labels but the id and the infos."""
     if not values["is_reset"]:
-        episode, whole = blank_like(episode), episode
+        episode, whole = episode._blank(), episode
         episode.id_, episode.is_terminated, episode.is_truncated = whole.id_, whole.is_terminated, whole.is_truncated
         episode.t = episode.t_started = whole.t
     if values["extras"] is not None:
@@ -107,7 +106,7 @@ def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpi
     if values["env_index"] >= 0:
         episode.custom_data["env_index"] = values["env_index"]
     last = values["last_step_time"]
-    set_clock(episode, values["start_time"], None if math.isnan(last) else last)
+    episode._start_time, episode._last_step_time = values["start_time"], None if math.isnan(last) else last
     return episode
 
 

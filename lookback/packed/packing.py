@@ -110,6 +110,3 @@ def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]
 
     store = end_to_end(key, [episode._arrays_at(key) for episode in episodes], parts, where)
     return store.resized(store.size, store.layout.as_arrays)
-
-
-arrays_of = SingleAgentEpisode._arrays_at  # SHIM

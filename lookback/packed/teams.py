@@ -36,10 +36,10 @@ class Presence(NamedTuple):
         """
         agents, rows = self.acted.T.nonzero()
         following = np.where(is_last[rows], -1, np.roll(_earliest(self.acted, is_last), -1, 0)[rows, agents])
-        is_alive = self.bootstraps[rows, agents]
-        goes_on = is_alive & (following >= 0)
+        goes_on = following >= 0
         ends = np.flatnonzero(is_last)
         last_seen = _latest(self.bootstraps, is_last)[ends[ends.searchsorted(rows)], agents]
+        is_alive = goes_on | (last_seen >= rows)  # An agent may sit out a step with no observation.
         next_values = after[last_seen, agents]
         is_cut = is_alive & ~goes_on & ~is_last[last_seen]
         if stored is not None and is_cut.any() and not next_values[is_cut].any() and before[rows, agents].any():

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lookback.buffers.buffer import assemble
-from lookback.buffers.writing import Traits
+from lookback.buffers.buffer import InfiniteLookbackBuffer
+from lookback.buffers.store import FieldSpec
 from lookback.episodes import fields
 from lookback.episodes.fields import NO_INFO
-from lookback.episodes.single import SingleAgentEpisode, assemble_episode
+from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.steps import extras_of
 from lookback.items.values import Array
 from lookback.packed.steps import Chunks
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.objects import ObjectList
 from lookback.storage.store import Rows, Store
 
 
@@ -27,7 +28,7 @@ def unpacked(
     obs_rows: Iterable[Rows],
     ids: Iterable[Any],
     spaces: Mapping[Any, Space | None],
-    infos: Sequence[list[Any]] | None = None,
+    infos: Sequence[ObjectList] | None = None,
 ) -> list[SingleAgentEpisode]:
     """A finalized episode for each chunk.
 
@@ -35,7 +36,7 @@ def unpacked(
         last_obs: The leaves of the last observations, with a row for each chunk.
         rows: For each chunk, where its steps lie in the stores, lookback included.
         obs_rows: The same with one more row, any row, to make room for the last observation.
-        infos: For each chunk, its stored infos.
+        infos: For each chunk, the store of its infos.
     """
     extras = extras_of(stores)
     obs, *others = [_Field(key, stores[key], spaces.get(key)) for key in ("obs", "action", "reward", *extras)]
@@ -47,12 +48,20 @@ def unpacked(
         for leaf, lasts in zip(observations, last_obs):  # noqa: B905
             leaf[size] = lasts[index]
         buffers = [
-            assemble(ArrayStore(obs.layout, observations, size + 1), lookback, obs.traits),
-            fields.infos_field([NO_INFO] * (size + 1) if infos is None else infos[index], lookback),
+            InfiniteLookbackBuffer._from_store(ArrayStore(obs.layout, observations, size + 1), lookback, obs.spec),
+            InfiniteLookbackBuffer._from_store(
+                ObjectList([NO_INFO] * (size + 1), size + 1, True) if infos is None else infos[index],
+                lookback,
+                fields.INFOS,
+            ),
         ]
         for field in others:
-            buffers.append(assemble(ArrayStore(field.layout, field.copied(own), size), lookback, field.traits))
-        episode = assemble_episode(id_, buffers, extras, t_started, length)
+            buffers.append(
+                InfiniteLookbackBuffer._from_store(
+                    ArrayStore(field.layout, field.copied(own), size), lookback, field.spec
+                )
+            )
+        episode = SingleAgentEpisode._from_buffers(id_, buffers, extras, t_started, length)
         episode.is_terminated = terminated
         episode.is_truncated = truncated
         episodes.append(episode)
@@ -64,7 +73,7 @@ class _Field:
 
     def __init__(self, key: Any, store: Store, space: Space | None) -> None:
         self.layout = store.layout.as_arrays
-        self.traits = Traits(fields.field_name(key), space, True)
+        self.spec = FieldSpec(fields.field_name(key), space, True)
         self._store = store
         self._array = store.view(slice(None))[0] if type(store) is ArrayStore and store.layout.is_array else None
 

@@ -1,5 +1,6 @@
-"""Wrappers that record envs.
+"""Taking steps in, from a user's own loop or from a wrapped env.
 
-Start at `single`. It and `vector` hand their steps to a `Recording`, which keeps them on a `Tape` until they are
-drained, or feeds them to a replay buffer. `multi_agent` builds multi-agent episodes.
+Start at `collector`. A `Collector` keeps its steps in a `Rollout`, from which they are drained, or written into a
+replay buffer or a dataset. Each recorder calls an env, and hands the results to a collector: see `single`, `vector`
+and `multi_agent`.
 """

@@ -1,115 +1,141 @@
-"""From the flags and rewards of some calls: which were steps, and which episodes they ended."""
+"""What follows from the flags and rewards of some calls: which were steps, which episodes they ended, and the stats."""
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lookback.items.values import Array
 
-NO_ENVS = np.zeros(0, np.intp)
-_MANY_ENVS = 256
+MOST_EPISODES = 1_000_000  # `stats` keeps only the newest so many.
+_LOOSE_ENTRIES = 256
+_MERGED_EPISODES = 1 << 14
 
 
-class Progress(NamedTuple):
-    """Where each env stands."""
+class Progress:
+    """Where some envs stand, with an entry for each env in every array.
 
-    t: Array  # The steps so far in its episode.
-    returns: Array
-    waiting: Array  # The envs whose episode has ended, and which have yet to be reset.
+    Attributes:
+        t: The steps so far in the env's episode.
+        returns: The sum of their rewards.
+        is_waiting: Whether the episode has ended, and the env has yet to be reset.
+    """
 
-    def is_running(self) -> Array:
-        mask = np.ones(len(self.t), bool)
-        mask[self.waiting] = False
-        return mask
+    __slots__ = ("is_waiting", "returns", "t")
+
+    def __init__(self, t: Array, returns: Array, is_waiting: Array) -> None:
+        self.t = t
+        self.returns = returns
+        self.is_waiting = is_waiting
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _own_progress, (self.t, self.returns, self.is_waiting)
+
+    @staticmethod
+    def at_start(num_envs: int, reward_shape: tuple[int, ...] = ()) -> Progress:
+        return Progress(np.zeros(num_envs, np.int64), np.zeros((num_envs, *reward_shape)), np.zeros(num_envs, bool))
+
+    def of(self, envs: Array) -> Progress:
+        """A copy of some envs' entries."""
+        return Progress(self.t[envs], self.returns[envs], self.is_waiting[envs])
+
+    def put(self, envs: Array, other: Progress) -> None:
+        self.t[envs], self.returns[envs], self.is_waiting[envs] = other.t, other.returns, other.is_waiting
+
+    def running_t(self) -> Array:
+        """`t`, but 0 for the envs that have no running episode."""
+        return np.where(self.is_waiting, 0, self.t)
 
 
-class Advance(NamedTuple):
-    """What some calls did. The arrays after `lengths` have an entry for each episode that ended, by call and env."""
+def _own_progress(t: Array, returns: Array, is_waiting: Array) -> Progress:
+    """Unpickled arrays may be read-only views of someone else's memory."""
+    return Progress(t.copy(), returns.copy(), is_waiting.copy())
 
-    progress: Progress
-    lengths: Array  # For each call and env, the steps of the episode up to this one; 0 if the call was a reset.
-    calls: Array
-    envs: Array
-    returns: Array
+
+class Advance:
+    """What some calls did. They have a row for each call and env, by call and then by env.
+
+    Attributes:
+        progress: Where the envs stand after them.
+        lengths: For each row, the steps of its episode up to this one; 0 if the call was a reset.
+        has_resets: Whether there may be such rows.
+        ends: The rows that ended an episode.
+        returns: The returns of those episodes; None if there are none.
+    """
+
+    __slots__ = ("ends", "has_resets", "lengths", "progress", "returns")
+
+    def __init__(
+        self, progress: Progress, lengths: Array, has_resets: bool, ends: Array, returns: Array | None
+    ) -> None:
+        self.progress = progress
+        self.lengths = lengths
+        self.has_resets = has_resets
+        self.ends = ends
+        self.returns = returns
 
 
 def advanced(progress: Progress, is_done: Array, rewards: Array, resets_in_step: bool) -> Advance:
-    """`is_done` and `rewards` have a row per call. Unless `resets_in_step`, the call after an end is a reset."""
-    if progress.returns.shape != rewards.shape[1:]:  # The first rewards may show that there are several objectives.
-        progress = progress._replace(returns=np.zeros(rewards.shape[1:]))
-    advance = (_by_one_call if len(is_done) == 1 else _by_many_calls)(progress, is_done, rewards, resets_in_step)
-    t, returns, ended = advance.progress
-    if not resets_in_step or not len(ended):
-        return advance
-    t = t.copy()
-    t[ended] = returns[ended] = 0
-    return advance._replace(progress=Progress(t, returns, NO_ENVS))
+    """What the calls with these rows do. Unless `resets_in_step`, an env's call after an end is a reset.
+
+    It takes over `is_done`, in which it clears the flags of resets.
+    """
+    if len(is_done) == len(progress.t):
+        advance = _by_one_call(progress, is_done, rewards)
+    else:
+        shape = -1, len(progress.t)
+        advance = _by_many_calls(
+            progress, is_done.reshape(shape), rewards.reshape(*shape, *rewards.shape[1:]), resets_in_step
+        )
+    if resets_in_step and advance.returns is not None:
+        after = advance.progress
+        t, returns = after.t.copy(), after.returns
+        t[after.is_waiting] = returns[after.is_waiting] = 0
+        advance.progress = Progress(t, returns, np.zeros(len(t), bool))
+    return advance
 
 
-def count_steps(progress: Progress, is_done: Array) -> int | None:
-    """The steps in some calls of next-step mode, whose flags lie end to end; None if a reset has a flag."""
-    envs, waiting = len(progress.t), progress.waiting
-    ends = is_done[:-envs].nonzero()[0]
-    resets = np.concatenate([waiting, ends + envs]) if len(ends) else waiting
-    if not len(is_done) or (len(resets) and np.count_nonzero(is_done[resets])):
-        return None
-    return len(is_done) - len(resets)
-
-
-def _by_one_call(progress: Progress, is_done: Array, rewards: Array, resets_in_step: bool) -> Advance:
+def _by_one_call(progress: Progress, is_done: Array, rewards: Array) -> Advance:
     t = progress.t + 1
-    returns = progress.returns + rewards[0]
-    if len(progress.waiting):  # For these envs the call was a reset, whatever its flags say.
-        t[progress.waiting] = returns[progress.waiting] = is_done[0, progress.waiting] = 0
-    calls, envs = is_done.nonzero()
-    return Advance(Progress(t, returns, envs), t[None], calls, envs, returns[envs])
+    returns = progress.returns + rewards
+    resets = progress.is_waiting.nonzero()[0]
+    if len(resets):  # For these envs the call was a reset, whatever its flags say.
+        t[resets] = returns[resets] = is_done[resets] = 0
+    ends = is_done.nonzero()[0]
+    return Advance(Progress(t, returns, is_done), t, len(resets) > 0, ends, returns[ends] if len(ends) else None)
 
 
 def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in_step: bool) -> Advance:
-    """The same as `_by_one_call` for each call in turn, to the last bit."""
-    if not len(progress.waiting) and not np.count_nonzero(is_done):
-        return _going_on(progress, rewards)
-    envs = len(progress.t)
-    follows_end = np.zeros(is_done.shape, bool)
-    follows_end[0, progress.waiting] = True
-    follows_end[1:] = is_done[:-1]
+    """The same as `_by_one_call` for each call in turn, to the last bit. Here the arrays have an axis for the calls."""
+    calls, envs = is_done.shape
+    follows_end = np.concatenate([progress.is_waiting[None], is_done[:-1]])
     if not resets_in_step and np.count_nonzero(is_done & follows_end):
         _ignore_flags_of_resets(is_done, follows_end)
-    is_step = np.ones(is_done.shape, bool) if resets_in_step else ~follows_end
 
-    steps = _down_the_calls(np.add, is_step) + progress.t  # If no episode had ended.
-    earlier = _down_the_calls(np.maximum, (steps - is_step) * follows_end)
-    lengths = steps - earlier
+    # Each env's rows in turn, after a place for what it had before: then an episode is one stretch of places.
+    is_first = np.ones((envs, calls + 1), bool)
+    is_first[:, 1:] = follows_end.T
+    firsts = is_first.ravel().nonzero()[0]
+    sizes = np.diff(firsts, append=is_first.size)
+    is_old = firsts % (calls + 1) == 0
+    first_lengths = np.full(len(firsts), int(resets_in_step))
+    first_lengths[is_old] = progress.t
+    lengths = (np.arange(is_first.size) - (firsts - first_lengths).repeat(sizes)).reshape(is_first.shape)
 
-    episodes = _down_the_calls(np.add, follows_end) * envs + np.arange(
-        envs
-    )  # A number for each; the first are `progress`'s.
-    paid = np.concatenate([progress.returns[None], rewards])
-    paid[1:][~is_step] = 0
-    totals = _sums(np.concatenate([np.arange(envs), episodes.ravel()]), paid.reshape(-1, *paid.shape[2:]))
+    paid = np.empty((envs, calls + 1, *rewards.shape[2:]))
+    paid[:, 0], paid[:, 1:] = progress.returns, rewards.swapaxes(0, 1)
+    paid = paid.reshape(is_first.size, -1)
+    if not resets_in_step:
+        paid[firsts[~is_old]] = 0
+    episodes = np.arange(len(firsts)).repeat(sizes)
+    totals = np.stack([np.bincount(episodes, column) for column in paid.T], 1).reshape(-1, *rewards.shape[2:])
+    episodes = episodes.reshape(is_first.shape)
 
     ends = is_done.ravel().nonzero()[0]
-    after = Progress(lengths[-1], totals[episodes[-1]], is_done[-1].nonzero()[0])
-    return Advance(after, lengths, *np.divmod(ends, envs), totals[episodes.take(ends)])
-
-
-def _down_the_calls(function: np.ufunc, counts: Array) -> Array:
-    """`function.accumulate`, as integers. NumPy goes env by env, which for many takes ten times as long."""
-    if counts.shape[1] < _MANY_ENVS:
-        return function.accumulate(counts, 0, np.int64)
-    result = counts.astype(np.int64)
-    for before, row in pairwise(result):
-        function(before, row, out=row)
-    return result
-
-
-def _going_on(progress: Progress, rewards: Array) -> Advance:
-    lengths = np.arange(1, len(rewards) + 1)[:, None] + progress.t
-    returns = np.concatenate([progress.returns[None], rewards]).cumsum(0)[-1]
-    return Advance(Progress(lengths[-1], returns, NO_ENVS), lengths, NO_ENVS, NO_ENVS, returns[:0])
+    after = Progress(lengths[:, -1].copy(), totals[episodes[:, -1]], is_done[-1].copy())
+    returns = totals[episodes[ends % envs, ends // envs + 1]] if len(ends) else None
+    return Advance(after, lengths[:, 1:].T.ravel(), not resets_in_step, ends, returns)
 
 
 def _ignore_flags_of_resets(is_done: Array, follows_end: Array) -> None:
@@ -118,9 +144,35 @@ def _ignore_flags_of_resets(is_done: Array, follows_end: Array) -> None:
         follows_end[call + 1 : call + 2] = is_done[call]
 
 
-def _sums(groups: Array, values: Array) -> Array:
-    """The sum of each group's rows, added in their order."""
-    if values.ndim == 1:
-        return np.bincount(groups, values)
-    columns = [np.bincount(groups, column) for column in values.reshape(len(values), -1).T]
-    return np.stack(columns, 1).reshape(-1, *values.shape[1:])
+class Stats(NamedTuple):
+    """The returns, lengths and envs of the episodes that ended, until someone asks for them.
+
+    Entries are merged as they gather, so a run that never asks pays 24 bytes for each episode that is kept.
+
+    Attributes:
+        merged, loose: The entries, oldest first. Each has the three columns of some episodes.
+        loose_episodes: How many episodes the loose entries have.
+    """
+
+    merged: tuple[tuple[Array, ...], ...] = ()
+    loose: tuple[tuple[Array, ...], ...] = ()
+    loose_episodes: int = 0
+
+    def with_episodes(self, returns: Array, lengths: Array, envs: Array) -> Stats:
+        loose, loose_episodes = (*self.loose, (returns, lengths, envs)), self.loose_episodes + len(lengths)
+        if len(loose) <= _LOOSE_ENTRIES and loose_episodes < _MERGED_EPISODES:
+            return Stats(self.merged, loose, loose_episodes)
+        kept = [*self.merged, _merged(loose)]
+        count = sum(len(entry[1]) for entry in kept)
+        while count - len(kept[0][1]) >= MOST_EPISODES:
+            count -= len(kept.pop(0)[1])
+        return Stats(tuple(kept))
+
+    def columns(self, reward_shape: tuple[int, ...]) -> dict[str, Array]:
+        none = np.zeros((0, *reward_shape)), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        newest = [column[-MOST_EPISODES:] for column in _merged((none, *self.merged, *self.loose))]
+        return dict(zip(("return", "length", "env_index"), newest, strict=True))
+
+
+def _merged(entries: tuple[tuple[Array, ...], ...]) -> tuple[Array, ...]:
+    return entries[0] if len(entries) == 1 else tuple(map(np.concatenate, zip(*entries, strict=True)))

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from lookback.files.dataset.dataset import Dataset
-    from lookback.recording.multi_agent.joint import JointRecorder
-    from lookback.recording.multi_agent.pettingzoo import AECRecorder, ParallelRecorder
+    from lookback.recording.multi_agent.recorders import AECRecorder, JointRecorder, ParallelRecorder
 
 
 class _OfUnknownKind(Protocol):
@@ -97,7 +96,7 @@ def _recorder_for(env: Any) -> Any:
         return EnvRecorder
     zoo = sys.modules.get("pettingzoo")
     if zoo is not None and isinstance(env, (zoo.AECEnv, zoo.ParallelEnv)):
-        from lookback.recording.multi_agent.pettingzoo import AECRecorder, ParallelRecorder
+        from lookback.recording.multi_agent.recorders import AECRecorder, ParallelRecorder
 
         return AECRecorder if isinstance(env, zoo.AECEnv) else ParallelRecorder
     hint = f"; pass gymnasium.make({env!r})" if isinstance(env, str) else ""

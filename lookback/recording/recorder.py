@@ -1,43 +1,48 @@
-"""What every recorder does in the same way: calling the env, blocking after a failure, and forking."""
+"""`Recorder`: what every recorder does alike. It calls its env, and hands the results to its collector."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from gymnasium.utils import EzPickle
 
-from lookback.commits import Write, all_locked, assigning, commit, hand_over
+from lookback.batches.source import Pad
+from lookback.commits import commit
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
 from lookback.forking.layers import layers_of
 from lookback.forking.resuming import checked_calls, resumed, state_of_history
-from lookback.items.values import copy_value
-from lookback.recording import resuming
-from lookback.recording.delivery import Drain
-from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, PAUSED, REMADE, RESUMED, Settings
-from lookback.replay.buffer import ReplayBuffer, lock_of, mark_of
+from lookback.packed.episodes import Episodes
+from lookback.recording.settings import INTERRUPTED, PAUSED, REMADE, RESUMED, Settings
+from lookback.recording.state import checked_recording, reading_state, recording_of
 
-R = TypeVar("R", bound="Recorder")
-
-_BLOCKS = {None: None, "not reset": NOT_RESET, "ended": ENDED, "interrupted": INTERRUPTED}  # As a state names them.
+E = TypeVar("E")  # The type of its episodes,
+T = TypeVar("T")  # and that of its `t`.
+R = TypeVar("R", bound="Recorder[Any, Any]")
 
 
-class Recorder(ForksItself):
-    """The base of all recorders. A subclass calls the env only through `_reset_env`, `_step_env` and `_call`."""
+class Recorder(ForksItself, Generic[E, T]):
+    """The base of all recorders. A subclass calls the env only through `_reset_env`, `_step_env` and `_call`.
+
+    Attributes:
+        _collector: The engine that keeps the steps: a `Collector`, or an `AgentsCollector`.
+        _notes: What a subclass must remember of its env, as plain data. It is replaced, and never changed.
+        _before: How it stood when it last called its env: what blocked it, how many calls the history had, and the
+            notes. A signal handler that interrupts that call saves this.
+    """
 
     env: Any
-    _settings: Settings
-    _history: History | None
-    _blocked: str | None  # Why no step can be recorded now.
+    _collector: Any
 
-    def _start(self, settings: Settings) -> None:
+    def _start(self, settings: Settings, collector: Any, **notes: Any) -> None:
         self._settings = settings
-        self._blocked = NOT_RESET
+        self._collector = collector
+        self._notes: dict[str, Any] = notes
         self._history = History(self.env) if settings.keep_history else None
+        self._before: tuple[str | None, int, dict[str, Any]] | None = None
 
     def __copy__(self: R) -> R:
         """Another name for this recorder. Both wrap one env, so each must know what the other has recorded."""
@@ -46,34 +51,103 @@ class Recorder(ForksItself):
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        is_remade = any(isinstance(layer, EzPickle) for layer in layers_of(self.env))
-        return {**vars(self), "_blocked": REMADE} if is_remade else vars(self)
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if any(isinstance(layer, EzPickle) for layer in layers_of(self.env)):
+            self._block(REMADE)
         if self._history is not None:
             self._history.watch(self.env)
 
+    @property
+    def t(self) -> T:
+        """The steps so far in the running episode, for each env or agent if there are several: 0 after a reset."""
+        return self._collector.t  # type: ignore[no-any-return]
+
+    def window(self, k: int, field: str = "obs", *, pad: Pad = "zeros", one_hot_discrete: bool = False) -> Any:
+        """The last `k` values of "obs", "action", "reward" or an extra, for each env or agent if there are several.
+
+        Before an episode's start come zeros or, with `pad="repeat"`, its first value.
+        """
+        return self._collector.window(k, field, pad=pad, one_hot_discrete=one_hot_discrete)
+
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[False] = False) -> list[E]: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: Literal[True]) -> Episodes: ...
+    @overload
+    def drain(self, *, running: bool = True, packed: bool) -> list[E] | Episodes: ...
+    def drain(self, *, running: bool = True, packed: bool = False) -> Any:
+        """The episodes that ended since the last drain and, if `running`, chunks of the others; by env, then time.
+
+        They come as a list or, with `packed`, as one `Episodes`, which is many times faster. Of multi-agent episodes,
+        that has the agents' own.
+        """
+        return self._collector.drain(running=running, packed=packed)
+
+    def stats(self) -> dict[str, Any]:
+        """The `return`, `length` and `env_index` of each episode that ended since the last call, up to a million.
+
+        With several agents, `return` is a dict by agent, with 0 where one took no part, and `length` is in env steps.
+        """
+        return self._collector.stats()  # type: ignore[no-any-return]
+
+    def close(self, **options: Any) -> None:
+        """Close the env. A dataset that it records into first gets the running episodes."""
+        try:
+            self._collector.close()
+        finally:
+            super().close(**options)  # type: ignore[misc]
+
+    def fork(self: R) -> R:
+        """An exact, independent copy of the env and the recording, or a `ForkError`.
+
+        Its running episodes have new ids, and it does not write into this recorder's replay buffer or dataset.
+        """
+        return self._forked()
+
+    def get_recording(self) -> dict[str, Any]:
+        """All that `set_recording` needs to go on from here, as plain data that `save` takes.
+
+        That is the steps not yet drained, the windows, the stats and the running episodes' links into replay; and with
+        `keep_history=True`, the way to bring a new env to where this one is. Save it together with the replay buffer.
+        """
+        return self._collector._read_whole(self._recording)  # type: ignore[no-any-return]
+
+    def set_recording(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `get_recording` gave, on a new env that was made and recorded in the same way.
+
+        With `keep_history=True` the env repeats its history, and goes on bit for bit, or that is a `ForkError`. Else
+        the next call must be a reset.
+        """
+        self._collector._guard.write(self._set_recording, state)
+
+    # Calling the env. From then on recording is blocked, until the collector has taken the result.
+
     def _reset_env(self, seed: Any, options: Any) -> Any:
-        """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
-        self._blocked = INTERRUPTED
+        self._begin_call()
         return self._call("reset", seed=seed, options=options)
 
     def _step_env(self, action: Any) -> Any:
-        """Recording stays blocked until the caller has stored the result, and lifts `_blocked`."""
-        if self._settings.delivery is not None:
-            self._settings.delivery.check()
-        blocked = self._blocked
-        self._blocked = INTERRUPTED
+        blocked = self._begin_call()
         try:
             return self.env.step(action) if self._history is None else self._call("step", action)
         except Exception:
             if self._is_outside_space(action):
-                self._blocked = blocked
+                self._collector._blocked = blocked
             raise
 
+    def _begin_call(self) -> str | None:
+        """Block recording, and give what blocked it before."""
+        collector, history = self._collector, self._history
+        blocked: str | None = collector._blocked
+        self._before = blocked, 0 if history is None else len(history.all_calls()), self._notes
+        collector._blocked = INTERRUPTED
+        return blocked
+
     def _is_outside_space(self, action: Any) -> bool:
-        """An env that raises at such an action has refused it. After any other error it may have moved."""
+        """Whether an action is one that the env may refuse with an error. After any other error it may have moved."""
         return False
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -82,31 +156,66 @@ class Recorder(ForksItself):
             return getattr(self.env, method)(*args, **kwargs)
         return self._history.call(self.env, method, args, kwargs)
 
-    def close(self, **options: Any) -> None:
-        """Close the env. A dataset that it records into first gets the running episodes."""
+    def _restart(self, obs: Any, info: Any, *envs: Any, **options: Any) -> None:
+        """Hand a reset to the collector. The episodes that were running end even if it refuses the observations."""
         try:
-            self._deliver(running=True)
-        finally:
-            super().close(**options)  # type: ignore[misc]
+            self._collector._restart(obs, info, *envs, **options)
+        except Exception:
+            if self._collector._blocked == INTERRUPTED:
+                self._block(INTERRUPTED)
+                self._collector._truncate(*envs)
+            raise
+        self._deliver()
 
-    def _deliver(self, running: bool = False) -> None:
-        """Add the episodes that have ended to the dataset, if there is one."""
-        if self._settings.delivery is not None:
-            self._settings.delivery.deliver(partial(self._prepare_drain, running, True))
+    def _deliver(self) -> None:
+        """Add the episodes that have ended to the dataset. If that fails, the caller does not get the env's result."""
+        try:
+            self._collector._deliver()
+        except BaseException:
+            self._block(INTERRUPTED)
+            raise
 
-    def _drain(self, running: bool, packed: bool) -> Any:
-        self._settings.check_drain()
-        return hand_over(*self._prepare_drain(running, packed))
+    def _block(self, why: str | None) -> None:
+        self._before, self._collector._blocked = None, why
 
-    def _prepare_drain(self, running: bool, packed: bool) -> Drain:
-        raise NotImplementedError
+    # Saved states.
 
-    def fork(self: R) -> R:
-        """An exact, independent copy of the env and the recording, or a `ForkError`.
+    def _described_settings(self) -> dict[str, Any]:
+        """What must be the same in the recorder that a state is set on."""
+        return self._settings.described()
 
-        Its running episodes have new ids, and it does not write into this recorder's replay buffer or dataset.
-        """
-        return self._forked()
+    def _recording(self, is_in_call: bool) -> dict[str, Any]:
+        collector, history = self._collector, self._history
+        blocked, notes, calls = collector._blocked, self._notes, None
+        if is_in_call and blocked == INTERRUPTED and self._before is not None:
+            blocked, calls, notes = self._before
+        elif history is not None and history._is_calling:  # A call that moves nothing, such as `observe`.
+            calls = len(history.calls)
+        saved = None if history is None else state_of_history(history, self.env, calls)
+        return recording_of(collector, self._described_settings(), blocked, notes, saved)
+
+    def _set_recording(self, state: Mapping[str, Any]) -> None:
+        saved = checked_recording(self._collector, self._described_settings(), state)
+        history, blocked = self._history, saved.blocked
+        with reading_state():
+            notes = {name: saved.own[name] for name in self._notes}
+            calls = None if history is None else checked_calls(state["history"], self.env)
+        if history is None or calls is None:
+            blocked = RESUMED
+        else:
+            self._begin_call()
+            history = resumed(history, self.env, calls, state["history"], blocked == INTERRUPTED)
+
+        def write() -> None:
+            saved.write()
+            self._history, self._notes = history, notes
+            self._block(blocked)
+            if history is not None:
+                history.watch(self.env)
+
+        commit(write)
+
+    # Forks.
 
     def _forked(self: R) -> R:
         """`lookback.fork` calls this for a recorder, wherever it meets one."""
@@ -116,81 +225,19 @@ class Recorder(ForksItself):
             if self._history is None:
                 raise
             env = self._history.fork(self.env)
-        settings = self._settings.for_fork()
         result = object.__new__(type(self))
-        replaced = {id(self.env): env, id(self._settings): settings, id(self): result}
-        vars(result).update(copy.deepcopy(vars(self), replaced | dict.fromkeys(map(id, self._left_out()))))
+        replaced = {id(self.env): env, id(self._settings): self._settings.for_fork(), id(self): result}
+        left_out = dict.fromkeys(map(id, self._collector._left_out_of_forks()))
+        vars(result).update(copy.deepcopy(vars(self), replaced | left_out))
         if result._history is not None:
             result._history.watch(env)
-        result._branch_off(was_fed=self._settings.into is not None)
+        result._collector._branch_off(was_fed=bool(self._settings.replays()))
         return result
 
-    def get_recording(self) -> dict[str, Any]:
-        """All that `set_recording` needs to go on from here, as plain data that `save` takes.
-
-        That is the steps not yet drained, the windows, the stats and the running episodes' links into replay; and with
-        `keep_history=True`, the way to bring a new env to where this one is. Save it together with the replay buffer.
-        """
-        replays = [replay for replay, _ in self._settings.replays()]
-        return all_locked(map(lock_of, replays), partial(self._recording_state, replays))
-
-    def set_recording(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `get_recording` gave, on a new env that was made and recorded in the same way.
-
-        With `keep_history=True` the env repeats its history, and goes on bit for bit, or that is a `ForkError`. Else
-        the next call must be a reset.
-        """
-        replays = [replay for replay, _ in self._settings.replays()]
-        try:
-            resuming.check_fits(state, self._described_settings(), self._described_spaces(), replays)
-            write = self._prepare_own_state(copy_value(state["own"], keep_objects=True))
-            calls = None if self._history is None else checked_calls(state["history"], self.env)
-            blocked = _BLOCKS[state["blocked"]]
-        except (AttributeError, LookupError) as error:
-            raise ValueError(f"expected what get_recording gave, but that is not whole ({error!r})") from error
-        if self._history is None or calls is None:
-            return commit(write, assigning(self, _blocked=RESUMED))
-        self._blocked = INTERRUPTED
-        history = resumed(self._history, self.env, calls, state["history"], blocked == INTERRUPTED)
-        commit(write, assigning(self, _history=history, _blocked=blocked), partial(history.watch, self.env))
-
-    def _recording_state(self, replays: list[ReplayBuffer]) -> dict[str, Any]:
-        return {
-            "recording_version": resuming.VERSION,
-            "settings": copy_value(self._described_settings()),
-            "spaces": {name: resuming.described(space) for name, space in self._described_spaces().items()},
-            "replays": list(map(mark_of, replays)),
-            "blocked": next((name for name, why in _BLOCKS.items() if why == self._blocked), "interrupted"),
-            "own": copy_value(self._own_state(), keep_objects=True),
-            "history": None if self._history is None else state_of_history(self._history, self.env),
-        }
-
-    def _described_settings(self) -> dict[str, Any]:
-        """What must be the same in the recorder that a state is set on."""
-        return self._settings.described()
-
-    def _described_spaces(self) -> dict[Any, Any]:
-        raise NotImplementedError
-
-    def _own_state(self) -> dict[str, Any]:
-        """Plain data, which may share the recorder's memory."""
-        raise NotImplementedError
-
-    def _prepare_own_state(self, state: Mapping[str, Any]) -> Write:
-        raise NotImplementedError
-
     def _pause(self) -> bool:
-        can_step = not self._blocked
-        self._blocked = PAUSED
+        can_step: bool = self._collector._is_ready()
+        self._block(PAUSED)
         return can_step
 
     def _resume(self) -> None:
-        self._blocked = INTERRUPTED
-
-    def _left_out(self) -> list[Any]:
-        """What a fork has None in place of."""
-        return []
-
-    def _branch_off(self, was_fed: bool) -> None:
-        """Give the running episodes new ids. Steps that went into a replay buffer count as handed out."""
-        raise NotImplementedError
+        self._block(INTERRUPTED)

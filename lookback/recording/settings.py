@@ -1,4 +1,4 @@
-"""The arguments of `record`, and the checks of `step` and `window` that follow from them."""
+"""The arguments of `record` and of `Collector`, and the checks of `step` and `window` that follow from them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from lookback.episodes.fields import ATTRIBUTES
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space
-from lookback.items.steps import check_extra_names
+from lookback.items.steps import check_extra_names, extras_of
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes
-from lookback.recording.delivery import Delivery
 from lookback.recording.windows import WindowShape
 from lookback.replay.buffer import ReplayBuffer
 
 if TYPE_CHECKING:
     from lookback.files.dataset.dataset import Dataset
+
+ModeName = Literal["NextStep", "SameStep", "Disabled"]
 
 _PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "truncated", "info")}
 
@@ -38,7 +39,7 @@ class CommonArguments(TypedDict, total=False):
 
 class GymnasiumArguments(CommonArguments, total=False):
     into: ReplayBuffer | Dataset | None
-    autoreset_mode: AutoresetMode | Literal["NextStep", "SameStep", "Disabled"] | None
+    autoreset_mode: AutoresetMode | ModeName | None
 
 
 class ZooArguments(CommonArguments, total=False):
@@ -46,7 +47,13 @@ class ZooArguments(CommonArguments, total=False):
 
 
 class Settings:
-    """The checked arguments of `record`."""
+    """The checked arguments of `record`, or of `Collector`.
+
+    Attributes:
+        into, dataset, by_agent: Where steps go: to a replay buffer, to a dataset, or to a replay buffer for each agent.
+            At most one of them is set.
+        owner: What errors call the object that has these settings.
+    """
 
     def __init__(
         self,
@@ -58,7 +65,10 @@ class Settings:
         keep_history: bool = False,
         joint: bool = False,
         state: bool = False,
+        *,
+        owner: str = "recorder",
     ) -> None:
+        self.owner = owner
         self.lookback = integer(lookback, "lookback")
         self.infos = flag(infos, "infos")
         self.info_fields = tuple(dict.fromkeys(key_list(info_fields, "info_fields")))
@@ -74,14 +84,14 @@ class Settings:
             raise ValueError("into: expected one replay buffer or dataset with joint=True, found one for each agent")
 
     def _set_into(self, into: Any) -> None:
-        """At most one of the three attributes is set."""
         self.into: ReplayBuffer | None = None
-        self.delivery: Delivery | None = None
+        self.dataset: Dataset | None = None
         self.by_agent: dict[Any, ReplayBuffer] = {}
         if isinstance(into, ReplayBuffer):
             self.into = into
         elif isinstance(into, EpisodeCollection) and not isinstance(into, Episodes):
-            self.delivery = Delivery(into)  # type: ignore[arg-type]
+            self.dataset = into  # type: ignore[assignment]
+            self.check_dataset()
         elif isinstance(into, Mapping) and into and all(isinstance(own, ReplayBuffer) for own in into.values()):
             self.by_agent = dict(into)
         elif into is not None:
@@ -104,13 +114,13 @@ class Settings:
 
     def described(self) -> dict[str, Any]:
         """As plain data."""
-        into: Any = "a dataset" if self.delivery else None if self.into is None else "a replay buffer"
+        into: Any = "a dataset" if self.dataset is not None else None if self.into is None else "a replay buffer"
         if self.by_agent:
             into = {frozenset(agents or ()) for _, agents in self.replays()}
         names = "lookback", "infos", "info_fields", "keep_history", "joint", "state"
         return {name: getattr(self, name) for name in names} | {"into": into}
 
-    def check_kind(self, is_zoo: bool = False, is_parallel: bool = False) -> None:
+    def check_kind(self, is_zoo: bool = False, is_parallel: bool = False, is_single: bool = False) -> None:
         """Refuse what is only for another kind of env."""
         if self.joint and not is_parallel:
             remedy = "use its parallel_env, or aec_to_parallel" if is_zoo else "leave joint out"
@@ -119,6 +129,16 @@ class Settings:
             raise TypeError("into: expected one ReplayBuffer or Dataset for a Gymnasium env, found a dict")
         if self.autoreset_mode is not None and is_zoo:
             raise ValueError("autoreset_mode: only Gymnasium envs have one, found a PettingZoo env")
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and is_single:
+            hint = "; pass num_envs=1" if self.owner == "collector" else ""
+            raise ValueError(
+                f"autoreset_mode: a single env resets on the next step or not at all, found SameStep{hint}"
+            )
+
+    def check_dataset(self) -> None:
+        """Refuse to go on if episodes go to a dataset that is closed, or is a reader."""
+        if self.dataset is not None:
+            self.dataset._check_writable()
 
     def check_extras(self, names: Collection[str]) -> None:
         """Refuse the names of extras that would collide with other fields."""
@@ -127,27 +147,20 @@ class Settings:
             if name in names:
                 raise ValueError(f"{name!r} is in info_fields, so it cannot be passed to step as well")
 
-    def check_window(self, k: int, field: Any, pad: str, one_hot: bool, extras: Collection[Any]) -> WindowShape:
+    def check_window(self, k: int, field: Any, pad: str, one_hot: bool, fields: Collection[Any]) -> WindowShape:
         """Refuse a window of a field that no step has, or one longer than the lookback."""
         k = integer(k, "k", 1)
         repeat = repeats(pad)
-        if field not in ATTRIBUTES and field not in extras and field not in self.info_fields:
-            known = list(dict.fromkeys([*ATTRIBUTES, *extras, *self.info_fields]))
+        if field not in ATTRIBUTES and field not in extras_of(fields) and field not in self.info_fields:
+            known = list(dict.fromkeys([*ATTRIBUTES, *extras_of(fields), *self.info_fields]))
             raise ValueError(f"field: expected one of {known} (an extra counts once a step gave it), found {field!r}")
         needed = k - 1 if field == "obs" else k
         if needed > self.lookback:
+            call = "record(env" if self.owner == "recorder" else "Collector(..."
             raise ValueError(
-                f"a window of {k} of {field!r} needs record(env, lookback={needed}), found lookback={self.lookback}"
+                f"a window of {k} of {field!r} needs {call}, lookback={needed}), found lookback={self.lookback}"
             )
         return WindowShape(k, repeat, one_hot)
-
-    def check_drain(self) -> None:
-        if self.replays():
-            raise EpisodeError(
-                "this recorder writes into a replay buffer, so it has nothing to drain; see its episodes()"
-            )
-        if self.delivery is not None and not self.delivery.has_failed:
-            raise EpisodeError("this recorder adds its episodes to a dataset, so it has nothing to drain")
 
     def fields_of(self, info: Any) -> dict[str, Any]:
         """The entries of one env's info that become fields."""
@@ -170,9 +183,9 @@ def check_result(result: Any, method: str) -> Any:
     return result
 
 
-def as_action(action: Any, space: Space) -> Any:
+def as_action(action: Any, space: Space | None) -> Any:
     """Envs take a tuple of numbers for an array, even one that lacks the shape of their space."""
-    return list(action) if type(action) is tuple and space.shape is not None else action
+    return list(action) if type(action) is tuple and space is not None and space.shape is not None else action
 
 
 def warn_if_unlike(first: Any, space: Space) -> None:
@@ -196,7 +209,7 @@ def needs_reset(why: str) -> EpisodeError:
     return EpisodeError(f"expected a call to reset, because {why}")
 
 
-NOT_RESET = "the recorder has not seen one yet"
+NOT_RESET = "the recording has not seen one yet"
 ENDED = "the episode has ended"
 INTERRUPTED = "the last call failed, so the next step would not follow from what is recorded"
 REMADE = (

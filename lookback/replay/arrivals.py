@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.batches.columns import blocks_of
-from lookback.episodes.multi_agent.access import tracks_of
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import Form
 from lookback.items.values import Array
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
-from lookback.packed.packing import arrays_of, packed, shared_extras
+from lookback.packed.packing import packed, shared_extras
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Rows, Store
@@ -55,6 +54,13 @@ class Block(NamedTuple):
     def form(self) -> Form:
         return (("obs", self.store.layout),)
 
+    def last(self, count: int) -> Block:
+        """Only the last so many."""
+        rows = self.rows
+        return Block(
+            self.store, slice(rows.stop - count, rows.stop) if isinstance(rows, slice) else rows[-count:], count
+        )
+
     def read(self) -> list[Array]:
         """Their leaves, to read and not to change."""
         return self.store.view(self.rows) if isinstance(self.rows, slice) else self.store.take(self.rows)
@@ -72,10 +78,10 @@ class Arrivals(NamedTuple):
 
 def arrivals_of(episodes: Any, agents: Container[Any] | None) -> Arrivals:
     if isinstance(episodes, EpisodeCollection):
-        return _of_contents(current_of(episodes))
+        return _of_contents(episodes._current())
     pairs = list(_with_late_rewards(episodes, agents))
     filled = [episode for episode, _ in pairs if len(episode)]
-    stores = [(arrays_of(episode, "obs"), episode.actions.lookback) for episode in filled]
+    stores = [(episode._arrays_at("obs"), episode.actions.lookback) for episode in filled]
     return Arrivals(
         [_chunk_of(*pair) for pair in pairs],
         packed(filled, ["action", "reward", *shared_extras(filled)], 0),
@@ -90,7 +96,7 @@ def _with_late_rewards(episodes: Any, agents: Container[Any] | None) -> Iterator
         if not isinstance(episode, MultiAgentEpisode):
             yield episode, None
             continue
-        for agent, track in tracks_of(episode).items():
+        for agent, track in episode._tracks.items():
             if agents is not None and agent not in agents:
                 continue
             is_late = track.ended is not None and track.hanging()

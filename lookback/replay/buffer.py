@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, wraps
-from operator import attrgetter
-from typing import Any, Literal, Protocol, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lookback.arguments import flag, integer, number, shown
 from lookback.batches.across import sequences_read
-from lookback.batches.columns import Column, read_only
-from lookback.batches.drawing import generator_from, sampled, uniform, weighted
+from lookback.batches.columns import Column
+from lookback.batches.drawing import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_ends, check_known, checked_ids, fetched, stored_ids
 from lookback.batches.read import Read
@@ -22,17 +21,18 @@ from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, table_of
 from lookback.batches.transitions import Transitions
-from lookback.commits import Write, all_locked, commit, locked, nothing
-from lookback.episodes.lifecycle import new_id
+from lookback.commits import Guard, all_locked, commit
+from lookback.episodes.episode import new_id
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
+from lookback.items.columns import read_only
 from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.packed.contents import Contents
-from lookback.processes import ProcessGenerator, fork_safe_lock
+from lookback.processes import ProcessGenerator
 from lookback.replay.arrivals import arrivals_of
 from lookback.replay.chunks import AddChunks
 from lookback.replay.priorities import checked_masses
@@ -40,9 +40,9 @@ from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
 from lookback.replay.runs import Run, Runs
 from lookback.replay.unpacking import contents_in, outline_of
-from lookback.replay.updating import ids_of_any_shape, prepare_update
-from lookback.replay.writer_state import number_episodes, restored_writer, state_of_writer
-from lookback.replay.writers import StepWriter
+from lookback.replay.updating import ids_of_any_shape, plan_update
+from lookback.replay.view import ring_view
+from lookback.replay.writer import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.compressed import lz4_block
 from lookback.text import printable
@@ -53,23 +53,22 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 _MOST_FIELDS_SHOWN = 8
 
 
-class Deferred(Protocol):
-    """A writer whose steps have been checked, and wait to be linked in."""
-
-    def settle(self) -> None:
-        """Add them now."""
-
-    def waiting(self, exactly: bool) -> int | None:
-        """How many they are or, unless `exactly`, are at most. None if that is unclear, or if they change a dtype."""
-
-
-def _atomic(method: Method) -> Method:
-    """Other threads see the buffer as before a call of this method or as after it."""
+def _reads(method: Method) -> Method:
+    """Mark a method that reads the buffer. Other threads and signal handlers see no write half done."""
 
     @wraps(method)
     def call(self: ReplayBuffer, /, *args: Any, **kwargs: Any) -> Any:
-        # On one line, as in `commits.locked`.
-        with self._lock: return method(self._caught_up(), *args, **kwargs)  # fmt: skip  # noqa: E701
+        return self._guard.read(partial(method, **kwargs) if kwargs else method, self, *args)
+
+    return cast(Method, call)
+
+
+def _writes(method: Method) -> Method:
+    """Mark a method that changes the buffer."""
+
+    @wraps(method)
+    def call(self: ReplayBuffer, /, *args: Any, **kwargs: Any) -> Any:
+        return self._guard.write(partial(method, **kwargs) if kwargs else method, self, *args)
 
     return cast(Method, call)
 
@@ -77,7 +76,8 @@ def _atomic(method: Method) -> Method:
 class ReplayBuffer(Stateful):
     """The newest `capacity` steps, each stored once. N-step returns, stacks and sequences are worked out when read.
 
-    Threads may share it: each call is atomic. In a child process it draws other batches than in the parent.
+    Threads may share it: each call is atomic. A signal handler may read and save it.
+    In a child process it draws other batches than in the parent.
 
     Args:
         observation_space, action_space: They fix shapes and dtypes. Without them, the first step stored does.
@@ -94,19 +94,7 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = (
-        "_alpha",
-        "_deferred",
-        "_generator",
-        "_lock",
-        "_name",
-        "_ring",
-        "_runs",
-        "_spaces",
-        "_writer",
-    )
-
-    _deferred: Deferred | None
+    __slots__ = ("_alpha", "_generator", "_guard", "_name", "_ring", "_runs", "_spaces", "_writer")
 
     def __init__(
         self,
@@ -125,8 +113,7 @@ class ReplayBuffer(Stateful):
             "action": spaces.check_space(action_space, "action_space"),
         }
         self._generator = ProcessGenerator(np.random.default_rng(None if seed is None else integer(seed, "seed")))
-        self._lock = fork_safe_lock()
-        self._deferred = None
+        self._guard = Guard("a replay buffer", is_shared=True)
         capacity = integer(capacity, "capacity", 1)
         self._ring = allocated(partial(Ring, capacity, self._alpha), capacity, capacity * BYTES_OF_LINKS, "its links")
         self._ring.compress = flag(compress, "compress")
@@ -170,16 +157,16 @@ class ReplayBuffer(Stateful):
         return self._ring.compress
 
     @property
-    @_atomic
+    @_reads
     def nbytes(self) -> int:
         """The size of its arrays, which are allocated for the whole capacity, and of its compressed observations."""
         expected = self._writer.expected
         return self._ring.nbytes + (0 if expected is None else expected.nbytes)
 
-    @_atomic
+    @_writes
     def add(self, episodes: AnyEpisodes) -> None:
         """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id."""
-        commit(plan_add(self, episodes).write)
+        commit(self._plan_add(episodes).write)
 
     def add_step(
         self,
@@ -213,9 +200,9 @@ class ReplayBuffer(Stateful):
             "truncated": truncated,
             **fields,
         }
-        locked(self._lock, self._add_step, values, mask, first)
+        self._guard.write(self._add_step, values, mask, first)
 
-    @_atomic
+    @_writes
     def add_field(self, name: str, shape: int | tuple[int, ...] = (), dtype: DTypeLike = np.float32) -> None:
         """Declare an extra field, which every later step must have. Steps already stored read as zeros."""
         check_extra_names([name])
@@ -254,9 +241,9 @@ class ReplayBuffer(Stateful):
             rng: A NumPy generator or a seed, to draw with in place of the buffer's own.
         """
         read = sampling_read(hindsight, n_step, gamma, summed, stack, pad, keys, offsets)
-        return locked(self._lock, self._sample, read, batch_size, beta, rng)
+        return self._guard.read(self._sample, read, batch_size, beta, rng)
 
-    @_atomic
+    @_reads
     def sample_sequences(
         self,
         batch_size: int,
@@ -279,7 +266,7 @@ class ReplayBuffer(Stateful):
         """
         return self._sample(sequences_read(length, burn_in, full, across, stack, pad, keys), batch_size, beta, rng)
 
-    @_atomic
+    @_reads
     def get(
         self,
         ids: Ids,
@@ -297,14 +284,14 @@ class ReplayBuffer(Stateful):
         checked = stored_ids(ids, self._ring.stored)
         return fetched(self._filled_ring(), read, checked)
 
-    @_atomic
+    @_writes
     def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
         """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
         check_ends(ids, self._ring.stored, evicted_too=True)
         checked = checked_ids(ids)
-        commit(prepare_masses(self._ring, checked, checked_masses(priorities, len(checked), self._alpha)))
+        self._set_masses(checked, checked_masses(priorities, len(checked), self._alpha))
 
-    @_atomic
+    @_writes
     def update(self, ids: int | Numbers, /, **fields: Any) -> None:
         """Write extra fields of stored steps, such as a recurrent state where `step_id` says.
 
@@ -312,34 +299,34 @@ class ReplayBuffer(Stateful):
         of one that is repeated the last value counts.
         """
         check_ends(ids, self._ring.stored, evicted_too=True)
-        commit(prepare_update(self._ring, ids_of_any_shape(ids), fields))
+        commit(plan_update(self._ring, ids_of_any_shape(ids), fields))
 
-    @_atomic
+    @_reads
     def ids(self) -> Array:
         """The ids of the stored steps, oldest first. An id is a step's serial number, and is never reused."""
         return np.arange(self._ring.oldest, self._ring.count)
 
-    @_atomic
+    @_reads
     def episodes(self) -> list[SingleAgentEpisode]:
         """The stored steps as finalized episodes, or as chunks where the start is gone. They have no infos."""
-        return list(packed_in(self).each_episode())
+        return list(self._packed().each_episode())
 
-    @_atomic
+    @_reads
     def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
         """The `mean`, `std`, `min`, `max` and `quantiles` of one key over all steps, each nested as the key is."""
         return statistics_of(self._ring, key, quantiles)
 
-    @_atomic
+    @_reads
     def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
         """A dict of flat columns with a row per step or per episode, for pandas, polars or pyarrow."""
         return table_of(self._ring, per, self._outline)
 
-    @_atomic
+    @_reads
     def fork(self) -> ReplayBuffer:
         """An independent equal, which draws the same batches."""
         return self._fork_with_attributes()
 
-    @_atomic
+    @_reads
     def __len__(self) -> int:
         return self._ring.size
 
@@ -347,7 +334,7 @@ class ReplayBuffer(Stateful):
     def __getitem__(self, key: slice) -> Batch: ...
     @overload
     def __getitem__(self, key: str) -> Any: ...
-    @_atomic
+    @_reads
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             ids = self._ring.stored[key]
@@ -357,7 +344,7 @@ class ReplayBuffer(Stateful):
         column = Column(self._ring, key)
         return read_only(column.layout, column.leaves())
 
-    @_atomic
+    @_reads
     def __contains__(self, key: object) -> bool:
         """Whether its steps have this key."""
         return ("obs" if key == "next_obs" else key) in self._ring.stores
@@ -368,39 +355,55 @@ class ReplayBuffer(Stateful):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplayBuffer):
             return NotImplemented
-        return all_locked([self._lock, other._lock], partial(self._equals, other))
+        return all_locked([self._guard.lock, other._guard.lock], partial(self._equals, other))
 
-    @_atomic
+    @_reads
     def __repr__(self) -> str:
         fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
         listed = printable(", ".join(fields[:_MOST_FIELDS_SHOWN])) or "no fields"
         return f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {listed})"
 
-    @_atomic
+    @_reads
     def _repr_html_(self) -> str:
-        from lookback.display.rows import html_of
+        return ring_view(self._ring).html(repr(self))
 
-        return html_of(self)
-
-    @_atomic
+    @_reads
     def __reduce__(self) -> tuple[Any, ...]:
         # The ring overwrites its rows, so it can share them neither with the pickler nor with what that reads.
         function, (cls, state, _), attributes = super().__reduce__()
         return function, (cls, copy_value(state, keep_objects=True), True), attributes
 
-    @_atomic
+    @_reads
     def _fork(self, share: bool) -> ReplayBuffer:
         return restored(type(self), self._state(False), True)
 
-    def _caught_up(self) -> ReplayBuffer:
-        """This buffer, with all the steps that it has been given."""
-        if self._deferred is not None:
-            self._deferred.settle()
-            self._deferred = None
-        return self
-
     def _add_step(self, values: dict[str, Any], mask: Any, first: Any) -> None:
-        commit(self._caught_up()._writer.prepare_step(self._ring, values, mask, first))
+        self._writer.add_step(self._ring, values, mask, first)
+
+    def _plan_add(self, episodes: Any, agents: Container[Any] | None = None) -> AddChunks:
+        """What `add` would do; of multi-agent episodes, with only these agents."""
+        return AddChunks(self._ring, self._runs, arrivals_of(episodes, agents))
+
+    def _set_masses(self, ids: Array, masses: Array) -> None:
+        """Set the priorities, to the power alpha, of those of these steps that are still stored."""
+        ring = self._ring
+        if check_known(ids, ring.stored, evicted_too=True) < ring.oldest:
+            masses, ids = masses[ids >= ring.oldest], ids[ids >= ring.oldest]
+        if ring.priorities is not None and len(ids):
+            commit(partial(ring.priorities.set, ids % ring.capacity, masses))
+
+    def _trust_steps(self) -> None:
+        """Have `add_step` look for no mistakes, as the caller is a bridge whose library's loop makes none."""
+        self._writer.suspicions = None
+
+    @_reads
+    def _mark(self) -> tuple[str, int]:
+        """What tells it from other buffers, and from itself at other times: its name, and the steps ever added."""
+        return self._name, self._ring.count
+
+    def _packed(self) -> Contents:
+        """Its steps as packed episodes, with nothing copied. They hold until it changes."""
+        return contents_in(self._ring, self._outline(), self._spaces)
 
     def _declare(self, name: Any, layout: Layout) -> None:
         ring = self._ring
@@ -418,40 +421,20 @@ class ReplayBuffer(Stateful):
         count = integer(batch_size, "batch_size", 1)
         beta = number(beta, "beta", most=math.inf)
         generator = self._generator.get() if rng is None else generator_from(rng)
-        if self._deferred is not None:
-            slots = self._drawn_early(self._deferred, read, count, generator)
-            if slots is not None:
-                return weighted(self._ring, read, slots, generator, beta)
-        return sampled(self._caught_up()._filled_ring(), read, count, generator, beta)
-
-    def _drawn_early(self, deferred: Deferred, read: Read, count: int, generator: np.random.Generator) -> Array | None:
-        """The very draw that would follow catching up, which can wait unless a slot that it will write is drawn."""
-        ring = self._ring
-        if not read.is_local or ring.priorities is not None:
-            return None
-        waiting = deferred.waiting(exactly=ring.count < ring.capacity)
-        if waiting is None or not ring.count:
-            return None
-        read.check(ring, count)
-        slots = uniform(generator, count, min(ring.count + waiting, ring.capacity))
-        first = ring.count % ring.capacity
-        ahead = (slots - first).view(np.uint64)  # As unsigned numbers, the slots behind it are the farthest.
-        if first + waiting > ring.capacity or ahead.item(ahead.argmin()) < waiting:
-            self._caught_up()
-        return slots
+        return sampled(self._filled_ring(), read, count, generator, beta)
 
     def _equals(self, other: ReplayBuffer) -> bool:
         is_alike = self._spaces == other._spaces and equal(self._contents(), other._contents())
         return is_alike and same_observations(self._ring, other._ring)
 
+    @_reads
     def _contents(self) -> dict[str, Any]:
         """Its state, less the names that it has made up and what it suspects of its caller."""
-        state = self._state_around(contents_of(self._caught_up()._ring))
+        state = self._state_around(contents_of(self._ring))
         del state["name"], state["lanes"]["episodes"], state["lanes"]["suspicions"]
         return state
 
     def _state_around(self, ring: dict[str, Any]) -> dict[str, Any]:
-        self._runs.prune(self._ring.oldest)
         return {
             "capacity": self.capacity,
             "alpha": self._alpha,
@@ -459,12 +442,12 @@ class ReplayBuffer(Stateful):
             "name": self._name,
             "generator": self._generator.state(),
             "ring": ring,
-            "lanes": state_of_writer(self._writer),
-            "runs": [tuple(run) for run in self._runs.by_last.values()],
+            "lanes": self._writer.state(),
+            "runs": [run.state() for run in self._runs.stored(self._ring.oldest)],
             **({"compress": True} if self.compress else {}),
         }
 
-    @_atomic
+    @_reads
     def _state(self, copy: bool) -> dict[str, Any]:
         state = self._state_around(state_of_ring(self._ring))
         given = {"observation_space": self.observation_space, "action_space": self.action_space}
@@ -477,14 +460,14 @@ class ReplayBuffer(Stateful):
         self._ring = ring = restored_ring(integer(state["capacity"], "capacity", 1), self._alpha, state["ring"], copy)
         ring.compress = flag(state.get("compress", False), "compress")
         obs = ring.fields.layout_of("obs")
-        self._writer = restored_writer(state["lanes"], state["num_envs"], ring.count, obs, self._spaces)
+        self._writer = StepWriter.restored(state["lanes"], state["num_envs"], ring.count, obs, self._spaces)
         if "episodes" not in state["lanes"]:
-            number_episodes(self._writer, ring)
+            self._writer.number_episodes(ring)
 
     def _inspect(self, state: Mapping[str, Any]) -> None:
         self._restore_settings(state)
         layouts = check_ring_state(integer(state["capacity"], "capacity", 1), state["ring"])
-        restored_writer(state["lanes"], state["num_envs"], state["ring"]["count"], layouts.get("obs"), self._spaces)
+        StepWriter.restored(state["lanes"], state["num_envs"], state["ring"]["count"], layouts.get("obs"), self._spaces)
 
     def _restore_settings(self, state: Mapping[str, Any]) -> None:
         self._alpha = number(state["alpha"], "alpha", most=math.inf)
@@ -494,63 +477,10 @@ class ReplayBuffer(Stateful):
             "action": spaces.from_plain(state["action_space"]),
         }
         self._generator = ProcessGenerator.from_state(state["generator"])
-        self._lock = fork_safe_lock()
-        self._deferred = None
-        self._runs = Runs(Run(*copy_value(run)) for run in state["runs"])
+        self._guard = Guard("a replay buffer", is_shared=True)
+        self._runs = Runs(Run.restored(copy_value(run)) for run in state["runs"])
 
-    @_atomic
+    @_writes
     def _become(self, other: Stateful) -> None:
-        cast(ReplayBuffer, other)._lock = self._lock  # Other threads may be waiting for it.
+        cast(ReplayBuffer, other)._guard = self._guard  # Other threads may be waiting for it.
         super()._become(other)
-
-
-# The rest of the package works on a buffer through what follows, while it holds the lock.
-
-lock_of: Callable[[ReplayBuffer], Any] = attrgetter("_lock")
-ring_of: Callable[[ReplayBuffer], Ring] = attrgetter("_ring")
-
-
-def atomically(replay: ReplayBuffer, function: Callable[..., T], *args: Any) -> T:
-    """Call a function as the buffer's own methods are called: with its lock, and with all its steps in the ring."""
-
-    def call() -> T:
-        replay._caught_up()
-        return function(*args)
-
-    return locked(replay._lock, call)
-
-
-def packed_in(replay: ReplayBuffer) -> Contents:
-    """Its steps as packed episodes, with nothing copied. They hold until it changes."""
-    return contents_in(replay._ring, replay._outline(), replay._spaces)
-
-
-def trust_steps(replay: ReplayBuffer) -> None:
-    """Have `add_step` look for no mistakes, as the caller is a bridge whose library's loop makes none."""
-    replay._writer.suspicions = None
-
-
-def mark_of(replay: ReplayBuffer) -> tuple[str, int]:
-    """What tells it from other buffers, and from itself at other times: its name, and the steps ever added."""
-    return atomically(replay, lambda: (replay._name, replay._ring.count))
-
-
-def defer(replay: ReplayBuffer, writer: Deferred) -> None:
-    """Have the buffer call for this writer's steps before it is next used. Those of another come first."""
-    if replay._deferred is not writer:
-        replay._caught_up()._deferred = writer
-
-
-def plan_add(replay: ReplayBuffer, episodes: Any, agents: Container[Any] | None = None) -> AddChunks:
-    """What `add` would do; of multi-agent episodes, with only these agents."""
-    return AddChunks(replay._ring, replay._runs, arrivals_of(episodes, agents))
-
-
-def prepare_masses(ring: Ring, ids: Array, masses: Array) -> Write:
-    """Set the masses of those of these steps that are still stored."""
-    if check_known(ids, ring.stored, evicted_too=True) < ring.oldest:
-        masses = masses[ids >= ring.oldest]
-        ids = ids[ids >= ring.oldest]
-    if ring.priorities is None or not len(ids):
-        return nothing
-    return partial(ring.priorities.set, ids % ring.capacity, masses)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from functools import partial
 from heapq import merge
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 
 import numpy as np
 
 from lookback.batches.source import LOST, START
-from lookback.commits import Write, assigning, in_turn, together
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
 from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.values import Array, equal
 from lookback.packed.steps import ranges
-from lookback.replay.appending import Append
+from lookback.replay.append import PackedAppend
 from lookback.replay.arrivals import Arrivals, Block, Chunk
 from lookback.replay.ring import Ring
 from lookback.replay.runs import Run, Runs
+from lookback.storage.store import Rows
 
 
 class AddChunks:
@@ -50,10 +49,16 @@ class AddChunks:
                 self._place(chunk, index)
             else:
                 self._amend(chunk, index)
-        self._append = self._prepare_append()
+        self._append = self._planned_append() if self._steps.size else None
+        self._blocks = [] if self._append is None else self._placed_blocks(self._append)
 
     def write(self) -> None:
-        in_turn([self._append, self._write_amendments])
+        self._ring.fields = self.fields
+        if self._append is not None:
+            self._append.write()
+        for block, slots, compressed in self._blocks:
+            self._ring.stores["obs"].put(slots, compressed or self._leaves_of(block))
+        self._write_amendments()
         for run in self._replaced.values():
             if run.last not in self._new.by_last:
                 self._runs.remove(run)
@@ -184,20 +189,27 @@ class AddChunks:
             slot = ring.prev[slot]
         return int(ring.t[slot])
 
-    def _prepare_append(self) -> Write:
+    def _planned_append(self) -> PackedAppend:
+        """It writes all but the observations of the steps."""
         ring, steps = self._ring, self._steps
-        if not steps.size:
-            return assigning(ring, fields=self.fields)
         before = np.arange(ring.count - 1, ring.count - 1 + steps.size)
         before[steps.starts] = self._before
         ending = np.array([self._numbers[last] for last in self._new.by_last if last >= ring.count])
         leaves = self._leaves | {"next_obs": [leaf.take(ending, 0) for leaf in self._leaves["next_obs"]]}
         t = ranges(steps.chunks.t_started, steps.chunks.lengths)
         episodes = np.repeat(self._episodes, steps.chunks.lengths)
-        append = Append(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
-        sizes = [block.size for block in self._observations]
-        reads = [partial(self._leaves_of, block) for block in self._observations]
-        return together([append.write, *map(append.prepare_observations, accumulate(sizes, initial=0), reads, sizes)])
+        return PackedAppend(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
+
+    def _placed_blocks(self, append: PackedAppend) -> list[tuple[Block, Rows, list[Array] | None]]:
+        """The observations that stay, with their slots. Unless they are compressed, the write reads them."""
+        store, placed, stop = self.fields.stores["obs"], [], 0
+        for block in self._observations:
+            start, stop = max(stop, append.skipped), stop + block.size
+            if start < stop:
+                kept = block.last(stop - start)
+                compressed = store.prepared(self._leaves_of(kept)) if self._ring.compress else None
+                placed.append((kept, append.slots_of(slice(start, stop)), compressed))
+        return placed
 
     def _write_amendments(self) -> None:
         ring = self._ring

@@ -33,14 +33,21 @@ class Suspicions(NamedTuple):
     def at_start(envs: int) -> Suspicions:
         return Suspicions(np.zeros(envs, np.int64))
 
-    def after_call(self, has_ended: Array, differs: Array | None, rewards: Array) -> Suspicions:
+    @property
+    def are_open(self) -> bool:
+        """Whether even a step that follows on from the one before could change them."""
+        return self.resets is not None or self.restarts > 0
+
+    def after_call(self, has_ended: Array, differs: Array | None, rewards: Array, moves: Array | None) -> Suspicions:
         """Those after one more step of some envs, or a `ValueError`.
 
         Args:
             has_ended: Whose previous step ended its episode.
             differs: Whose `obs` is not its previous `next_obs`; None if nobody's.
+            moves: Whose `next_obs` is not its `obs`, likewise. A step that stands still says nothing about resets.
         """
-        return Suspicions(self._resets_after(has_ended, differs, rewards), self._restarts_after(has_ended, differs))
+        resets = self.resets if moves is None else self._resets_after(has_ended & moves, differs, rewards)
+        return Suspicions(resets, self._restarts_after(has_ended, differs))
 
     def _resets_after(self, has_ended: Array, differs: Array | None, rewards: Array) -> Array | None:
         if self.resets is None or not np.count_nonzero(has_ended):

@@ -26,7 +26,8 @@ def ids_of_any_shape(ids: Any) -> Array:
     return integer_array(array.ravel(), "ids").reshape(array.shape)
 
 
-def prepare_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
+def plan_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
+    """Check new values for these steps, and give the write that sets them."""
     extras = extras_of(ring.stores)
     for name in fields:
         if name not in extras:

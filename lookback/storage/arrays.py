@@ -47,6 +47,22 @@ class ArrayStore(Store):
         """A copy of some rows of any store."""
         return ArrayStore(store.layout, store.take(rows), len(rows))
 
+    @staticmethod
+    def of_rows(places: Sequence[tuple[Any, int]]) -> ArrayStore | None:
+        """A copy of one row of each of some stores, even a spare one; None unless they are alike, and hold numbers."""
+        first = places[0][0]
+        if type(first) is not ArrayStore or first.layout.has_objects:
+            return None
+        layout = first.layout
+        for store, _ in places:
+            if type(store) is not ArrayStore or store.layout is not layout:
+                return None
+        arrays = [
+            np.array([store._arrays[leaf][row] for store, row in places], dtype)
+            for leaf, dtype in enumerate(layout.dtypes)
+        ]
+        return ArrayStore(layout.as_arrays, arrays, len(places))
+
     def take(self, rows: Array) -> list[Array]:
         # Clipping is also faster than the check of bounds that it replaces.
         return [array.take(rows, 0, None, "clip") for array in self._arrays]
@@ -183,27 +199,27 @@ def _joint_writer(*layouts: Layout) -> Callable[..., Callable[..., bool | None]]
 
 
 def row_writer(
-    stores: Sequence[ArrayStore], named: Mapping[Any, ArrayStore], rows: int | None
+    stores: Sequence[ArrayStore], named: Mapping[Any, ArrayStore], has_rows: bool
 ) -> Callable[..., bool | None]:
-    """`write(index, *values, dict of named values)`: True if the values needed no conversion, and are now stored.
+    """`write(where, rows, *values, dict of named values)`: True if the values needed no conversion, and are stored.
 
-    Each value has that many rows, and the index counts in blocks of them. For None, each is one item.
+    With `has_rows`, each value has that many rows, and `where` is a slice. Else each is one item, and `where` its row.
     """
     layouts = tuple([store.layout for store in stores])
-    bind = _row_writer(layouts, tuple([(name, store.layout) for name, store in named.items()]), rows)
+    bind = _row_writer(layouts, tuple([(name, store.layout) for name, store in named.items()]), has_rows)
     arrays = [array for store in (*stores, *named.values()) for array in store._arrays]
-    if rows is None:
-        return bind(*map(_fastest_target, arrays))
-    return bind(*[array.reshape(len(array) // rows, rows, *array.shape[1:]) for array in arrays])
+    return bind(*arrays) if has_rows else bind(*map(_fastest_target, arrays))
 
 
 @lru_cache(maxsize=256)
 def _row_writer(
-    layouts: tuple[Layout, ...], named: tuple[tuple[Any, Layout], ...], rows: int | None
+    layouts: tuple[Layout, ...], named: tuple[tuple[Any, Layout], ...], has_rows: bool
 ) -> Callable[..., Callable[..., bool | None]]:
     structure = branch(dict, {name: layout.structure for name, layout in named})
     leaves = tuple(leaf for _, layout in named for leaf in layout.leaves)
-    return accessors.row_writer([*((layout.structure, layout.leaves) for layout in layouts), (structure, leaves)], rows)
+    return accessors.row_writer(
+        [*((layout.structure, layout.leaves) for layout in layouts), (structure, leaves)], has_rows
+    )
 
 
 def _fastest_target(array: Array) -> Any:

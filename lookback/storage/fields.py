@@ -79,6 +79,10 @@ class FieldStores:
             self._casts[steps.form] = self._find_casts(steps.form)
         return result, leaves
 
+    def view(self, rows: slice) -> Leaves:
+        """The leaves of every field in these rows, with nothing copied."""
+        return {name: store.view(rows) for name, store in self.stores.items()}
+
     def put(self, rows: Rows, leaves: Leaves) -> None:
         stores = self.stores
         for name, arrays in leaves.items():

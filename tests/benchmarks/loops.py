@@ -9,7 +9,9 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from pettingzoo import ParallelEnv
 from stable_baselines3.common import buffers as sb3
+from stable_baselines3.common.vec_env import StackedObservations
 
 import lookback
 from lookback.interop.torch import to_torch
@@ -19,11 +21,35 @@ KEYS = ["obs", "action", "value", "logp", "advantage", "value_target"]
 SIZE, BATCH = 100_000, 256
 
 
-class Played(VectorEnv):
-    """Gives made-up results again and again, in next-step mode. An episode ends with a chance of 1 in `length`."""
+INFO_KEYS = ["x_position", "x_velocity", "reward_forward", "reward_ctrl"]  # Those of Gymnasium's HalfCheetah.
+NEXT_STEP, SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
-    def __init__(self, envs, width, length, calls, action_space):
-        self.num_envs, self.metadata = envs, {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+def packed_info(rng, mask):
+    """Four floats for each env, each with its mask, as Gymnasium gathers the infos of MuJoCo's envs."""
+    return {
+        name: value for key in INFO_KEYS for name, value in ((key, rng.random(len(mask))), (f"_{key}", mask.copy()))
+    }
+
+
+def with_finals(rng, info, obs, done):
+    """The info of a call in which some envs have reset themselves."""
+    final_obs = np.full(len(done), None)
+    for env in done.nonzero()[0]:
+        final_obs[env] = rng.standard_normal(obs.shape[1:], np.float32)
+    return {
+        "final_obs": final_obs,
+        "_final_obs": done,
+        "final_info": packed_info(rng, done),
+        "_final_info": done,
+    } | info
+
+
+class Played(VectorEnv):
+    """Gives made-up results again and again. An episode ends with a chance of 1 in `length`."""
+
+    def __init__(self, envs, width, length, calls, action_space, mode=NEXT_STEP):
+        self.num_envs, self.metadata = envs, {"autoreset_mode": mode}
         self.single_observation_space, self.single_action_space = spaces.Box(-9, 9, (width,)), action_space
         self.observation_space = batch_space(self.single_observation_space, envs)
         self.action_space = batch_space(action_space, envs)
@@ -31,7 +57,10 @@ class Played(VectorEnv):
         done = rng.random((calls, envs)) < 1 / length
         done &= ~np.roll(done, 1, 0)
         obs, rewards = rng.standard_normal((calls, envs, width), np.float32), rng.random((calls, envs))
-        self.results = cycle(list(zip(obs, rewards, done, np.zeros_like(done), [{}] * calls, strict=True)))
+        infos = [packed_info(rng, np.ones(envs, bool)) for _ in range(calls)]
+        for call in done.any(1).nonzero()[0] if mode is SAME_STEP else ():
+            infos[call] = with_finals(rng, infos[call], obs[call], done[call])
+        self.results = cycle(list(zip(obs, rewards, done, np.zeros_like(done), infos, strict=True)))
 
     def reset(self, *, seed=None, options=None):
         return next(self.results)[0], {}
@@ -44,14 +73,54 @@ class PlayedAlone(gymnasium.Env):
     def __init__(self, played):
         self.observation_space, self.action_space = played.single_observation_space, played.single_action_space
         results = [played.step(None) for _ in range(1000)]
-        self.results = cycle([(obs[0], reward.item(), done.item(), False, {}) for obs, reward, done, *_ in results])
+        self.results = cycle(
+            [
+                (obs[0], reward.item(), done.item(), False, {key: info[key][0] for key in INFO_KEYS})
+                for obs, reward, done, _, info in results
+            ]
+        )
         self.actions = played.actions[0]
 
     reset, step = Played.reset, Played.step
 
 
-def on_policy(envs, steps, width, length, target):
-    played, value = Played(envs, width, length, steps, spaces.Discrete(2)), torch.rand(envs)
+class PlayedAgents(ParallelEnv):
+    """Agents that act together, and are truncated together after 200 steps."""
+
+    def __init__(self, count):
+        self.possible_agents = agents = [f"agent_{number}" for number in range(count)]
+        self.spaces, self.metadata = (spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,))), {}
+        self.actions, rng = {agent: self.spaces[1].sample() for agent in agents}, np.random.default_rng(0)
+        self.results = [
+            (
+                {agent: rng.standard_normal(17, np.float32) for agent in agents},
+                {agent: rng.random() for agent in agents},
+                dict.fromkeys(agents, False),
+                dict.fromkeys(agents, t == 199),
+                {agent: {key: rng.random() for key in INFO_KEYS} for agent in agents},
+            )
+            for t in range(200)
+        ]
+
+    def observation_space(self, agent):
+        return self.spaces[0]
+
+    def action_space(self, agent):
+        return self.spaces[1]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = list(self.possible_agents), 0
+        return self.results[0][0], {}
+
+    def step(self, actions):
+        self.t += 1
+        if self.t == len(self.results):
+            self.agents = []
+        return self.results[self.t - 1]
+
+
+def on_policy(envs, steps, width, length, mode, target):
+    played, value = Played(envs, width, length, steps, spaces.Discrete(2), mode), torch.rand(envs)
     actions, size, rng = played.actions, envs * steps // 4, np.random.default_rng(0)
     env = lookback.record(played)
     env.reset()
@@ -92,7 +161,8 @@ def on_policy(envs, steps, width, length, target):
             [torch.from_numpy(array.take(rows, 0)) for array in flat]
 
     times = race({"ours": ours, "Stable-Baselines3": theirs, "floor": floor})
-    row(f"on-policy loop, {envs:,} envs by {steps} steps, observations of {width}", times, target)
+    resets = "next-step" if mode is NEXT_STEP else "same-step"
+    row(f"on-policy loop, {resets}, {envs:,} envs by {steps} steps, observations of {width}", times, target)
 
 
 def off_policy_jobs(envs):
@@ -150,10 +220,86 @@ def off_policy_jobs(envs):
     return jobs
 
 
-def off_policy(envs):
+def off_policy(envs, target):
     jobs, work = off_policy_jobs(envs), f"a step of {envs} env{'s' * (envs > 1)} through `into=`"
     row(work, race({name: jobs[name][0] for name in ("ours", "cpprb", "floor")}), 1)
-    row(f"{work}, and a sample as tensors", race({name: lambda j=j: (j[0](), j[1]()) for name, j in jobs.items()}), 1.3)
+    row(
+        f"{work}, and a sample as tensors",
+        race({name: lambda j=j: (j[0](), j[1]()) for name, j in jobs.items()}),
+        target,
+    )
+
+
+def frame_stack(envs):
+    """An actor that sees its last four observations."""
+    played = Played(envs, 17, 200, 1000, spaces.Box(-1, 1, (6,)))
+    inner = PlayedAlone(played) if envs == 1 else played
+    env = lookback.record(inner, into=lookback.ReplayBuffer(SIZE, seed=0), lookback=3)
+    env.reset()
+
+    def ours():
+        done = env.step(inner.actions)[2]
+        if envs == 1 and done:
+            env.reset()
+        env.window(4)
+
+    fields = {"obs": {"shape": 68}, "act": {"shape": 6}, "rew": {}, "next_obs": {"shape": 68}, "done": {}}
+    buffer, stack = cpprb.ReplayBuffer(SIZE, fields), StackedObservations(envs, 4, played.single_observation_space)
+    obs, infos = stack.reset(played.reset()[0]), [{} for _ in range(envs)]
+
+    def theirs():
+        nonlocal obs
+        after, reward, terminated, _, _ = played.step(played.actions)
+        for ended in terminated.nonzero()[0]:
+            infos[ended]["terminal_observation"] = after[ended]
+        after = stack.update(after, terminated, infos)[0]
+        buffer.add(obs=obs, act=played.actions, rew=reward, next_obs=after, done=terminated)
+        obs = after
+
+    for _ in range(SIZE * 11 // 10 // envs):
+        ours(), theirs()
+    work = f"a step of {envs} env{'s' * (envs > 1)} through `into=`, and `window(4)`"
+    row(work, race({"ours": ours, "Stable-Baselines3's frame stack and cpprb": theirs}), 1.1)
+
+
+def parallel_agents():
+    def episode(into):
+        env = lookback.record(played := PlayedAgents(8), into=into)
+
+        def play():
+            env.reset()
+            while env.agents:
+                env.step(played.actions)
+            return into is None and env.drain()
+
+        return play
+
+    jobs = {"ours": episode(lookback.ReplayBuffer(SIZE)), "our recorder without `into`": episode(None)}
+    row("200 steps of 8 parallel agents through `into=`", race(jobs), 0.6)
+
+
+def scan():
+    rng, shape = np.random.default_rng(0), (128, 1024)
+    done = rng.random(shape) < 1 / 100
+    values = {
+        "action": rng.random((*shape, 6), np.float32),
+        "obs": rng.standard_normal((*shape, 17), np.float32),
+        "reward": rng.random(shape, np.float32),
+        "terminated": done,
+        "truncated": np.zeros_like(done),
+        "value": rng.random(shape, np.float32),
+        "logp": rng.random(shape, np.float32),
+    }
+    done &= ~np.roll(done, 1, 0)
+    collector = lookback.Collector(1024, autoreset_mode=NEXT_STEP)
+    collector.reset(values["obs"][-1])
+
+    def ours():
+        collector.extend(**values)
+        collector.drain(packed=True)
+
+    jobs = {"ours": ours, "a copy": lambda: {name: column.copy() for name, column in values.items()}}
+    row("`extend` of 128 steps of 1,024 envs, and a packed drain", race(jobs), 0.1)
 
 
 def columns():
@@ -177,9 +323,13 @@ def columns():
 def main():
     torch.set_num_threads(1)
     header("Whole loops")
-    on_policy(8, 128, 4, 22, 1.3)
-    on_policy(64, 128, 4, 22, 1.3)
-    on_policy(4096, 32, 48, 100, 1)
-    off_policy(1)
-    off_policy(16)
+    for mode, targets in ((NEXT_STEP, (1.2, 1.1, 1)), (SAME_STEP, (1, 0.8, 0.9))):
+        for sizes, target in zip(((8, 128, 4, 22), (64, 128, 4, 22), (4096, 32, 48, 100)), targets, strict=True):
+            on_policy(*sizes, mode, target)
+    off_policy(1, 1.3)
+    off_policy(16, 1.15)
+    for envs in (1, 16, 256):
+        frame_stack(envs)
+    parallel_agents()
+    scan()
     columns()

@@ -63,12 +63,12 @@ def test_each_writer_stores_what_the_general_way_would_or_gives_up(pair):
 def test_the_splitter_gives_the_leaves_that_the_general_way_would_or_gives_up(pair):
     layout, item = split_item(pair[0], None, "item")[0], pair[1]
     shapes = {"x": (layout.structure, layout.leaves)}
-    found = accessors.splitter(shapes, None)({"x": item})
+    found = accessors.splitter(shapes, False)({"x": item}, None)
     if found is not None:
         assert [(plain(leaf), leaf.dtype) for leaf in found["x"]] == in_general(layout, item)
-        assert plain(accessors.splitter(shapes, 1)({"x": layout.build(found["x"])})) == plain(found)
-        assert accessors.splitter(shapes, None)({"x": item, "y": 0}) is None
-        assert not layout.leaves or accessors.splitter(shapes, 2)({"x": layout.build(found["x"])}) is None
+        assert plain(accessors.splitter(shapes, True)({"x": layout.build(found["x"])}, 1)) == plain(found)
+        assert accessors.splitter(shapes, False)({"x": item, "y": 0}, None) is None
+        assert not layout.leaves or accessors.splitter(shapes, True)({"x": layout.build(found["x"])}, 2) is None
     assert found is not None or item is not pair[0] or layout.has_objects or ">i8" in repr(item)
 
 
@@ -88,7 +88,8 @@ def test_the_row_writer_stores_what_the_general_way_would_or_gives_up(pair, rows
     layout, item = split_item(pair[0], None, "item")[0], pair[1]
     expected, stores = in_general(layout, item), [ArrayStore.zeros(layout, 2) for _ in range(2)]
     value = layout.build(layout.split_item(item, "item")) if rows and expected is not None else item
-    if row_writer(stores[:1], {"x": stores[1]}, rows)(1, value, {"x": value}) and (expected or not rows):
+    write = row_writer(stores[:1], {"x": stores[1]}, rows is not None)
+    if write(slice(1, 2) if rows else 1, rows, value, {"x": value}) and (expected or not rows):
         for store in stores:
             assert [(plain(leaf), leaf.dtype) for leaf in store.view(slice(1, 2))] == expected
 

@@ -1,4 +1,4 @@
-"""Steps wait on the tape until someone asks. When and how often that is makes no difference."""
+"""A collector works out what its calls mean when someone asks. When and how often that is makes no difference."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lookback
-from lookback.recording.progress import NO_ENVS, Progress, advanced
+from lookback.recording.progress import Progress, advanced
 from tests.envs import MODES, Counting, advance, vector
 from tests.plain import plain, steps_of
 
@@ -18,14 +18,16 @@ from tests.plain import plain, steps_of
 def test_many_calls_at_once_equal_one_call_at_a_time(seed, calls, resets_in_step, objectives):
     rng = np.random.default_rng(seed)
     is_done, rewards = rng.random((calls + 1, 3)) < 0.4, rng.normal(size=(calls + 1, 3, *objectives)).astype("f4")
-    start = Progress(np.arange(3), np.zeros(3), NO_ENVS)
-    singly = [advanced(start, is_done[:1].copy(), rewards[:1], resets_in_step)]
-    at_once = advanced(singly[0].progress, is_done[1:].copy(), rewards[1:], resets_in_step)
+    start = Progress(np.arange(3), np.zeros((3, *objectives)), np.zeros(3, bool))
+    singly = [advanced(start, is_done[0].copy(), rewards[0], resets_in_step)]
+    at_once = advanced(singly[0].progress, is_done[1:].flatten(), np.concatenate(rewards[1:]), resets_in_step)
     for call in range(1, calls + 1):
-        singly.append(advanced(singly[-1].progress, is_done[[call]], rewards[[call]], resets_in_step))
-    assert plain(tuple(at_once.progress)) == plain(tuple(singly[-1].progress))
-    for name in ("lengths", "envs", "returns"):
-        assert plain(getattr(at_once, name)) == plain(np.concatenate([getattr(one, name) for one in singly[1:]]))
+        singly.append(advanced(singly[-1].progress, is_done[call].copy(), rewards[call], resets_in_step))
+    for name in ("t", "returns", "is_waiting"):
+        assert plain(getattr(at_once.progress, name)) == plain(getattr(singly[-1].progress, name))
+    assert plain(at_once.lengths) == [length for one in singly[1:] for length in plain(one.lengths)]
+    assert plain(at_once.ends) == [3 * call + env for call, one in enumerate(singly[1:]) for env in plain(one.ends)]
+    assert (plain(at_once.returns) or []) == [total for one in singly[1:] for total in plain(one.returns) or []]
 
 
 @pytest.mark.parametrize("capacity", [1, 30, 999])
@@ -75,7 +77,7 @@ def test_one_env_may_have_other_shapes_in_each_episode():
 
 def test_an_episode_knows_how_long_it_took(monkeypatch):
     clock = iter(range(100, 200))
-    monkeypatch.setattr("lookback.recording.tape.time", lambda: next(clock))
+    monkeypatch.setattr("lookback.recording.collector.time", lambda: next(clock))
     env = lookback.record(Counting([3]))
     env.reset(), env.step(0), env.step(0), env.step(0), env.reset(), env.step(0)
     assert [episode.get_duration_s() for episode in env.drain()] == [3, 1]

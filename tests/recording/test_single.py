@@ -5,7 +5,6 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import Autoreset, FrameStackObservation
 
 import lookback
-from lookback.buffers.buffer import store_of
 from lookback.errors import EpisodeError
 from tests.envs import Counting, Scripted
 from tests.plain import joined, plain, scramble, steps_of
@@ -68,7 +67,7 @@ def test_windows_equal_frame_stack_observation(pad, theirs):
 def test_windows_never_cross_an_episodes_start():
     env = started(Scripted([1, 2, 3], [7, 8, 9]), lookback=3)
     env.step(1, h=[5, 5]), env.step(2, h=[6, 6])
-    scramble(store_of(env.drain()[0].observations).leaves())
+    scramble(env.drain()[0].observations._store.leaves())
     assert plain((env.window(3), env.window(3, "action"), env.t)) == ([1, 2, 3], [0, 1, 2], 2)
     env.reset()
     assert plain((env.window(3), env.window(1, "h"), env.window(2, "reward"), env.t)) == (

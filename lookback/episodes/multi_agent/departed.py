@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lookback.commits import locked
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.processes import locked
 from lookback.states import restored
 
 _LOCK = threading.Lock()  # Chunks that share a log may belong to different threads.

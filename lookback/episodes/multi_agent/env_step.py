@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from lookback.arguments import flag, mapping, shown
 from lookback.episodes.episode import Flags
@@ -12,7 +13,8 @@ from lookback.errors import EpisodeError
 ALL = "__all__"
 
 
-class EnvStep(NamedTuple):
+@dataclass(slots=True)  # Its attributes are read for each agent, in less time than a named tuple's.
+class EnvStep:
     """One env step, as dicts by agent. `ends` has the flags of the done ones, `ends_all` those of "__all__"."""
 
     observations: dict[Any, Any]

@@ -1008,6 +1008,3 @@ class StagedEnvStep:
             episode._note_changes(self.unobserved)
         if has_ends:
             episode._end_if_over(self.step)
-
-
-end_of = MultiAgentEpisode._end  # SHIM

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any, Literal, NoReturn
 
 from lookback.arguments import flag, path_name, shown, warn
-from lookback.commits import Write, assigning, locked, nothing, together
+from lookback.commits import Write, nothing
 from lookback.episodes.selection import AnyEpisodes
 from lookback.files.dataset.appending import Addition
 from lookback.files.dataset.folders import check_exists, make_writable
 from lookback.files.dataset.index import Identity
 from lookback.files.dataset.snapshots import Snapshot, snapshot_of
 from lookback.items.values import Array
-from lookback.packed.collection import EpisodeCollection, current_of
+from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, contents_of
-from lookback.processes import fork_safe_lock
+from lookback.processes import fork_safe_lock, locked
 from lookback.storage.compressed import lz4_block
 from lookback.text import printable
 
@@ -62,7 +63,7 @@ class Dataset(EpisodeCollection):
         The first ones fix the fields, shapes and dtypes. Rewards are float64, and other floats are at least as precise
         as their space.
         """
-        add_to(self, episodes)
+        self._add(episodes)
 
     def refresh(self) -> None:
         """See the episodes that others have added since. A selection stays as it is."""
@@ -72,7 +73,7 @@ class Dataset(EpisodeCollection):
 
     def close(self) -> None:
         """Let go of the files. No data depends on it."""
-        locked(_SNAPSHOTS, assigning(self, _snapshot=None, _contents=None))
+        locked(_SNAPSHOTS, self._let_go)
 
     def __enter__(self) -> Dataset:
         return self
@@ -108,6 +109,31 @@ class Dataset(EpisodeCollection):
         if snapshot is None:
             raise ValueError(printable(f"the dataset {self._folder} is closed"))
         return snapshot
+
+    def _let_go(self) -> None:
+        self._snapshot = self._contents = None
+
+    def _check_writable(self) -> None:
+        self._opened()
+        if self._mode != "a":
+            raise ValueError(
+                printable(f"expected a dataset that was opened with mode='a', found a reader of {self._folder}; ")
+                + "selections and copies are readers too"
+            )
+
+    def _add(self, episodes: Any, afterwards: Write = nothing, skip_unknown: bool = False) -> None:
+        """`add`, with a write that is made if, and only if, the episodes are in."""
+        self._check_writable()
+        contents = episodes._current() if isinstance(episodes, EpisodeCollection) else contents_of(episodes)
+        if not contents.labels.count:
+            return afterwards()
+
+        def write(identity: Identity) -> None:
+            self._added = identity
+            afterwards()
+
+        addition = Addition(self._folder, self._known(), contents, skip_unknown)
+        addition.run(self._compress, lambda identity: partial(write, identity))
 
     def _known(self) -> Identity | None:
         """The dataset's newest known identity: that of the snapshot, or of this object's last add if that is later."""
@@ -160,22 +186,3 @@ def reopened(
     else:
         snapshot = snapshot_of(folder, Identity(name=name, episodes=count, checksum=checksum), up_to_date=False)
     return object.__new__(cls)._open(folder, snapshot, chosen, is_selection)
-
-
-def check_writable(dataset: Dataset) -> None:
-    dataset._opened()
-    if dataset._mode != "a":
-        raise ValueError(
-            printable(f"expected a dataset that was opened with mode='a', found a reader of {dataset._folder}; ")
-            + "selections and copies are readers too"
-        )
-
-
-def add_to(dataset: Dataset, episodes: Any, afterwards: Write = nothing, skip_unknown: bool = False) -> None:
-    """`Dataset.add`, with a write that is made if, and only if, the episodes are in."""
-    check_writable(dataset)
-    contents = current_of(episodes) if isinstance(episodes, EpisodeCollection) else contents_of(episodes)
-    if not contents.labels.count:
-        return afterwards()
-    addition = Addition(dataset._folder, dataset._known(), contents, skip_unknown)
-    addition.run(dataset._compress, lambda identity: together([assigning(dataset, _added=identity), afterwards]))

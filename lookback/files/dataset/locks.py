@@ -14,8 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from lookback.commits import locked
-from lookback.processes import fork_safe_lock
+from lookback.processes import fork_safe_lock, locked
 from lookback.text import printable
 
 if sys.platform != "win32":  # There, SQLite's locks belong to its own handle, and are enough.

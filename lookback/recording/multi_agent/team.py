@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from lookback.episodes.multi_agent.agent_ids import NAMED_ERRORS, naming
+from lookback.episodes.multi_agent.agents import NAMED_ERRORS, naming
 from lookback.items.layout import layout_of_item, layout_of_space, split_item
 from lookback.items.spaces import Space, space_at
 from lookback.items.values import NUMERIC_KINDS, Array

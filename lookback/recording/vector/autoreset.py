@@ -11,7 +11,6 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from lookback.forking.layers import layers_of
 from lookback.items.values import Array
 from lookback.recording.settings import mode_of
 
@@ -42,13 +41,6 @@ def _declared_mode(env: Any) -> Any:
 def has_taken_mask(env: Any, options: dict[str, Any]) -> bool:
     """Whether it is certain that a reset with these options left the other envs alone."""
     return isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) and "reset_mask" not in options
-
-
-def keys_of_statistics(env: Any) -> tuple[str, ...]:
-    """The entries that wrappers put beside `final_info`, though they describe the episode that has ended."""
-    statistics = gymnasium.wrappers.vector.RecordEpisodeStatistics
-    wrappers = [layer for layer in layers_of(env) if isinstance(layer, statistics)]
-    return tuple(key for wrapper in wrappers for key in (wrapper._stats_key, f"_{wrapper._stats_key}"))
 
 
 def is_ale(env: Any) -> bool:

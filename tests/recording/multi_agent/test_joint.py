@@ -84,6 +84,26 @@ def paid_out_of_turn(joint, cuts=()):
     return chunks + env.drain()
 
 
+def test_a_sum_runs_on_over_a_step_at_which_an_agent_has_no_observation():
+    inner = zoo.OutOfTurn()
+    step = inner.step
+
+    def step_that_hides(actions):
+        """Only the agents that act next observe, until the end."""
+        observations, *rest = step(actions)
+        shown = next(upcoming, observations)
+        return {agent: observations[agent] for agent in shown}, *rest
+
+    inner.step, upcoming = step_that_hides, iter(zoo.OutOfTurn.ACTING[1:])
+    env = lookback.record(inner, joint=True)
+    env.reset()
+    for acting in zoo.OutOfTurn.ACTING:
+        env.step(dict.fromkeys(acting, 0))
+    (team,) = env.drain()
+    lookback.add_advantages(team, None, gamma=1, lam=1)
+    assert team["value_target"][:, 2].tolist() == [15, 0, 12, 8]
+
+
 def test_a_reward_goes_to_an_agents_own_step():
     (team,) = paid_out_of_turn(joint=True)
     lookback.add_advantages(team, None, gamma=0.5, lam=1)

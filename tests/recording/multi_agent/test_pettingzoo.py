@@ -184,7 +184,7 @@ def test_an_env_that_resets_itself_gives_each_of_its_episodes(into):
 def test_stats_keep_the_newest_episodes(monkeypatch):
     from tests.zoo_envs import Adding
 
-    monkeypatch.setattr("lookback.recording.stats.MOST_EPISODES", 3)
+    monkeypatch.setattr("lookback.recording.progress.MOST_EPISODES", 3)
     env = lookback.record(Adding(1), into=lookback.ReplayBuffer(9))
     for action in range(9):
         env.reset()

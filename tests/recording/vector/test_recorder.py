@@ -14,7 +14,6 @@ from gymnasium.wrappers import FrameStackObservation
 from gymnasium.wrappers import vector as wrappers
 
 import lookback
-from lookback.episodes.access import buffers_of
 from lookback.errors import EpisodeError
 from lookback.recording.vector.autoreset import resets_again
 from tests.envs import MODES, Counting, Sampling, Scripted, advance, vector
@@ -108,7 +107,7 @@ def check_against_single_envs(makers, mode, kind="sync", calls=60, drain=0.2, ig
     whole = {episode.id_: episode for episode in episodes}
     for chunk in chunks:
         expected = whole[chunk.id_].slice(slice(chunk.t_started, chunk.t), len_lookback_buffer=2)
-        assert buffers_of(chunk) == buffers_of(expected)
+        assert chunk._buffers() == expected._buffers()
     return episodes
 
 
@@ -126,21 +125,15 @@ def test_observations_that_vary_in_length(space, mode):
     check_against_single_envs([lambda: Sampling(copy.deepcopy(space))] * 2, mode)
 
 
-def test_long_episodes_wait_outside_the_tape_for_their_end():
-    env = started(
-        vector(
-            [
-                partial(Counting, [5]),
-                partial(Scripted, [{"step": 1, "tag": np.zeros(2, "f4")}] * 701, space=Counting().observation_space),
-            ]
-        )
-    )
+def test_a_long_episode_does_not_keep_the_rows_of_the_other_envs_until_its_end():
+    long = partial(Scripted, [{"step": 1, "tag": np.zeros(2, "f4")}] * 701, space=Counting().observation_space)
+    env = started(vector([long, *[partial(Counting, [5])] * 7]))
     episodes = []
     for _ in range(700):
-        env.step([0, 1])
+        env.step([0] * 8)
         episodes += env.drain(running=False)
-    assert [len(e) for e in episodes if e.custom_data["env_index"] == 1] == [700]
-    assert env._recording.tape.row - env._recording.tape.origin < 300
+    assert [len(e) for e in episodes if e.custom_data["env_index"] == 0] == [700]
+    assert len(env._collector._rollout.times) < 300 * 8
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)

@@ -41,7 +41,7 @@ def test_each_envs_value_arrives_whatever_the_type_of_the_first(kind, mode):
 class Reusing(gymnasium.Env):
     """It counts on from episode to episode, in one array and one list. Each episode has two steps."""
 
-    observation_space, action_space = BOX, spaces.Discrete(2)
+    observation_space, action_space = BOX, spaces.Discrete(3)
 
     def __init__(self):
         self.array, self.path = np.zeros(1, np.float32), []
@@ -80,6 +80,50 @@ def test_episodes_that_truly_end_where_the_next_starts_are_no_error(kind):
         for _ in range(20):
             env.step([0])
         assert [plain(episode.get_observations()) for episode in env.drain()] == [[[0], [1], [0]]] * 10
+
+
+def test_one_envs_innocent_end_does_not_clear_the_others():
+    makers = [lambda: Scripted(list(np.float32([[0], [0]])), space=BOX), Reusing]
+    with started(vector(makers, SAME, "async")) as env:
+        env.step([0, 0])
+        with pytest.raises(ValueError, match="env 1: final_obs is the next episode's first"):
+            env.step([0, 0])
+
+
+class ReusingInfo(Scripted):
+    """Its info has the step as a cost, in one dict or in one array. Each episode has two steps."""
+
+    def __init__(self, reused):
+        super().__init__([0, 1, 2])
+        self.reused, self.info, self.array = reused, {}, np.zeros(1)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()[0], self.info_at(0)
+
+    def step(self, action):
+        obs, *rest, _ = super().step(action)
+        return obs, *rest, self.info_at(obs)
+
+    def info_at(self, t):
+        self.array[:] = self.info["cost"] = 7 if self.reused == "constant" else t
+        return {"cost": self.array} if self.reused == "array" else self.info
+
+
+@pytest.mark.parametrize("reused", ["dict", "array"])
+def test_a_reused_info_is_right_in_a_sync_env_and_an_error_in_an_async_one(reused):
+    with started(vector([partial(ReusingInfo, reused)], SAME), info_fields=["cost"]) as env:
+        env.step([0]), env.step([0])
+        assert plain(env.drain()[0]["cost"].ravel()) == [1, 2]
+    with started(vector([partial(ReusingInfo, reused)], SAME, "async"), info_fields=["cost"]) as env:
+        env.step([0])
+        with pytest.raises(ValueError, match=r"env 0: final_info is the next episode's first .* return a copy"):
+            env.step([0])
+
+
+def test_an_info_that_never_changes_may_be_reused():
+    with started(vector([partial(ReusingInfo, "constant")], SAME, "async"), info_fields=["cost"]) as env:
+        env.step([0]), env.step([0])
+        assert plain(env.drain()[0]["cost"]) == [7, 7]
 
 
 class Batched(VectorEnv):

@@ -1,2 +1,0 @@
-# SHIM
-from lookback.buffers.store import one_hot_leaves as one_hot_leaves

@@ -1,0 +1,814 @@
+"""`Collector`: the one engine that takes the steps of single agents in."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from time import time
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from lookback.arguments import integer, integer_array, shown
+from lookback.batches.source import Ids, Pad
+from lookback.buffers.store import FieldSpec
+from lookback.commits import Write, commit, finish_interrupted_writes, hand_over
+from lookback.episodes.fields import NO_INFO, field_name, own_info
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.spaces import Space, check_space
+from lookback.items.steps import Leaves
+from lookback.items.trees import map_together
+from lookback.items.values import Array, as_numbers
+from lookback.memory import check_memory
+from lookback.packed.episodes import Episodes
+from lookback.processes import locked
+from lookback.recording import infos as vector_infos
+from lookback.recording.drain import DrainPlan, Endings, Undrained, released, with_held
+from lookback.recording.engine import Drain, Engine
+from lookback.recording.finals import Finals, OverwriteCheck, final_observations
+from lookback.recording.infos import InfoLog
+from lookback.recording.progress import Advance, Progress, Stats, advanced
+from lookback.recording.replay_writer import ReplayWriter
+from lookback.recording.rollout import Rollout
+from lookback.recording.settings import ENDED, NOT_RESET, ModeName, Settings, needs_reset
+from lookback.recording.stager import Stager
+from lookback.recording.state import checked_recording, recording_of, upgraded
+from lookback.recording.windows import last_values
+from lookback.replay.buffer import ReplayBuffer
+from lookback.storage.fields import FieldStores
+
+if TYPE_CHECKING:
+    from lookback.files.dataset.dataset import Dataset
+
+T = TypeVar("T")
+
+_BYTES_PER_ENV = 256
+
+
+class Call(NamedTuple):
+    """What one call has beside the fields in its rows."""
+
+    time: float
+    info_id: int
+    finals: Finals | None
+
+
+class Collector(Engine[SingleAgentEpisode]):
+    """Builds episodes from what your own loop gets from its envs. It is `record` for a loop that has no env to wrap.
+
+    A call that raises at its arguments changes nothing. Values may be NumPy, torch or JAX arrays, and are copied.
+
+    Args:
+        num_envs: With it, each value has a leading env axis. Without it there is one env, and no such axis.
+        observation_space, action_space: Those of one env. They are optional.
+        autoreset_mode: How the envs start their next episodes. It is required with `num_envs`.
+        lookback: The steps of history that a chunk starts with, and that `window` can reach.
+        infos: Whether to store infos.
+        info_fields: Entries of each step's info to store as per-step fields.
+        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends.
+
+    >>> collector = Collector(2, autoreset_mode="SameStep")
+    >>> collector.reset([0, 10])
+    >>> collector.step([1, 1], [1, 20], [0.5, 1.0], [False, True], [False, False], final_obs=[0, 11])
+    >>> [episode.get_observations().tolist() for episode in collector.drain()]
+    [[0, 1], [10, 11]]
+    """
+
+    # Every call is staged in the rollout's spare rows, and then accepted. Accepting it works out which episodes it has
+    # ended. That costs the same for one call as for fifty, so calls that move all envs stay `_pending` until someone
+    # asks, unless they go into a replay buffer.
+
+    def __init__(
+        self,
+        num_envs: int | None = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        autoreset_mode: AutoresetMode | ModeName | None = None,
+        lookback: int = 0,
+        infos: bool = True,
+        info_fields: Iterable[str] = (),
+        into: ReplayBuffer | Dataset | None = None,
+    ) -> None:
+        settings = Settings(lookback, infos, info_fields, into, autoreset_mode, owner="collector")
+        settings.check_kind(is_single=num_envs is None)
+        if num_envs is not None:
+            num_envs = integer(num_envs, "num_envs", 1)
+            check_memory(num_envs * _BYTES_PER_ENV, f"num_envs={num_envs:,}")
+            if autoreset_mode is None:
+                known = [mode.value for mode in AutoresetMode]
+                raise ValueError(f"autoreset_mode: with num_envs, expected one of {known}, found None")
+        spaces = {
+            "obs": check_space(observation_space, "observation_space"),
+            "action": check_space(action_space, "action_space"),
+        }
+        self._start(num_envs, spaces, settings, settings.autoreset_mode)
+
+    @staticmethod
+    def _for_recorder(
+        num_envs: int | None, spaces: dict[str, Any], settings: Settings, mode: AutoresetMode | None = None
+    ) -> Collector:
+        collector = object.__new__(Collector)
+        collector._start(num_envs, spaces, settings, mode)
+        return collector
+
+    def _start(
+        self, num_envs: int | None, spaces: dict[str, Any], settings: Settings, mode: AutoresetMode | None
+    ) -> None:
+        Engine.__init__(self, settings)
+        self._spaces = spaces
+        self._mode = mode or AutoresetMode.DISABLED
+        self._resets_in_step = mode is AutoresetMode.SAME_STEP
+        self._waits_for_resets = mode is AutoresetMode.DISABLED and num_envs is not None
+        self._keeps_infos = settings.infos and settings.into is None
+        self._rollout = rollout = Rollout(num_envs)
+        self._stager = Stager(rollout, spaces, settings, rollout.has_env_axis)
+        self._bulk_stager = Stager(rollout, spaces, settings, True)
+        self._infos = InfoLog(rollout.num_envs)
+        self._pending: list[Call] = []
+        self._progress = Progress.at_start(rollout.num_envs)
+        self._unstarted: Array | None = None  # A mask of the envs that have had no reset, if others have.
+        self._undrained: Undrained = Undrained.empty(rollout.num_envs)
+        self._stats = Stats()
+        self._overwrites: OverwriteCheck | None = OverwriteCheck()  # None if last observations are known to be true.
+        self._replay_writer = None if settings.into is None else ReplayWriter(settings.into, rollout.num_envs)
+
+    def __copy__(self) -> Collector:
+        """Another name for this collector, as both would write to the same arrays."""
+        result = object.__new__(type(self))
+        result.__dict__ = self.__dict__
+        return result
+
+    def __repr__(self) -> str:
+        return f"Collector(num_envs={self.num_envs}, autoreset_mode={self._mode.value!r})"
+
+    @property
+    def num_envs(self) -> int | None:
+        """As given."""
+        return self._rollout.num_envs if self._rollout.has_env_axis else None
+
+    @property
+    def t(self) -> Any:
+        """The steps so far in the running episode, or in each env's: 0 on a first observation."""
+        return self._read(Collector._t)
+
+    def reset(self, obs: Any, info: Any = None, *, envs: Ids | None = None) -> None:
+        """Take the first observations of new episodes. Episodes that were running in those envs end as truncated.
+
+        Args:
+            envs: Distinct indices of the envs that were reset, which the values then have a row for. By default, all.
+        """
+        self._guard.write(self._reset, obs, info, envs)
+
+    def step(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        *,
+        final_obs: Any = None,
+        envs: Ids | None = None,
+        **extras: Any,
+    ) -> None:
+        """Take an action and then what the env's `step` returned. Each extra, such as `value=`, becomes a field.
+
+        Args:
+            final_obs: In same-step mode, a row per env, which has its last observation if its episode has ended. By
+                default these come from `info["final_obs"]`.
+            envs: Distinct indices of the envs that moved, which the values then have a row for. By default, all.
+        """
+        self._guard.write(self._step, action, extras, (obs, reward, terminated, truncated, info), final_obs, envs)
+
+    def extend(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        final_obs: Any = None,
+        **extras: Any,
+    ) -> None:
+        """Take many calls of `step` at once. Each value has time as its first axis, as a scan's output has.
+
+        There are no infos, so any `info_fields` are passed as extras are.
+        """
+        values = {"action": action, "obs": obs, "reward": reward, "terminated": terminated, "truncated": truncated}
+        self._guard.write(self._extend, values, final_obs, extras)
+
+    def window(self, k: int, field: str = "obs", *, pad: Pad = "zeros", one_hot_discrete: bool = False) -> Any:
+        """The last `k` values of "obs", "action", "reward" or an extra; with `num_envs`, those of each env.
+
+        Before an episode's start come zeros or, with `pad="repeat"`, its first value.
+        """
+        return self._read(Collector._window, k, field, pad, one_hot_discrete)
+
+    def stats(self) -> dict[str, Array]:
+        """The `return`, `length` and `env_index` of each episode that ended since the last call, up to a million."""
+        return self._guard.write(self._take_stats)
+
+    def get_recording(self) -> dict[str, Any]:
+        """All that `set_recording` needs to go on from here, as plain data that `save` takes.
+
+        That is the steps not yet drained, the windows, the stats and the running episodes' links into replay. Save it
+        together with the replay buffer.
+        """
+        return self._read_whole(lambda _: recording_of(self, self._described_settings(), self._blocked, {}))
+
+    def set_recording(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `get_recording` gave. If your envs are not where they were then, call `reset` next."""
+        self._guard.write(self._set_recording, state)
+
+    # The calls that take steps in.
+
+    def _reset(self, obs: Any, info: Any, envs: Any) -> None:
+        self._settings.check_dataset()
+        self._restart(obs, info, self._chosen(envs))
+        self._deliver()
+
+    def _step(self, action: Any, extras: dict[str, Any], result: tuple[Any, ...], final_obs: Any, envs: Any) -> None:
+        if envs is not None:
+            envs = self._chosen(envs)
+            if envs is not None and not len(envs):
+                return
+        if final_obs is not None:
+            self._check_takes_final_obs()
+        if self._blocked == ENDED and self._mode is AutoresetMode.NEXT_STEP:
+            return self._reset(result[0], result[4], None)
+        if self._add_outcome(self._stage_decision(action, extras, envs), result, envs, final_obs):
+            self._deliver()
+
+    def _stage_decision(self, action: Any, extras: dict[str, Any], envs: Array | None = None) -> FieldStores:
+        """The first half of a step, before the envs move: check and copy what they are given. It changes nothing."""
+        rollout, writer = self._rollout, self._replay_writer
+        rows = rollout.num_envs if envs is None else len(envs)
+        if self._blocked or self._waits_for_resets or self._unstarted is not None or self._settings.dataset is not None:
+            self._check_can_step(envs)
+        if envs is not None:
+            self._settle()
+            rollout.link()
+        if rollout.end + rows > rollout.full_at:
+            self._make_room(rows)
+        if rollout.links is not None:
+            rollout.stage_links(rollout.all_envs if envs is None else envs, 1)
+        staged = self._stager.decision(rows, action, extras)
+        if writer is not None and not writer.is_known_to_fit(staged):
+            where = slice(rollout.end, rollout.end + rows)
+            writer.check_decision(staged, where, self._progress_of(envs), self._settings.info_fields)
+        return staged
+
+    def _add_outcome(
+        self, staged: FieldStores, result: Any, envs: Array | None = None, final_obs: Any = None, fields: Any = None
+    ) -> bool:
+        """The second half: take what the envs returned. It says whether there are now episodes for a dataset.
+
+        Args:
+            fields: The values of `info_fields`, if they are not simply entries of the info.
+        """
+        obs, reward, terminated, truncated, info = result
+        rollout, settings = self._rollout, self._settings
+        rows = rollout.num_envs if envs is None else len(envs)
+        if fields is None:
+            fields = self._info_fields(staged, result, envs) if settings.info_fields else {}
+        staged = self._stager.outcome(staged, rows, obs, reward, terminated, truncated, fields)
+        blocked = finals = None
+        if not rollout.has_env_axis:
+            blocked = ENDED if terminated or truncated else None
+        elif self._resets_in_step and len(ended := self._staged_ends(staged, rows)):
+            staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
+        call = Call(time(), self._log(info, rows) if self._keeps_infos else 0, finals)
+        has_episodes = settings.dataset is not None and len(self._staged_ends(staged, rows)) > 0
+        if self._replay_writer is None and rollout.links is None:
+            self._defer(staged, call, blocked)
+        else:
+            self._accept(staged, [call], envs, blocked)
+        return has_episodes
+
+    def _extend(self, values: dict[str, Any], final_obs: Any, extras: dict[str, Any]) -> None:
+        rollout, stager = self._rollout, self._bulk_stager
+        if final_obs is not None:
+            self._check_takes_final_obs()
+        flags = as_numbers(values["terminated"])
+        if flags is None or not flags.ndim:
+            raise ValueError(f"terminated: expected time as the first axis, found {shown(values['terminated'])}")
+        calls, rows = len(flags), len(flags) * rollout.num_envs
+        axes = (calls, rollout.num_envs) if rollout.has_env_axis else (calls,)
+        values = {name: _as_rows(value, axes, name) for name, value in values.items()}
+        extras = {name: _as_rows(value, axes, name) for name, value in extras.items()}
+        if not calls:
+            return
+        for name in self._settings.info_fields:
+            if name not in extras:
+                raise ValueError(f"info_fields: extend takes no infos, so expected {name}= among the extras")
+        fields = {name: extras.pop(name) for name in self._settings.info_fields}
+        if self._blocked != ENDED or self._mode is not AutoresetMode.NEXT_STEP:
+            self._check_can_step(None)
+        self._make_room(rows)
+        rollout.stage_links(rollout.all_envs, calls)
+        staged = stager.decision(rows, values.pop("action"), extras)
+        staged = stager.outcome(staged, rows, info_fields=fields, **values)
+
+        ended, finals = self._staged_ends(staged, rows), None
+        if len(ended) and self._mode is AutoresetMode.DISABLED and ended[0] < rows - rollout.num_envs:
+            call, env = divmod(int(ended[0]), rollout.num_envs)
+            raise needs_reset(f"env {env} ends its episode in step {call} of the {calls} that extend was given")
+        if len(ended) and self._resets_in_step:
+            if final_obs is None:
+                raise ValueError("final_obs: expected it when an episode ends in same-step mode, found None")
+            staged, last_obs = self._last_rows(staged, _as_rows(final_obs, axes, "final_obs"), ended, rows)
+            finals = Finals(last_obs, 0)
+        self._accept(staged, [Call(time(), 0, finals)], None, None, calls)
+        if len(ended):
+            self._deliver()
+
+    def _restart(
+        self,
+        obs: Any,
+        info: Any,
+        envs: Array | None = None,
+        has_all_rows: bool = False,
+        still_waiting: Array | None = None,
+    ) -> None:
+        """Take a reset of these envs.
+
+        Args:
+            has_all_rows: Whether the values have a row for every env, and not only for these.
+            still_waiting: A mask of the envs that will spend their next call on another reset all the same.
+        """
+        self._settle()
+        rollout, fields = self._rollout, self._rollout.fields
+        envs = rollout.all_envs if envs is None else envs
+        if not len(envs):
+            return
+        count, places = (rollout.num_envs, envs) if has_all_rows else (len(envs), np.arange(len(envs)))
+        first = self._stager.observations(obs, count)
+        first = first if count == len(envs) else first.chosen(envs)
+        layout = first.form[0][1]
+        if not fields.stores:
+            rollout.begin(layout)
+        cut_short, undrained, stats = self._truncation(envs)
+        if not rollout.has_env_axis and fields.layout_of("obs") not in (None, layout):
+            undrained = self._with_all_held(undrained)
+            fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
+        fields, leaves = rollout.fitted(fields, first)
+        info_id = self._log(info, count) if self._keeps_infos else 0
+        rows, now = rollout.newest_rows(envs), time()
+        progress = Progress.at_start(len(envs), self._progress.returns.shape[1:])
+        if still_waiting is not None:
+            progress.is_waiting = still_waiting[envs]
+        unstarted = self._unstarted_without(envs)
+
+        def write() -> None:
+            fields.stores["obs"].put(rows, leaves["obs"])
+            rollout.fields = fields
+            rollout.times[rows] = now
+            rollout.info_ids[rows] = info_id + places if info_id else 0
+            self._progress.put(envs, progress)
+            self._undrained, self._stats, self._unstarted, self._blocked = undrained, stats, unstarted, None
+
+        self._commit_truncation(cut_short, write)
+
+    def _truncate(self, envs: Array | None = None) -> None:
+        """End these envs' running episodes where they are, as when they were reset to observations that are refused."""
+        self._settle()
+        cut_short, undrained, stats = self._truncation(self._rollout.all_envs if envs is None else envs)
+
+        def write() -> None:
+            self._progress.is_waiting[cut_short] = True
+            self._undrained, self._stats = undrained, stats
+
+        self._commit_truncation(cut_short, write)
+
+    def _go_on(self, envs: Array) -> None:
+        """Start the next episodes of these waiting envs where their last ones ended, with no reset."""
+        if len(envs):
+            commit(partial(self._progress.put, envs, Progress.at_start(len(envs), self._progress.returns.shape[1:])))
+
+    # Accepting staged calls.
+
+    def _defer(self, staged: FieldStores, call: Call, blocked: str | None) -> None:
+        """Make a staged call of all envs count, and leave it to `_settle` to work out what it means."""
+        rollout, pending = self._rollout, self._pending
+        place, end = len(pending), rollout.end + rollout.num_envs
+
+        def write() -> None:
+            pending[place:] = [call]
+            rollout.fields = staged
+            rollout.end = end
+            self._blocked = blocked
+
+        commit(write)
+
+    def _settle(self) -> None:
+        """Accept the pending calls."""
+        if self._pending:
+            self._accept(self._rollout.fields, self._pending, None, self._blocked)
+
+    def _accept(
+        self, staged: FieldStores, calls: list[Call], envs: Array | None, blocked: str | None, repeats: int = 1
+    ) -> None:
+        """Account for the calls of these envs in the rows after the rollout's `size`, and write them into replay.
+
+        Args:
+            repeats: How many calls each entry of `calls` stands for.
+        """
+        rollout, writer = self._rollout, self._replay_writer
+        moved = rollout.all_envs if envs is None else envs
+        count = len(calls) * repeats
+        start, stop = rollout.size, rollout.size + count * len(moved)
+        leaves = staged.view(slice(start, stop))
+        rewards = leaves["reward"][0]
+        progress = self._progress
+        if progress.returns.ndim != rewards.ndim:  # The first rewards show that there are several objectives.
+            progress = Progress(progress.t, np.zeros((rollout.num_envs, *rewards.shape[1:])), progress.is_waiting)
+        is_done = leaves["terminated"][0] | leaves["truncated"][0]
+        advance = advanced(progress if envs is None else progress.of(envs), is_done, rewards, self._resets_in_step)
+        self._stage_notes(calls, start, stop, len(moved))
+        links, stats = rollout.links, self._stats
+        if links is not None:
+            newest, numbers = np.arange(stop - len(moved), stop), links.calls[moved] + count
+        endings, new_endings, next_obs = self._undrained.endings, [], leaves["obs"]
+        place = len(endings)
+        if advance.returns is not None:
+            ended = self._endings_in(advance, leaves, calls, moved)
+            stats = stats.with_episodes(advance.returns, ended.lengths, ended.envs)
+            if writer is None:
+                new_endings = [ended]
+            elif self._resets_in_step:
+                next_obs = _with_rows(next_obs, advance.ends, ended.last_obs)
+        if not rollout.has_env_axis and blocked is None and advance.progress.is_waiting[0]:
+            blocked = ENDED
+
+        def write() -> None:
+            rollout.fields = staged
+            rollout.size = rollout.end = stop
+            if links is not None:
+                links.newest[moved], links.calls[moved] = newest, numbers
+            if envs is not None:
+                progress.put(envs, advance.progress)
+            self._progress = advance.progress if envs is None else progress
+            endings[place:] = new_endings
+            self._pending, self._stats, self._blocked = [], stats, blocked
+
+        if writer is None:
+            return commit(write)
+        leaves["obs"], leaves["next_obs"] = rollout.observations_before(staged, start, stop), next_obs
+        writer.replay._guard.write(writer.add, staged, leaves, advance, envs, write)
+
+    def _stage_notes(self, calls: list[Call], start: int, stop: int, width: int) -> None:
+        """Write the times and the info ids of the calls in these rows, which each moved `width` envs."""
+        rollout = self._rollout
+        if len(calls) == 1:
+            rollout.times[start:stop] = calls[0].time
+            if self._keeps_infos:
+                first = calls[0].info_id
+                rollout.info_ids[start:stop] = np.arange(first, first + width) if first else 0
+            return
+        times, info_ids, _ = zip(*calls, strict=True)
+        rollout.times[start:stop].reshape(-1, width)[:] = np.array(times)[:, None]
+        firsts = np.array(info_ids)[:, None]
+        rollout.info_ids[start:stop].reshape(-1, width)[:] = np.where(firsts, firsts + rollout.all_envs, 0)
+
+    def _endings_in(self, advance: Advance, leaves: Leaves, calls: list[Call], envs: Array) -> Endings:
+        """The episodes that ended in the rows after the rollout's `size`, which have these leaves."""
+        rollout, ends = self._rollout, advance.ends
+        later, places = np.divmod(ends, len(envs))
+        rows, ended = rollout.size + ends, envs[places]
+        if self._resets_in_step:
+            finals = [call.finals for call in calls if call.finals is not None]
+            by_leaf = zip(*[own.last_obs for own in finals], strict=True)
+            last_obs = [
+                np.concatenate(parts, dtype=leaf.dtype, casting="unsafe")
+                for parts, leaf in zip(by_leaf, leaves["obs"], strict=True)
+            ]
+            firsts = np.array([0 if call.finals is None else call.finals.info_id for call in calls]).take(
+                later, mode="clip"
+            )
+            info_ids = np.where(firsts, firsts + places, 0)
+        else:
+            last_obs, info_ids = [leaf.take(ends, 0) for leaf in leaves["obs"]], rollout.info_ids[rows]
+        return Endings(
+            envs=ended,
+            calls=rollout.newest_calls(ended) + later + 1,
+            lengths=advance.lengths[ends],
+            terminated=leaves["terminated"][0][ends],
+            truncated=leaves["truncated"][0][ends],
+            times=rollout.times[rows],
+            info_ids=info_ids,
+            last_obs=last_obs,
+        )
+
+    def _truncation(self, envs: Array) -> tuple[Array, Undrained, Stats]:
+        """The envs among these whose episodes a reset would cut short, and then the undrained and the stats."""
+        progress, undrained = self._progress.of(envs), self._undrained
+        cut_short = np.sort(envs[progress.running_t() > 0])
+        if not len(cut_short):
+            return cut_short, undrained, self._stats
+        progress = self._progress.of(cut_short)
+        if self._replay_writer is None:
+            ended = Endings.now(self._rollout, cut_short, progress.t, truncated=True)
+            undrained = undrained._replace(endings=[*undrained.endings, ended])
+        return cut_short, undrained, self._stats.with_episodes(progress.returns, progress.t, cut_short)
+
+    def _commit_truncation(self, envs: Array, write: Write) -> None:
+        if self._replay_writer is not None and len(envs):
+            self._replay_writer.truncate(envs, write)
+        else:
+            commit(write)
+
+    def _make_room(self, rows: int) -> None:
+        self._settle()
+        rollout, writer = self._rollout, self._replay_writer
+        if writer is not None:  # `_read_whole` may hold only the replay buffer's lock.
+            locked(writer.replay._guard.lock, rollout.make_room, rows, self._needed_since())
+        elif rollout.make_room(rows, self._needed_since()) and self._infos:
+            needed = [rollout.info_ids[: rollout.size], *(ended.info_ids for ended in self._undrained.endings)]
+            self._infos = self._infos.only(np.concatenate(needed))
+
+    def _needed_since(self) -> Array:
+        """For each env, the number of its oldest call that a window or a drain may need."""
+        if self._replay_writer is None:
+            return self._undrained.since
+        return self._rollout.newest_calls(self._rollout.all_envs) - self._settings.lookback
+
+    # Checking arguments.
+
+    def _chosen(self, envs: Any) -> Array | None:
+        """The checked indices of some envs; None for all, in their order."""
+        if envs is None:
+            return None
+        count = self.num_envs
+        if count is None:
+            raise ValueError("envs: a collector without num_envs has one env, so leave it out")
+        chosen = np.array(integer_array(envs if isinstance(envs, (list, tuple, range)) else _host(envs), "envs"))
+        ordered = np.sort(chosen)
+        if len(chosen) and not 0 <= ordered[0] <= ordered[-1] < count:
+            found = ordered[0] if ordered[0] < 0 else ordered[-1]
+            raise IndexError(f"envs: expected indices from 0 to {count - 1}, found {found}")
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise ValueError(f"envs: expected distinct indices, found env {repeated[0]} more than once")
+        return None if len(chosen) == count and (chosen == ordered).all() else chosen
+
+    def _check_can_step(self, envs: Array | None) -> None:
+        if self._blocked:
+            raise needs_reset(self._blocked)
+        self._settings.check_dataset()
+        envs = self._rollout.all_envs if envs is None else envs
+        if self._unstarted is not None and len(unstarted := envs[self._unstarted[envs]]):
+            raise needs_reset(f"envs {unstarted.tolist()} have had none yet")
+        if self._waits_for_resets:
+            self._settle()
+            if len(ended := envs[self._progress.is_waiting[envs]]):
+                how = "envs=" if self._settings.owner == "collector" else "options={'reset_mask': ...}"
+                raise needs_reset(f"envs {ended.tolist()} have ended; pass {how}")
+
+    def _check_takes_final_obs(self) -> None:
+        if not self._resets_in_step:
+            raise ValueError(
+                "final_obs: expected it only with autoreset_mode='SameStep'; in any other, obs has the last observation"
+            )
+
+    def _unstarted_without(self, envs: Array) -> Array | None:
+        if self._rollout.fields.stores and self._unstarted is None:
+            return None
+        unstarted = np.ones(self._rollout.num_envs, bool) if self._unstarted is None else self._unstarted.copy()
+        unstarted[envs] = False
+        return unstarted if unstarted.any() else None
+
+    # Infos, and the last observations of same-step mode.
+
+    def _log(self, info: Any, rows: int) -> int:
+        """Keep a copy of a call's infos, and give their first id."""
+        if not self._rollout.has_env_axis:
+            own = own_info(info)
+            return 0 if own is NO_INFO else self._infos.add([own], 1)
+        if type(info) is not dict:
+            info = vector_infos.checked(info, rows)
+        return self._infos.add(vector_infos.copied(info), rows) if info else 0
+
+    def _info_fields(self, staged: FieldStores, result: Any, envs: Array | None) -> dict[str, Any]:
+        _, _, terminated, truncated, info = result
+        if not self._rollout.has_env_axis:
+            return self._settings.fields_of(info)
+        self._settle()
+        is_running = ~self._progress_of(envs).is_waiting
+        rows, is_final = len(is_running), None
+        if self._resets_in_step:
+            flags = self._stager.flags
+            is_done = np.asarray(flags(terminated, "terminated", rows) | flags(truncated, "truncated", rows))
+            is_final = is_done if is_done.any() else None
+        packed = vector_infos.packed(vector_infos.checked(info, rows))
+        return vector_infos.info_fields(self._settings.info_fields, packed, is_running, is_final, staged)
+
+    def _staged_ends(self, staged: FieldStores, rows: int) -> Array:
+        """Which of the staged rows have a flag."""
+        where, stores = slice(self._rollout.end, self._rollout.end + rows), staged.stores
+        return (stores["terminated"].view(where)[0] | stores["truncated"].view(where)[0]).nonzero()[0]
+
+    def _finals(
+        self, staged: FieldStores, ended: Array, rows: int, obs: Any, info: Any, final_obs: Any
+    ) -> tuple[FieldStores, Finals, Any]:
+        """The ends of the staged rows that `ended`; the fields that can hold those; and what is left of the info."""
+        if type(info) is not dict:
+            info = vector_infos.checked(info, rows)
+        packed = vector_infos.packed(info)
+        if final_obs is not None:
+            staged, last_obs = self._last_rows(staged, final_obs, ended, rows)
+        elif "final_obs" in packed:
+            staged, last_obs = self._last_rows(staged, packed["final_obs"], ended, rows)
+            if self._overwrites is not None and not self._overwrites.is_cleared:
+                self._check_not_overwritten(self._overwrites, staged, ended, last_obs, packed["final_obs"], obs)
+        else:
+            where = "in the info" if self._settings.owner == "recorder" else "as an argument or in the info"
+            raise ValueError(
+                f"expected 'final_obs' {where} when an episode ends in same-step mode, found {list(packed)}"
+            )
+        if not self._keeps_infos:
+            return staged, Finals(last_obs, 0), None
+        statistics = vector_infos.statistics_in(packed)
+        last_infos = packed.get("final_info", {})
+        info_id = self._log({**last_infos, **statistics} if statistics else last_infos, rows)
+        return staged, Finals(last_obs, info_id), vector_infos.without(info, statistics)
+
+    def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:
+        """The fields that can hold the last observations in these rows of `given`, and copies of those."""
+        layout = staged.stores["obs"].layout
+        last = final_observations(given, ended, rows, layout, self._spaces["obs"])
+        if last.form[0][1] is layout:
+            return staged, last.leaves["obs"]
+        staged, leaves = self._rollout.fitted(staged, last)
+        return staged, leaves["obs"]
+
+    def _check_not_overwritten(
+        self, check: OverwriteCheck, staged: FieldStores, ended: Array, last_obs: list[Array], given: Any, obs: Any
+    ) -> None:
+        rollout, store = self._rollout, staged.stores["obs"]
+        rows = rollout.end + ended
+        before = store.take(rows - rollout.num_envs if rollout.links is None else rollout.links.previous[rows])
+        check.check(store.layout, ended, before, last_obs, store.take(rows), given, obs)
+
+    # Reading.
+
+    def _read(self, method: Callable[..., T], *args: Any) -> T:
+        """Call a method that needs the pending calls accepted. In a signal handler it gets a copy to do that on."""
+        guard = self._guard
+        if guard.is_in_use():
+            finish_interrupted_writes()
+            return method(self._settled_copy(), *args)
+        with guard.lock: return method(self, *args)  # fmt: skip  # noqa: E701
+
+    def _settled_copy(self) -> Collector:
+        """An equal to read from, with no pending calls. It shares the arrays, and leaves this collector as it is."""
+        if not self._pending:
+            return self
+        result = object.__new__(Collector)
+        vars(result).update(vars(self))
+        result._rollout = copy.copy(self._rollout)
+        result._undrained = self._undrained._replace(endings=list(self._undrained.endings))
+        result._settle()
+        return result
+
+    def _progress_of(self, envs: Array | None) -> Progress:
+        self._settle()
+        return self._progress if envs is None else self._progress.of(envs)
+
+    def _t(self) -> Any:
+        t = self._progress_of(None).t
+        return t.copy() if self._rollout.has_env_axis else t.item()
+
+    def _window(self, k: int, field: str, pad: str, one_hot: bool) -> Any:
+        rollout, stores = self._rollout, self._rollout.fields.stores
+        if not stores:
+            raise needs_reset(NOT_RESET)
+        shape = self._settings.check_window(k, field, pad, one_hot, stores)
+        t = self._progress_of(None).t
+        spec = FieldSpec(field_name(field), self._spaces.get(field), True)
+        counts = t + 1 if field == "obs" else t
+        return last_values(stores.get(field), rollout.recent_rows, counts, shape, spec, rollout.has_env_axis)
+
+    def _take_stats(self) -> dict[str, Array]:
+        reward_shape = self._progress_of(None).returns.shape[1:]
+        return hand_over(self._stats.columns(reward_shape), self, "_stats", Stats())
+
+    def _is_ready(self) -> bool:
+        return not self._blocked and not self._progress_of(None).is_waiting.any()
+
+    # Draining.
+
+    def _plan_drain(self, running: bool, packed: bool) -> Drain:
+        self._settle()
+        undrained = self._undrained
+        if "action" not in self._rollout.fields.stores or not (running or undrained.endings or undrained.held):
+            return Drain(Episodes() if packed else [], undrained)
+        plan = self._drain_plan(undrained, self._progress.running_t(), running)
+        self._rollout.full_at = 0  # The next step drops the rows that are no longer needed.
+        if not undrained.held:
+            return Drain(
+                Episodes._holding(plan.packed(self._spaces)) if packed else plan.episodes(self._spaces), plan.rest
+            )
+        episodes, held = released(with_held(undrained.held, plan.episodes(self._spaces)), running)
+        return Drain(Episodes(episodes) if packed else episodes, plan.rest._replace(held=held))
+
+    def _drain_plan(self, undrained: Undrained, t: Array, running: bool) -> DrainPlan:
+        return DrainPlan(self._rollout, self._infos, undrained, t, self._settings.lookback, running)
+
+    def _with_all_held(self, undrained: Undrained) -> Undrained:
+        """What is undrained, once the episodes, which have all ended, have left the rollout."""
+        if not undrained.endings:
+            return undrained
+        plan = self._drain_plan(undrained, np.zeros_like(self._progress.t), True)
+        return plan.rest._replace(held=with_held(undrained.held, plan.episodes(self._spaces)))
+
+    # Forks and saved states.
+
+    def _left_out_of_forks(self) -> list[Any]:
+        return [] if self._replay_writer is None else [self._replay_writer]
+
+    def _branch_off(self, was_fed: bool) -> None:
+        self._settle()
+        self._keeps_infos = self._settings.infos
+        if was_fed:
+            since = self._rollout.newest_calls(self._rollout.all_envs) - self._settings.lookback
+            self._undrained = self._undrained._replace(since=since, taken=self._progress.running_t())
+        self._undrained = self._undrained.renamed()
+
+    def _described_settings(self) -> dict[str, Any]:
+        own = {"kind": "Collector", "num_envs": self.num_envs, "autoreset_mode": self._mode.value}
+        return own | self._settings.described()
+
+    def _described_spaces(self) -> dict[Any, Any]:
+        return dict(self._spaces)
+
+    def _set_recording(self, state: Mapping[str, Any]) -> None:
+        saved = checked_recording(self, self._described_settings(), state)
+        commit(saved.write, partial(setattr, self, "_blocked", saved.blocked))
+
+    def _state(self) -> dict[str, Any]:
+        settled = self._settled_copy()
+        rollout, info_ids = settled._rollout.state(settled._needed_since())
+        progress = settled._progress
+        return {
+            "rollout": rollout | {"infos": self._infos.infos(info_ids) if self._infos else None},
+            "progress": {"t": progress.t, "returns": progress.returns, "is_waiting": progress.is_waiting},
+            "unstarted": self._unstarted,
+            "undrained": settled._undrained.state(self._infos),
+            "stats": settled._stats.columns(progress.returns.shape[1:]),
+            "links": None if self._replay_writer is None else self._replay_writer.state(),
+        }
+
+    def _plan_restore(self, state: Mapping[str, Any]) -> Write:
+        state = upgraded(state)
+        other = Collector._for_recorder(self.num_envs, self._spaces, self._settings, self._mode)
+        rows, stats, progress = state["rollout"], state["stats"], state["progress"]
+        other._rollout.restore(rows, other._infos.add_each(rows["infos"] or [NO_INFO] * len(rows["times"])))
+        other._progress = Progress(progress["t"], progress["returns"], progress["is_waiting"])
+        other._unstarted = state["unstarted"]
+        other._undrained = Undrained.restored(state["undrained"], other._infos)
+        if len(stats["length"]):
+            other._stats = Stats().with_episodes(stats["return"], stats["length"], stats["env_index"])
+        other._guard, other._overwrites, other._blocked = self._guard, self._overwrites, self._blocked
+        writer = other._replay_writer
+        if writer is not None:
+            writer.replay._guard.write(writer.restore, state["links"])
+
+        def write() -> None:
+            if writer is not None:
+                locked(writer.replay._guard.lock, writer.claim)
+            vars(self).update(vars(other))
+
+        return write
+
+
+def _host(value: Any) -> Any:
+    """An array in place of a tensor, which may be on a GPU."""
+    numbers = as_numbers(value)
+    return value if numbers is None else numbers
+
+
+def _as_rows(value: Any, axes: tuple[int, ...], name: str) -> Any:
+    """A value of `extend`, with its axes of time and envs made one."""
+
+    def merged(leaves: tuple[Any, ...]) -> Array:
+        array = leaves[0] if isinstance(leaves[0], np.ndarray) else as_numbers(leaves[0])
+        if array is None or array.shape[: len(axes)] != axes:
+            meaning = "time and envs" if len(axes) == 2 else "time"
+            raise ValueError(
+                f"{name}: expected arrays whose shape starts with {axes}, for {meaning}; found {shown(leaves[0])}"
+            )
+        return array.reshape(int(np.prod(axes)), *array.shape[len(axes) :])
+
+    return map_together(merged, [value])
+
+
+def _with_rows(leaves: list[Array], rows: Array, others: list[Array]) -> list[Array]:
+    """Copies of the leaves, with others in some rows."""
+    result = [np.array(leaf) for leaf in leaves]
+    for leaf, values in zip(result, others, strict=True):
+        leaf[rows] = values
+    return result

@@ -1,0 +1,155 @@
+"""The last observations that envs hand over in same-step mode, and whether they are the true ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lookback.buffers.store import FieldSpec, extended
+from lookback.items.layout import Layout
+from lookback.items.precision import rounded
+from lookback.items.spaces import Space
+from lookback.items.steps import Steps
+from lookback.items.structure import flatten
+from lookback.items.values import Array, as_numbers
+from lookback.storage.arrays import ArrayStore
+
+_SUSPECT_ENDS = 8  # If each of an env's first so many ends looks overwritten, that is no chance.
+
+
+class Finals(NamedTuple):
+    """The ends of the episodes whose envs have reset themselves within a call.
+
+    Attributes:
+        last_obs: The leaves of their last observations, in the order of their rows.
+        info_id: The first id of the call's `final_info` in the `InfoLog`.
+    """
+
+    last_obs: list[Array]
+    info_id: int
+
+
+def final_observations(given: Any, ended: Array, rows: int, layout: Layout, space: Space | None) -> Steps:
+    """Copies of some of the last observations in `final_obs`, which has so many rows, in a layout like this one."""
+    store: Any = ArrayStore(layout, layout.allocate(len(ended)), 0)
+    if _is_by_env(given):
+        _check_count(len(given), rows)
+        items, leaves = [given[row] for row in ended.tolist()], store.view(slice(None))
+        if all([layout.write(leaves, place, item) for place, item in enumerate(items)]):  # noqa: C419
+            return Steps((("obs", layout),), {"obs": leaves})
+        if any(item is None for item in items):
+            raise ValueError("final_obs: expected the last observation of each episode that has ended, found None")
+        store = extended(store, items, FieldSpec("final_obs", space, True))
+    else:
+        leaves = layout.split_batch(given, "final_obs", space)
+        for leaf in leaves:
+            _check_count(len(leaf), rows)
+        leaves = [leaf.take(ended, 0) for leaf in leaves]
+        store = store.extended(rounded(layout, leaves, given, space, is_batch=True), len(ended))
+    return Steps((("obs", store.layout),), {"obs": store.leaves()})
+
+
+class OverwriteCheck:
+    """Finds an env that reuses its array, so that its reset has overwritten the last observation.
+
+    That observation then equals the next first one. But it may do so by chance, so this looks for proof.
+
+    Args:
+        makers: For envs in other processes, what makes each. One is then made here, and tried out.
+
+    Attributes:
+        is_cleared: Whether each leaf has shown that it is not overwritten, so that no further check is needed.
+    """
+
+    def __init__(self, makers: Sequence[Callable[[], Any]] | None = None) -> None:
+        self._makers = makers
+        self._reused: dict[int, list[bool]] = {}  # By env, for each leaf, what its trial has shown.
+        self._suspect_ends: int | None = 0  # None once an end has shown a difference.
+        self._has_differed: Any = False  # For each leaf.
+        self.is_cleared = False
+
+    def check(
+        self,
+        layout: Layout,
+        envs: Array,
+        before: list[Array],
+        last: list[Array],
+        first: list[Array],
+        given: Any,
+        returned: Any,
+    ) -> None:
+        """Raise a `ValueError` if the last observations of these envs are lost.
+
+        Args:
+            before, last, first: The leaves of their last two observations, and of their new first ones.
+            given, returned: The `final_obs` in the info, and the observations that came with it.
+        """
+        if layout.has_objects or not last:
+            self.is_cleared = True
+            return
+        is_first = np.array(list(map(_same_rows, last, first)))
+        # A leaf that never changes, such as a goal, may be shared harmlessly.
+        is_suspect = is_first & (~np.array(list(map(_same_rows, last, before))) | is_first.all(0))
+        for place, env in enumerate(envs.tolist()):
+            if not is_first[:, place].all():
+                self._suspect_ends = None
+            if is_suspect[:, place].any() and self._is_proven(given, returned, env, layout, is_suspect[:, place]):
+                raise ValueError(
+                    f"env {env}: final_obs is the next episode's first observation, because the env reuses its array, "
+                    "and the true last one is lost; make the env return a copy, or use next-step autoreset"
+                )
+        self._has_differed |= ~is_first.all(1)
+        self.is_cleared = self._makers is None and bool(self._has_differed.all())  # Made envs may each be different.
+
+    def _is_proven(self, given: Any, returned: Any, env: int, layout: Layout, suspects: Array) -> bool:
+        if self._makers is not None:
+            if env not in self._reused:
+                self._reused[env] = _reused_leaves(self._makers[env], layout)
+            return bool((suspects & self._reused[env]).any())
+        if (suspects & _shared_leaves(layout, given[env] if _is_by_env(given) else given, returned)).any():
+            return True
+        if self._suspect_ends is not None and any(leaf.dtype.kind == "f" and leaf.shape for leaf in layout.leaves):
+            self._suspect_ends += 1
+        return (self._suspect_ends or 0) >= _SUSPECT_ENDS
+
+
+def _check_count(found: int, rows: int) -> None:
+    if found != rows:
+        raise ValueError(f"final_obs: expected {rows} rows, one per env, found {found}")
+
+
+def _is_by_env(final: Any) -> bool:
+    """Whether `final_obs` has an object for each env, and is no batch."""
+    return isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+
+
+def _same_rows(a: Array, b: Array) -> Array:
+    return np.asarray((a == b).reshape(len(a), -1).all(1))
+
+
+def _reused_leaves(make: Any, layout: Layout) -> list[bool]:
+    """Which leaves of a step's observation a reset writes to. The workers are out of reach, so it tries another env."""
+    with closing(make()) as env:
+        env.reset(seed=0)
+        last = env.step(env.action_space.sample())[0]
+        return _shared_leaves(layout, last, env.reset()[0])
+
+
+def _shared_leaves(layout: Layout, first: Any, second: Any) -> list[bool]:
+    """Which leaves two observations, or batches of them, have in the same memory."""
+    try:
+        pairs = zip(flatten(layout.structure, first, ""), flatten(layout.structure, second, ""), strict=True)
+    except ValueError:  # A wrapper has changed the structure.
+        return [_share_memory(first, second)] * len(layout.leaves)
+    is_one_dict = first is second and isinstance(first, dict)
+    return [is_one_dict or _share_memory(a, b) for a, b in pairs]
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    if np.isscalar(first):
+        return False
+    arrays = as_numbers(first), as_numbers(second)
+    return first is second or (arrays[0] is not None and arrays[1] is not None and np.may_share_memory(*arrays))

@@ -1,0 +1,155 @@
+"""`ReplayWriter`: the way from a collector's rollout into a replay buffer. A step is there when its call returns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lookback.arguments import integer_array
+from lookback.batches.source import START
+from lookback.commits import Write, commit
+from lookback.items import dtypes
+from lookback.items.steps import Form, Leaves, Steps
+from lookback.items.values import Array
+from lookback.recording.progress import Advance, Progress
+from lookback.recording.state import moved_on
+from lookback.replay.buffer import ReplayBuffer
+from lookback.replay.ring import Ring
+from lookback.replay.writer import Writer
+from lookback.storage.fields import Cast, FieldStores
+
+
+class ReplayWriter:
+    """Writes the calls of one collector into a replay buffer. Each has its own, so several can share a buffer.
+
+    Each method that writes takes `afterwards`, the collector's own half of the change, and commits both as one.
+    """
+
+    def __init__(self, replay: ReplayBuffer, num_envs: int) -> None:
+        self.replay = replay
+        self._writer = Writer(num_envs)
+        self._ring = replay._ring  # As this writer last saw it, and
+        self._heirs = self._ring.heirs  # its heirs.
+        self._staged: FieldStores | None = None  # The rollout's fields in the last call, and
+        self._form: Form = ()  # the form of steps from those.
+        self._fitted: tuple[FieldStores, FieldStores, list[Cast]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.replay._guard.read(self._current_ring)
+        return {"replay": self.replay, "writer": self._writer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(state["replay"], len(state["writer"].last))  # type: ignore[misc]
+        self._writer.last, self._writer.episodes = state["writer"].last.copy(), state["writer"].episodes.copy()
+
+    def check_decision(self, staged: FieldStores, rows: slice, progress: Progress, later: Collection[Any]) -> None:
+        """Refuse now, before the envs move, a staged decision that the buffer would refuse.
+
+        Args:
+            progress: That of the envs in these rows.
+            later: The names of the extras that come with the outcome.
+        """
+        self.replay._guard.write(self._check_decision, staged, rows, progress, later)
+
+    def is_known_to_fit(self, staged: FieldStores) -> bool:
+        """Whether the buffer takes any decision from these fields of the rollout, so that no check is needed."""
+        fitted, replay = self._fitted, self.replay
+        is_same = fitted is not None and fitted[0] is staged and fitted[1] is replay._ring.fields
+        return is_same and not fitted[2] and not replay._guard.is_in_use()  # type: ignore[index]
+
+    def add(self, staged: FieldStores, leaves: Leaves, advance: Advance, envs: Array | None, afterwards: Write) -> None:
+        """Add the steps among the rows of some calls. The caller holds the buffer's guard.
+
+        Args:
+            leaves: Of each field, and of `next_obs`, a row for each call and env.
+            envs: The envs that the calls moved; None for all.
+        """
+        ring, writer = self.replay._ring, self._writer
+        if ring is not self._ring or ring.heirs is not self._heirs:
+            self._current_ring()
+        if staged is not self._staged:
+            self._form, self._staged = _form_of(staged), staged
+        steps, lengths = Steps(self._form, leaves), advance.lengths
+        places = lengths.nonzero()[0] if advance.has_resets else None
+        if places is not None:
+            if not len(places):
+                return commit(afterwards)
+            steps = steps.chosen(places)
+        fields, leaves = ring.fitted(steps)
+        if len(lengths) > len(advance.progress.t):
+            plan = writer.plan_calls(ring, fields, leaves, envs, lengths.reshape(-1, len(advance.progress.t)))
+        elif places is None:
+            plan = writer.plan_step(
+                ring, fields, leaves, envs, lengths - 1, advance.ends if len(advance.ends) else None
+            )
+        else:
+            ends = places.searchsorted(advance.ends) if len(advance.ends) else None
+            envs = places if envs is None else envs[places]
+            plan = writer.plan_step(ring, fields, leaves, envs, lengths[places] - 1, ends)
+        commit(plan.write, afterwards)
+
+    def truncate(self, envs: Array, afterwards: Write) -> None:
+        """End the episodes of these envs at their newest steps."""
+        self.replay._guard.write(self._truncate, envs, afterwards)
+
+    def state(self) -> dict[str, Array]:
+        """Where each env's episode goes on in the buffer. The caller holds the buffer's lock."""
+        self._current_ring()
+        return {"last": self._writer.last, "episodes": self._writer.episodes}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Give a new writer those links, if the steps that they name are still open."""
+        ring, writer = self._current_ring(), self._writer
+        writer.last = np.array(integer_array(state["last"], "last")).reshape(len(writer.last))
+        writer.episodes = np.array(integer_array(state["episodes"], "episodes")).reshape(len(writer.last))
+        slots = ring.rows_of(writer.last[writer.last >= ring.oldest])
+        if (ring.after(slots) < ring.capacity).any() or ring.stores["truncated"].gather(slots).any():
+            raise moved_on("an episode that was running then has ended since")
+
+    def claim(self) -> None:
+        """A write that makes this the only writer to go on from its steps. For any other, they are then gone."""
+        ring = self.replay._ring
+        heirs = ring.heirs | dict.fromkeys(self._writer.last.tolist(), self._writer)
+        ring.heirs = {id_: heir for id_, heir in heirs.items() if id_ >= ring.oldest}
+
+    def _check_decision(self, staged: FieldStores, rows: slice, progress: Progress, later: Collection[Any]) -> None:
+        ring = self.replay._ring
+        names = [name for name in staged.stores if name not in (*_OUTCOME, *later)]
+        casts = ring.fields.casts_of(self._form) if staged is self._staged else None
+        if casts is not None:
+            casts = [cast for cast in casts if cast.name in names]
+            self._fitted = staged, ring.fields, casts
+            if all(dtypes.holds(c.dtype, staged.stores[c.name].view(rows)[c.position], c.exact) for c in casts):
+                return
+        form = tuple((name, staged.stores[name].layout) for name in names)
+        decision = Steps(form, {name: staged.stores[name].view(rows) for name in names})
+        ring.fitted(decision.chosen((~progress.is_waiting).nonzero()[0]), later)
+
+    def _truncate(self, envs: Array, afterwards: Write) -> None:
+        ring, last = self._current_ring(), self._writer.last
+        ids = last[envs]
+        slots = ring.rows_of(ids[ids >= ring.oldest])
+        mark = partial(ring.stores["truncated"].put, slots, [np.ones(len(slots), bool)])
+        commit(mark, partial(last.__setitem__, envs, START), afterwards)
+
+    def _current_ring(self) -> Ring:
+        """The buffer's ring. `set_state` replaces it, and with it the steps that this writer's ids named."""
+        ring, writer = self.replay._ring, self._writer
+        if ring is not self._ring:
+            writer.lose_links()
+            self._ring = ring
+        if ring.heirs is not self._heirs:
+            writer.lose_links(np.array([ring.heirs.get(id_, writer) is not writer for id_ in writer.last.tolist()]))
+            self._heirs = ring.heirs
+        return ring
+
+
+_OUTCOME = ("obs", "reward", "terminated", "truncated")
+
+
+def _form_of(fields: FieldStores) -> Form:
+    layouts = {name: store.layout for name, store in fields.stores.items()}
+    return (*layouts.items(), ("next_obs", layouts["obs"]))

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from lookback.processes import fork_safe_lock
+from lookback.processes import fork_safe_lock, locked
 
 T = TypeVar("T")
 Write: TypeAlias = Callable[[], None]
@@ -125,9 +125,6 @@ def nothing() -> None:
 def all_locked(locks: Iterable[Any], function: Callable[[], T]) -> T:
     """Call a function while holding several locks. All threads take them in the same order, so none blocks for good."""
 
-    def call(stack: ExitStack) -> T:
-        for lock in sorted(locks, key=id):
-            stack.enter_context(lock)
-        return function()
-
-    with ExitStack() as stack: return call(stack)  # fmt: skip  # noqa: E701
+    for lock in sorted(locks, key=id):
+        function = partial(locked, lock, function)
+    return function()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lookback.items.values import Array, as_numbers
-from lookback.recording.infos import CallInfos
+from lookback.recording.infos import unpacked
 
 Lost = dict[str, None]  # The places of what Minari cannot hold, in order.
 
@@ -78,8 +78,7 @@ def nested(columns: dict[str, Any]) -> dict[str, Any]:
 
 def infos_of(columns: dict[str, Any], count: int) -> list[Any]:
     """The info of each row."""
-    unpacked = CallInfos(_with_text(columns), count)
-    return [unpacked.of(row) for row in range(count)]
+    return unpacked(_with_text(columns), count)
 
 
 def _with_text(column: Any) -> Any:

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from time import time
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -18,7 +18,7 @@ from lookback.commits import Write, commit, finish_interrupted_writes, hand_over
 from lookback.episodes.fields import NO_INFO, field_name, own_info
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space, check_space
-from lookback.items.steps import Leaves
+from lookback.items.steps import Leaves, Steps
 from lookback.items.trees import map_together
 from lookback.items.values import Array, as_numbers
 from lookback.memory import check_memory
@@ -45,14 +45,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BYTES_PER_ENV = 256
+_ONE = np.ones((), np.int64)  # NumPy adds it in half the time that it takes for a Python integer.
 
 
-class Call(NamedTuple):
-    """What one call has beside the fields in its rows."""
-
-    time: float
-    info_id: int
-    finals: Finals | None
+Call: TypeAlias = tuple[float, int, Finals | None]  # What a call has beside its rows: its time, info id and ends.
 
 
 class Collector(Engine[SingleAgentEpisode]):
@@ -133,7 +129,9 @@ class Collector(Engine[SingleAgentEpisode]):
         self._undrained: Undrained = Undrained.empty(rollout.num_envs)
         self._stats = Stats()
         self._overwrites: OverwriteCheck | None = OverwriteCheck()  # None if last observations are known to be true.
-        self._replay_writer = None if settings.into is None else ReplayWriter(settings.into, rollout.num_envs)
+        self._replay_writer = (
+            None if settings.into is None else ReplayWriter(settings.into, rollout.num_envs, settings.info_fields)
+        )
 
     def __copy__(self) -> Collector:
         """Another name for this collector, as both would write to the same arrays."""
@@ -258,9 +256,11 @@ class Collector(Engine[SingleAgentEpisode]):
         if rollout.links is not None:
             rollout.stage_links(rollout.all_envs if envs is None else envs, 1)
         staged = self._stager.decision(rows, action, extras)
-        if writer is not None and not writer.is_known_to_fit(staged):
-            where = slice(rollout.end, rollout.end + rows)
-            writer.check_decision(staged, where, self._progress_of(envs), self._settings.info_fields)
+        if writer is not None:
+            lockstep, guard = writer.lockstep_for(staged), writer.replay._guard
+            if lockstep is None or lockstep.checks_decision or guard.is_in_use():
+                where = slice(rollout.end, rollout.end + rows)
+                guard.write(writer.check_decision, staged, where, self._progress_of(envs))
         return staged
 
     def _add_outcome(
@@ -282,12 +282,20 @@ class Collector(Engine[SingleAgentEpisode]):
             blocked = ENDED if terminated or truncated else None
         elif self._resets_in_step and len(ended := self._staged_ends(staged, rows)):
             staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
-        call = Call(time(), self._log(info, rows) if self._keeps_infos else 0, finals)
+        call = time(), self._log(info, rows) if self._keeps_infos else 0, finals
         has_episodes = settings.dataset is not None and len(self._staged_ends(staged, rows)) > 0
-        if self._replay_writer is None and rollout.links is None:
-            self._defer(staged, call, blocked)
-        else:
+        writer = self._replay_writer
+        if rollout.links is not None:
             self._accept(staged, [call], envs, blocked)
+        elif writer is None:
+            self._pending[(rollout.end - rollout.size) // rows :] = [call]  # It counts once `end` has moved on.
+            # One statement that calls nothing cannot be interrupted, and so needs no `commit`.
+            rollout.fields, rollout.end, self._blocked = staged, rollout.end + rows, blocked
+        else:
+            # `_stage_decision` has seen that no call of the buffer is interrupted.
+            with writer.replay._guard.lock: is_added = self._accept_in_lockstep(writer, staged, call[0])  # fmt: skip  # noqa: E701
+            if not is_added:
+                self._accept(staged, [call], None, blocked)
         return has_episodes
 
     def _extend(self, values: dict[str, Any], final_obs: Any, extras: dict[str, Any]) -> None:
@@ -323,7 +331,7 @@ class Collector(Engine[SingleAgentEpisode]):
                 raise ValueError("final_obs: expected it when an episode ends in same-step mode, found None")
             staged, last_obs = self._last_rows(staged, _as_rows(final_obs, axes, "final_obs"), ended, rows)
             finals = Finals(last_obs, 0)
-        self._accept(staged, [Call(time(), 0, finals)], None, None, calls)
+        self._accept(staged, [(time(), 0, finals)], None, None, calls)
         if len(ended):
             self._deliver()
 
@@ -392,23 +400,31 @@ class Collector(Engine[SingleAgentEpisode]):
 
     # Accepting staged calls.
 
-    def _defer(self, staged: FieldStores, call: Call, blocked: str | None) -> None:
-        """Make a staged call of all envs count, and leave it to `_settle` to work out what it means."""
-        rollout, pending = self._rollout, self._pending
-        place, end = len(pending), rollout.end + rollout.num_envs
-
-        def write() -> None:
-            pending[place:] = [call]
-            rollout.fields = staged
-            rollout.end = end
-            self._blocked = blocked
-
-        commit(write)
-
     def _settle(self) -> None:
         """Accept the pending calls."""
-        if self._pending:
-            self._accept(self._rollout.fields, self._pending, None, self._blocked)
+        rollout = self._rollout
+        if rollout.end > rollout.size:
+            calls = self._pending[: (rollout.end - rollout.size) // rollout.num_envs]
+            self._accept(rollout.fields, calls, None, self._blocked)
+
+    def _accept_in_lockstep(self, writer: ReplayWriter, staged: FieldStores, now: float) -> bool:
+        """`_accept` for a call in which all envs just go on. If it is another kind of call, this says False."""
+        rollout, progress, lockstep = self._rollout, self._progress, writer.lockstep_for(staged)
+        start = rollout.size
+        add = None if lockstep is None else lockstep.plan(start, progress.t)
+        if lockstep is None or add is None:
+            return False
+        stop = start + rollout.num_envs
+        t, returns = progress.t + _ONE, progress.returns + lockstep.rewards[start:stop]
+        rollout.times[start:stop] = now
+
+        def write() -> None:
+            progress.t, progress.returns = t, returns
+            rollout.size = rollout.end = stop
+            self._blocked = None
+
+        commit(add, write)
+        return True
 
     def _accept(
         self, staged: FieldStores, calls: list[Call], envs: Array | None, blocked: str | None, repeats: int = 1
@@ -436,12 +452,12 @@ class Collector(Engine[SingleAgentEpisode]):
         endings, new_endings, next_obs = self._undrained.endings, [], leaves["obs"]
         place = len(endings)
         if advance.returns is not None:
-            ended = self._endings_in(advance, leaves, calls, moved)
-            stats = stats.with_episodes(advance.returns, ended.lengths, ended.envs)
+            ends = advance.ends
+            stats = stats.with_episodes(advance.returns, advance.lengths[ends], moved[ends % len(moved)])
             if writer is None:
-                new_endings = [ended]
+                new_endings = [self._endings_in(advance, leaves, calls, moved)]
             elif self._resets_in_step:
-                next_obs = _with_rows(next_obs, advance.ends, ended.last_obs)
+                next_obs = _with_rows(next_obs, ends, _last_observations(calls, next_obs))
         if not rollout.has_env_axis and blocked is None and advance.progress.is_waiting[0]:
             blocked = ENDED
 
@@ -465,9 +481,8 @@ class Collector(Engine[SingleAgentEpisode]):
         """Write the times and the info ids of the calls in these rows, which each moved `width` envs."""
         rollout = self._rollout
         if len(calls) == 1:
-            rollout.times[start:stop] = calls[0].time
+            rollout.times[start:stop], first, _ = calls[0]
             if self._keeps_infos:
-                first = calls[0].info_id
                 rollout.info_ids[start:stop] = np.arange(first, first + width) if first else 0
             return
         times, info_ids, _ = zip(*calls, strict=True)
@@ -481,15 +496,8 @@ class Collector(Engine[SingleAgentEpisode]):
         later, places = np.divmod(ends, len(envs))
         rows, ended = rollout.size + ends, envs[places]
         if self._resets_in_step:
-            finals = [call.finals for call in calls if call.finals is not None]
-            by_leaf = zip(*[own.last_obs for own in finals], strict=True)
-            last_obs = [
-                np.concatenate(parts, dtype=leaf.dtype, casting="unsafe")
-                for parts, leaf in zip(by_leaf, leaves["obs"], strict=True)
-            ]
-            firsts = np.array([0 if call.finals is None else call.finals.info_id for call in calls]).take(
-                later, mode="clip"
-            )
+            last_obs = _last_observations(calls, leaves["obs"])
+            firsts = np.array([0 if own is None else own.info_id for _, _, own in calls]).take(later, mode="clip")
             info_ids = np.where(firsts, firsts + places, 0)
         else:
             last_obs, info_ids = [leaf.take(ends, 0) for leaf in leaves["obs"]], rollout.info_ids[rows]
@@ -587,10 +595,8 @@ class Collector(Engine[SingleAgentEpisode]):
         """Keep a copy of a call's infos, and give their first id."""
         if not self._rollout.has_env_axis:
             own = own_info(info)
-            return 0 if own is NO_INFO else self._infos.add([own], 1)
-        if type(info) is not dict:
-            info = vector_infos.checked(info, rows)
-        return self._infos.add(vector_infos.copied(info), rows) if info else 0
+            return 0 if own is NO_INFO else self._infos.add_own([own])
+        return self._infos.add(info if type(info) is dict else vector_infos.checked(info, rows), rows)
 
     def _info_fields(self, staged: FieldStores, result: Any, envs: Array | None) -> dict[str, Any]:
         _, _, terminated, truncated, info = result
@@ -631,18 +637,16 @@ class Collector(Engine[SingleAgentEpisode]):
             )
         if not self._keeps_infos:
             return staged, Finals(last_obs, 0), None
-        statistics = vector_infos.statistics_in(packed)
-        last_infos = packed.get("final_info", {})
-        info_id = self._log({**last_infos, **statistics} if statistics else last_infos, rows)
-        return staged, Finals(last_obs, info_id), vector_infos.without(info, statistics)
+        info, last_infos = vector_infos.without_ends(info)
+        return staged, Finals(last_obs, self._infos.add(last_infos, rows)), info
 
     def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:
         """The fields that can hold the last observations in these rows of `given`, and copies of those."""
         layout = staged.stores["obs"].layout
         last = final_observations(given, ended, rows, layout, self._spaces["obs"])
-        if last.form[0][1] is layout:
-            return staged, last.leaves["obs"]
-        staged, leaves = self._rollout.fitted(staged, last)
+        if last.layout is layout:
+            return staged, last.leaves()
+        staged, leaves = self._rollout.fitted(staged, Steps((("obs", last.layout),), {"obs": last.leaves()}))
         return staged, leaves["obs"]
 
     def _check_not_overwritten(
@@ -665,7 +669,7 @@ class Collector(Engine[SingleAgentEpisode]):
 
     def _settled_copy(self) -> Collector:
         """An equal to read from, with no pending calls. It shares the arrays, and leaves this collector as it is."""
-        if not self._pending:
+        if self._rollout.end == self._rollout.size:
             return self
         result = object.__new__(Collector)
         vars(result).update(vars(self))
@@ -804,6 +808,14 @@ def _as_rows(value: Any, axes: tuple[int, ...], name: str) -> Any:
         return array.reshape(int(np.prod(axes)), *array.shape[len(axes) :])
 
     return map_together(merged, [value])
+
+
+def _last_observations(calls: list[Call], like: list[Array]) -> list[Array]:
+    """The leaves of the last observations that came with some calls in same-step mode, in the dtypes of `like`."""
+    by_leaf = zip(*[finals.last_obs for _, _, finals in calls if finals is not None], strict=True)
+    return [
+        np.concatenate(parts, dtype=leaf.dtype, casting="unsafe") for parts, leaf in zip(by_leaf, like, strict=True)
+    ]
 
 
 def _with_rows(leaves: list[Array], rows: Array, others: list[Array]) -> list[Array]:

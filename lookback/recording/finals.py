@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from lookback.buffers.store import FieldSpec, extended
 from lookback.items.layout import Layout
 from lookback.items.precision import rounded
 from lookback.items.spaces import Space
-from lookback.items.steps import Steps
 from lookback.items.structure import flatten
 from lookback.items.values import Array, as_numbers
 from lookback.storage.arrays import ArrayStore
@@ -32,24 +31,25 @@ class Finals(NamedTuple):
     info_id: int
 
 
-def final_observations(given: Any, ended: Array, rows: int, layout: Layout, space: Space | None) -> Steps:
+def final_observations(given: Any, ended: Array, rows: int, layout: Layout, space: Space | None) -> ArrayStore:
     """Copies of some of the last observations in `final_obs`, which has so many rows, in a layout like this one."""
-    store: Any = ArrayStore(layout, layout.allocate(len(ended)), 0)
-    if _is_by_env(given):
-        _check_count(len(given), rows)
-        items, leaves = [given[row] for row in ended.tolist()], store.view(slice(None))
-        if all([layout.write(leaves, place, item) for place, item in enumerate(items)]):  # noqa: C419
-            return Steps((("obs", layout),), {"obs": leaves})
-        if any(item is None for item in items):
-            raise ValueError("final_obs: expected the last observation of each episode that has ended, found None")
-        store = extended(store, items, FieldSpec("final_obs", space, True))
-    else:
+    if not _is_by_env(given):
         leaves = layout.split_batch(given, "final_obs", space)
         for leaf in leaves:
             _check_count(len(leaf), rows)
-        leaves = [leaf.take(ended, 0) for leaf in leaves]
-        store = store.extended(rounded(layout, leaves, given, space, is_batch=True), len(ended))
-    return Steps((("obs", store.layout),), {"obs": store.leaves()})
+        leaves = rounded(layout, [leaf.take(ended, 0) for leaf in leaves], given, space, is_batch=True)
+        return ArrayStore(layout, layout.allocate(len(ended)), 0).extended(leaves, len(ended))
+    _check_count(len(given), rows)
+    places, leaves = ended.tolist(), layout.allocate(len(ended))
+    for place, row in enumerate(places):
+        if not layout.write(leaves, place, given[row]):
+            break
+    else:
+        return ArrayStore(layout, leaves, len(places))
+    items = [given[row] for row in places]
+    if any(item is None for item in items):
+        raise ValueError("final_obs: expected the last observation of each episode that has ended, found None")
+    return cast(ArrayStore, extended(ArrayStore.zeros(layout, 0), items, FieldSpec("final_obs", space, True)))
 
 
 class OverwriteCheck:

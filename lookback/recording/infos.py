@@ -5,8 +5,10 @@ A vector env's infos come packed: as one dict of arrays, with a mask `_key` besi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,29 +23,49 @@ from lookback.recording.settings import entry_of
 from lookback.storage.fields import FieldStores
 from lookback.storage.objects import ObjectList
 
-FINAL_KEYS = frozenset({"final_obs", "_final_obs", "final_info", "_final_info"})
+_OTHER_FINAL_KEYS = ("final_obs", "_final_obs", "_final_info")
 _STATISTICS = frozenset("rlt")  # The keys in the entry that Gymnasium's `RecordEpisodeStatistics` adds.
-_OBJECT = np.dtype(object)
+_TYPE_OF_ARRAY = attrgetter("__class__", "dtype", "shape")
 
 
 class InfoLog:
     """The infos of some calls. The info at place p of a call has the id of that call plus p; the first ids mean none.
 
     An entry that no row names does no harm, so adding one is no change.
+
+    Attributes:
+        _calls: By id divided by `num_envs`, the infos of a call, how many there are, and their schema. Packed infos
+            that are all arrays of numbers are kept as one string of bytes, which costs half of what copies do.
+        _schema: That of the newest such call: its keys, and then the type, dtype and shape of each array.
     """
 
     def __init__(self, num_envs: int) -> None:
         self._num_envs = num_envs
-        self._calls: dict[int, CallInfos] = {}  # By id, divided by `num_envs`.
+        self._calls: dict[int, tuple[Any, int, tuple[Any, ...]]] = {}
         self._count = 0
+        self._schema: tuple[Any, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self._calls)
 
     def add(self, infos: Any, count: int) -> int:
-        """Keep the infos of so many envs, packed or as a list, which nobody else may change. It gives the first id."""
+        """Keep a copy of the infos of so many envs, packed or as a list, and give the first id."""
+        if not infos:
+            return 0
         self._count = number = self._count + 1
-        self._calls[number] = CallInfos(infos, count)
+        try:
+            schema = (*infos, *map(_TYPE_OF_ARRAY, infos.values()))
+            if schema != self._schema:
+                self._schema = _checked_schema(schema)
+            self._calls[number] = b"".join(infos.values()), count, self._schema
+        except (AttributeError, BufferError, TypeError, ValueError):  # They are not all contiguous arrays of numbers.
+            self._calls[number] = copy_value(infos, keep_objects=True), count, ()
+        return number * self._num_envs
+
+    def add_own(self, infos: list[Any]) -> int:
+        """As `add`, for a list of infos that nobody else will change."""
+        self._count = number = self._count + 1
+        self._calls[number] = infos, len(infos), ()
         return number * self._num_envs
 
     def add_each(self, infos: list[Any]) -> Array:
@@ -52,14 +74,14 @@ class InfoLog:
         for start in range(0, len(infos), self._num_envs):
             own = infos[start : start + self._num_envs]
             if not all(type(info) is dict and not info for info in own):
-                ids[start : start + len(own)] = self.add(own, len(own)) + np.arange(len(own))
+                ids[start : start + len(own)] = self.add_own(own) + np.arange(len(own))
         return ids
 
     def infos(self, ids: Array) -> list[Any]:
         """The infos with these ids, as an episode stores them."""
         numbers, places = np.divmod(ids, self._num_envs)
         pairs = zip(numbers.tolist(), places.tolist(), strict=True)
-        return [self._calls[number].of(place) if number else NO_INFO for number, place in pairs]
+        return [self._info_at(number, place) if number else NO_INFO for number, place in pairs]
 
     def only(self, ids: Array) -> InfoLog:
         """A log without the calls that none of these ids names."""
@@ -70,28 +92,19 @@ class InfoLog:
 
     def copy(self) -> InfoLog:
         result = InfoLog(self._num_envs)
-        result._calls, result._count = self._calls.copy(), self._count
+        result._calls, result._count, result._schema = self._calls.copy(), self._count, self._schema
         return result
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> InfoLog:
+        return self.copy()  # The infos never change, and may hold a simulator's handles.
 
-class CallInfos:
-    """The infos that one call gave for some envs."""
-
-    __slots__ = ("_count", "_infos")
-
-    def __init__(self, infos: Any, count: int) -> None:
-        self._infos = infos  # Packed, until someone reads one, and from then on a list.
-        self._count = count
-
-    def of(self, place: int) -> Any:
-        infos = self._infos
+    def _info_at(self, number: int, place: int) -> Any:
+        infos, count, schema = self._calls[number]
         if not isinstance(infos, list):
-            self._infos = infos = _unpacked(infos, self._count)
+            infos = unpacked(_from_bytes(infos, schema) if schema else infos, count)
+            self._calls[number] = infos, count, ()
         info = infos[place]
         return NO_INFO if type(info) is dict and not info else info
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> CallInfos:
-        return self  # Its values never change, and may be a simulator's handles.
 
 
 class LazyInfos(ObjectList):
@@ -149,27 +162,22 @@ def checked(infos: Any, count: int) -> Any:
     return list(infos)
 
 
-def copied(infos: Any) -> Any:
-    """A copy of the infos of some envs, packed or as a list. Objects in them may be a simulator's, and are kept."""
-    if isinstance(infos, list):
-        return list(map(copied, infos))
-    return {
-        key: value.copy() if type(value) is np.ndarray and value.dtype is not _OBJECT else copy_value(value, True)
-        for key, value in infos.items()
-    }
+def without_ends(infos: Any) -> tuple[Any, dict[Any, Any]]:
+    """The infos of a same-step reset less all that is of the episodes that ended; and that part, packed.
 
-
-def without(infos: Any, statistics: Container[Any]) -> Any:
-    """The infos of a same-step reset, packed or as a list, less all that is of the episodes that ended."""
-    if isinstance(infos, list):
-        return [without(info, statistics) for info in infos]
-    return {key: value for key, value in infos.items() if key not in FINAL_KEYS and key not in statistics}
-
-
-def statistics_in(infos: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The entries that `RecordEpisodeStatistics` puts beside `final_info`, though they are of the old episode."""
-    keys = [key for key, value in infos.items() if type(value) is dict and value.keys() >= _STATISTICS]
-    return {own: infos[own] for key in keys for own in (key, f"_{key}") if own in infos}
+    It is `final_info`, and the entries that `RecordEpisodeStatistics` puts beside it.
+    """
+    as_packed = packed(infos)
+    rest = dict(as_packed)
+    last = rest.pop("final_info", {})
+    for key in _OTHER_FINAL_KEYS:
+        rest.pop(key, None)
+    if dict in map(type, rest.values()):
+        keys = [key for key, value in rest.items() if type(value) is dict and value.keys() >= _STATISTICS]
+        last = {**last, **{own: rest.pop(own) for key in keys for own in (key, f"_{key}") if own in rest}}
+    if as_packed is infos:
+        return rest, last
+    return [{key: value for key, value in info.items() if key in rest} for info in infos], last
 
 
 def packed(info: Any) -> Mapping[str, Any]:
@@ -226,13 +234,14 @@ def _merged(mask: Array, chosen: Any, others: Any) -> Any:
     return [a if take else b for take, a, b in zip(mask, chosen, others, strict=True)]
 
 
-def _unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
+def unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
+    """A dict for each of so many envs, from their packed infos."""
     by_env: list[dict[Any, Any]] = [{} for _ in range(count)]
     for key, values in info.items():
         if isinstance(key, str) and key[:1] == "_" and key[1:] in info and _is_mask(values):
             continue
         if isinstance(values, dict):
-            values = _unpacked(values, count)
+            values = unpacked(values, count)
         elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
             if values.ndim > 1:
                 values = [row.copy() for row in values]  # A view would keep every env's values alive.
@@ -244,6 +253,21 @@ def _unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
         for env in np.flatnonzero(mask).tolist() if _is_mask(mask) else range(count):  # type: ignore[arg-type]
             by_env[env][key] = values[env]
     return by_env
+
+
+def _checked_schema(schema: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not all(kind is np.ndarray and dtype.kind in "biuf" for kind, dtype, _ in schema[len(schema) // 2 :]):
+        raise TypeError("expected arrays of numbers")
+    return schema
+
+
+def _from_bytes(data: bytes, schema: tuple[Any, ...]) -> dict[Any, Array]:
+    """The packed infos that an `InfoLog` has joined into these bytes."""
+    infos, offset, count = {}, 0, len(schema) // 2
+    for key, (_, dtype, shape) in zip(schema[:count], schema[count:], strict=True):
+        infos[key] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
+        offset += infos[key].nbytes
+    return infos
 
 
 def _is_mask(value: Any) -> bool:

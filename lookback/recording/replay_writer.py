@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,51 +14,68 @@ from lookback.commits import Write, commit
 from lookback.items import dtypes
 from lookback.items.steps import Form, Leaves, Steps
 from lookback.items.values import Array
+from lookback.recording.lockstep import Lockstep
 from lookback.recording.progress import Advance, Progress
 from lookback.recording.state import moved_on
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.ring import Ring
 from lookback.replay.writer import Writer
-from lookback.storage.fields import Cast, FieldStores
+from lookback.storage.fields import FieldStores
+
+_OUTCOME = ("obs", "reward", "terminated", "truncated")
 
 
 class ReplayWriter:
     """Writes the calls of one collector into a replay buffer. Each has its own, so several can share a buffer.
 
     Each method that writes takes `afterwards`, the collector's own half of the change, and commits both as one.
+
+    Args:
+        later: The names of the extras that come with a step's outcome, and not with its action.
     """
 
-    def __init__(self, replay: ReplayBuffer, num_envs: int) -> None:
+    def __init__(self, replay: ReplayBuffer, num_envs: int, later: tuple[Any, ...]) -> None:
         self.replay = replay
+        self._later = later
         self._writer = Writer(num_envs)
         self._ring = replay._ring  # As this writer last saw it, and
         self._heirs = self._ring.heirs  # its heirs.
         self._staged: FieldStores | None = None  # The rollout's fields in the last call, and
         self._form: Form = ()  # the form of steps from those.
-        self._fitted: tuple[FieldStores, FieldStores, list[Cast]] | None = None
+        self._lockstep: Lockstep | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self.replay._guard.read(self._current_ring)
-        return {"replay": self.replay, "writer": self._writer}
+        return {"replay": self.replay, "writer": self._writer, "later": self._later}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__(state["replay"], len(state["writer"].last))  # type: ignore[misc]
+        self.__init__(state["replay"], len(state["writer"].last), state["later"])  # type: ignore[misc]
         self._writer.last, self._writer.episodes = state["writer"].last.copy(), state["writer"].episodes.copy()
 
-    def check_decision(self, staged: FieldStores, rows: slice, progress: Progress, later: Collection[Any]) -> None:
-        """Refuse now, before the envs move, a staged decision that the buffer would refuse.
+    def lockstep_for(self, staged: FieldStores) -> Lockstep | None:
+        """The fast path for calls from these fields of the rollout, if there is one."""
+        lockstep, ring = self._lockstep, self.replay._ring
+        if lockstep is None or lockstep.staged is not staged or lockstep.stored is not ring.fields:
+            return None
+        return lockstep if ring.heirs is self._heirs else None
 
-        Args:
-            progress: That of the envs in these rows.
-            later: The names of the extras that come with the outcome.
+    def check_decision(self, staged: FieldStores, rows: slice, progress: Progress) -> None:
+        """Refuse now, before the envs move, a decision in these rows that the buffer would refuse.
+
+        The caller holds the buffer's guard. `progress` is that of the envs in the rows.
         """
-        self.replay._guard.write(self._check_decision, staged, rows, progress, later)
-
-    def is_known_to_fit(self, staged: FieldStores) -> bool:
-        """Whether the buffer takes any decision from these fields of the rollout, so that no check is needed."""
-        fitted, replay = self._fitted, self.replay
-        is_same = fitted is not None and fitted[0] is staged and fitted[1] is replay._ring.fields
-        return is_same and not fitted[2] and not replay._guard.is_in_use()  # type: ignore[index]
+        ring = self.replay._ring
+        names = [name for name in staged.stores if name not in (*_OUTCOME, *self._later)]
+        casts = ring.fields.casts_of(self._form) if staged is self._staged else None
+        if casts is not None and all(
+            dtypes.holds(dtype, staged.stores[name].view(rows)[position], exact)
+            for name, position, dtype, exact in casts
+            if name in names
+        ):
+            return
+        form = tuple((name, staged.stores[name].layout) for name in names)
+        decision = Steps(form, {name: staged.stores[name].view(rows) for name in names})
+        ring.fitted(decision.chosen((~progress.is_waiting).nonzero()[0]), self._later)
 
     def add(self, staged: FieldStores, leaves: Leaves, advance: Advance, envs: Array | None, afterwards: Write) -> None:
         """Add the steps among the rows of some calls. The caller holds the buffer's guard.
@@ -90,6 +107,9 @@ class ReplayWriter:
             envs = places if envs is None else envs[places]
             plan = writer.plan_step(ring, fields, leaves, envs, lengths[places] - 1, ends)
         commit(plan.write, afterwards)
+        if self.lockstep_for(staged) is None:
+            can_serve = Lockstep.can_serve(ring, self._form)
+            self._lockstep = Lockstep(ring, writer, staged, self._form, self._later) if can_serve else None
 
     def truncate(self, envs: Array, afterwards: Write) -> None:
         """End the episodes of these envs at their newest steps."""
@@ -115,25 +135,13 @@ class ReplayWriter:
         heirs = ring.heirs | dict.fromkeys(self._writer.last.tolist(), self._writer)
         ring.heirs = {id_: heir for id_, heir in heirs.items() if id_ >= ring.oldest}
 
-    def _check_decision(self, staged: FieldStores, rows: slice, progress: Progress, later: Collection[Any]) -> None:
-        ring = self.replay._ring
-        names = [name for name in staged.stores if name not in (*_OUTCOME, *later)]
-        casts = ring.fields.casts_of(self._form) if staged is self._staged else None
-        if casts is not None:
-            casts = [cast for cast in casts if cast.name in names]
-            self._fitted = staged, ring.fields, casts
-            if all(dtypes.holds(c.dtype, staged.stores[c.name].view(rows)[c.position], c.exact) for c in casts):
-                return
-        form = tuple((name, staged.stores[name].layout) for name in names)
-        decision = Steps(form, {name: staged.stores[name].view(rows) for name in names})
-        ring.fitted(decision.chosen((~progress.is_waiting).nonzero()[0]), later)
-
     def _truncate(self, envs: Array, afterwards: Write) -> None:
-        ring, last = self._current_ring(), self._writer.last
+        ring, last = self._current_ring(), self._writer.last.copy()
         ids = last[envs]
+        last[envs] = START
         slots = ring.rows_of(ids[ids >= ring.oldest])
         mark = partial(ring.stores["truncated"].put, slots, [np.ones(len(slots), bool)])
-        commit(mark, partial(last.__setitem__, envs, START), afterwards)
+        commit(mark, partial(setattr, self._writer, "last", last), afterwards)
 
     def _current_ring(self) -> Ring:
         """The buffer's ring. `set_state` replaces it, and with it the steps that this writer's ids named."""
@@ -145,9 +153,6 @@ class ReplayWriter:
             writer.lose_links(np.array([ring.heirs.get(id_, writer) is not writer for id_ in writer.last.tolist()]))
             self._heirs = ring.heirs
         return ring
-
-
-_OUTCOME = ("obs", "reward", "terminated", "truncated")
 
 
 def _form_of(fields: FieldStores) -> Form:

@@ -124,7 +124,7 @@ class Rollout:
     def recent_rows(self, k: int, longest: int) -> Array:
         """For each env, its last `k` rows, oldest first. Only the last `longest` of them need be right."""
         if self.links is None:
-            return np.arange(self.size - k * self.num_envs, self.size).reshape(k, -1).T
+            return np.arange(self.size - k * self.num_envs, self.size).reshape(k, -1).T.copy()
         rows = np.zeros((self.num_envs, k), np.int64)
         rows[:, -1] = self.links.newest
         for back in range(1, min(k, longest)):

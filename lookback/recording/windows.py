@@ -42,18 +42,17 @@ def last_values(
     k = shape.k
     if store is None or not store.size:
         store = ArrayStore.zeros(layout_before_items(spec.space) if store is None else store.layout, 1)
-    needs_padding = counts.item(counts.argmin()) < k
-    longest = counts.item(counts.argmax()) if needs_padding else k
-    if needs_padding:
-        check_reach(store.layout, len(counts), k, longest)
+    short = (counts < k).nonzero()[0]
+    longest = k if len(short) < len(counts) else counts.item(counts.argmax())
+    check_reach(store.layout, len(counts), k, longest)
     rows = recent_rows(k, longest)
-    if needs_padding:
-        rows = _padded(rows, counts, shape.repeat)
+    if len(short):
+        rows[short] = _padded(rows[short], counts[short], shape.repeat)
     if not has_env_axis:
         rows = rows[0]
     if shape.one_hot:
         return _one_hot_window(store, rows, spec)
-    return window(store, rows) if needs_padding else store.gather(rows)
+    return window(store, rows) if len(short) else store.gather(rows)
 
 
 def _padded(rows: Array, counts: Array, repeat: bool) -> Array:
@@ -61,7 +60,7 @@ def _padded(rows: Array, counts: Array, repeat: bool) -> Array:
     k = rows.shape[1]
     fill: Any = START
     if repeat:
-        firsts = np.take_along_axis(rows, np.clip(k - counts, 0, k - 1)[:, None], 1)
+        firsts = np.take_along_axis(rows, np.minimum(k - counts, k - 1)[:, None], 1)
         fill = np.where(counts[:, None] > 0, firsts, START)
     return np.where(np.arange(k, 0, -1) > counts[:, None], fill, rows)
 

@@ -150,9 +150,9 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
     ) -> None:
         settings = self._settings
         if settings.info_fields:
-            step = replace(step, later=settings.info_fields, closing=partial(self._closing_fields, step))
+            step.later, step.closing = settings.info_fields, partial(self._closing_fields, replace(step))
         if not settings.infos or self._writers:
-            step = replace(step, infos={})
+            step.infos = {}
         note = partial(self._plan_totals, step, blocked_if_done)
         if not self._writers:
             return commit(episode._stage_env_step(step, now).write, note(episode), afterwards)

@@ -59,7 +59,10 @@ class VectorRecorder(Recorder[SingleAgentEpisode, Array], VectorWrapper):
 
     def step(self, actions: Any, **extras: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step all envs. Each extra, such as `value=`, has a row per env, and becomes a per-step field."""
-        return self._collector._guard.write(self._step, actions, extras)  # type: ignore[no-any-return]
+        guard = self._collector._guard  # This is `guard.write`, written out for speed.
+        if guard.is_in_use():
+            raise guard.refusal()
+        with guard.lock: return self._step(actions, extras)  # type: ignore[no-any-return]  # fmt: skip  # noqa: E701
 
     def __del__(self) -> None:
         """Some versions of Gymnasium would close the env here, though a copy of this recorder may still be using it."""

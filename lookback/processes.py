@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -61,11 +62,10 @@ class ProcessGenerator:
         return self._generator
 
     def state(self) -> Mapping[str, Any]:
-        """Its state or, in a pickle that `multiprocessing` makes to spawn a child, the state for that child."""
+        """Its state or, in a pickle that `multiprocessing` sends to another process, a new stream for that process."""
         global _children
         generator = self.get()
-        context = sys.modules.get("multiprocessing.context")
-        if context is not None and context.get_spawning_popen() is not None:
+        if _is_pickling_for_another_process():
             _children += 1
             generator = self._for_child([_children - self._origin[1]])
         return generator.bit_generator.state
@@ -73,6 +73,12 @@ class ProcessGenerator:
     def _for_child(self, numbers: list[int]) -> Generator:
         state = self._generator.bit_generator.state["state"]
         return np.random.default_rng(np.random.SeedSequence([state["state"], state["inc"]], spawn_key=numbers))
+
+
+def _is_pickling_for_another_process() -> bool:
+    """Whether `multiprocessing` is pickling: to spawn a child, or for a pool, a queue or a pipe."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "multiprocessing.reduction" in callers
 
 
 def _before_fork() -> None:

@@ -1,7 +1,9 @@
 """A replay buffer just works in a child process."""
 
 import multiprocessing
+import operator
 import os
+import pickle
 import signal
 import threading
 
@@ -137,3 +139,20 @@ def test_omnisafes_buffer_draws_its_own_batches_in_each_child():
     for t in range(99):
         buffer.store(reward=torch.tensor([float(t)]))
     assert len({in_child(lambda: tuple(buffer.sample_batch()["reward"].tolist())) for _ in range(2)}) == 2
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_each_task_of_a_pool_draws_its_own_batches_and_a_seed_repeats_them(method):
+    def draws_of_a_pool():
+        replay = filled()
+        with multiprocessing.get_context(method).Pool(2) as pool:
+            return pool.map(operator.methodcaller("sample", 8), [replay] * 4, 1)
+
+    first, second = ([tuple(batch["id"]) for batch in draws_of_a_pool()] for _ in range(2))
+    assert len(set(first)) == 4
+    assert first == second
+
+
+def test_a_plain_pickle_continues_the_stream():
+    replay = filled()
+    assert draw(pickle.loads(pickle.dumps(replay))) == draw(replay)

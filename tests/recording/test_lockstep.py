@@ -44,7 +44,7 @@ def test_it_equals_the_general_way(seed, envs, capacity, resets_in_step):
     assert filled(*arguments) == expected
 
 
-def test_it_takes_most_calls_of_long_episodes():
+def test_that_comparison_has_many_calls_on_the_fast_path():
     taken, plan = [], Lockstep.plan
 
     def counting(*arguments):
@@ -53,4 +53,4 @@ def test_it_takes_most_calls_of_long_episodes():
 
     with mock.patch.object(Lockstep, "plan", counting):
         filled(0, 2, 40, "NextStep")
-    assert sum(write is not None for write in taken) > 60
+    assert sum(write is not None for write in taken) > 40

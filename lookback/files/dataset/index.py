@@ -28,6 +28,7 @@ LABELS = (
 )
 _APPLICATION = int.from_bytes(b"lkbk", "big")
 _CHUNKS = "length, lookback, t_started, terminated, truncated"
+_CHUNK_COLUMNS = ("lengths", "lookbacks", "t_started", "terminated", "truncated")  # What `checked_chunks` calls those.
 EPISODE_COLUMNS = f"number, first_row, {_CHUNKS}, checksum"
 _ROWS_AT_ONCE = 1 << 12
 _SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
@@ -118,7 +119,7 @@ def create(connection: Connection, folder: str, compress: bool) -> None:
 
 
 def set_summary(connection: Connection, summary: Summary) -> None:
-    row = (*summary[:3], json.dumps(summary.sizes), summary.fields.packet)
+    row = (summary.name, summary.episodes, summary.rows, json.dumps(summary.sizes), summary.fields.packet)
     connection.execute("DELETE FROM summary")
     insert(connection, "summary", [(*row, checksum_of(row))])
 
@@ -148,8 +149,8 @@ def chunks_in(connection: Connection, numbers: range) -> Chunks:
         for start in numbers[::_ROWS_AT_ONCE]:
             rows = selected(connection, "episodes", _CHUNKS, range(start, min(start + _ROWS_AT_ONCE, numbers.stop)))
             parts.append(np.fromiter(chain.from_iterable(rows), np.int64))
-        columns = np.concatenate(parts).reshape(-1, len(Chunks._fields)).T.copy()
-        return checked_chunks(dict(zip(Chunks._fields, columns, strict=True)))
+        columns = np.concatenate(parts).reshape(-1, len(_CHUNK_COLUMNS)).T.copy()
+        return checked_chunks(dict(zip(_CHUNK_COLUMNS, columns, strict=True)))
     except (OverflowError, TypeError, ValueError) as error:
         raise_if_from_handler(error)
         raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({error})") from error

@@ -22,7 +22,7 @@ from lookback.items.values import Array
 from lookback.signals import raise_if_from_handler
 
 FORMAT = "lookback"
-VERSION = 2  # The newest that this release reads. A file has the lowest that can hold it.
+VERSION = 2  # The format that this release writes, and the newest that it reads.
 MANIFEST = "manifest.json"
 PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 
@@ -56,11 +56,11 @@ class Members(Protocol):
     def open(self, name: str) -> OpenMember: ...
 
 
-def write(file: IO[bytes], version: int, content: dict[str, Any], members: list[Member], compress: bool) -> None:
+def write(file: IO[bytes], content: dict[str, Any], members: list[Member], compress: bool) -> None:
     """Write an archive of these members, with `content` in its manifest."""
     described = [member.described() for member in members]
     manifest = json.dumps(
-        {"format": FORMAT, "version": version, "members": described, **content}, separators=(",", ":")
+        {"format": FORMAT, "version": VERSION, "members": described, **content}, separators=(",", ":")
     )
     contents: dict[str, Iterable[Any]] = {MANIFEST: [manifest.encode()]}
     for member in members:

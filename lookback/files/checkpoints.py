@@ -84,9 +84,7 @@ def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
     remedy = "remove it, or pass skip_unknown=True to leave it out"
     encoder = _without_collection(lambda: encoded(value, skip_unknown, "value", remedy))
     members = encoder.members()
-    replace_file(
-        path, lambda file: archive.write(file, encoder.version, {"columns": encoder.columns}, members, compress)
-    )
+    replace_file(path, lambda file: archive.write(file, {"columns": encoder.columns}, members, compress))
 
 
 class _ArchiveFile(io.BufferedReader):

@@ -19,14 +19,12 @@ from lookback.items.values import MAX_DEPTH, Array
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
 _MOST_FIELDS = 64  # A larger dict or tuple is a collection, not a record.
-_KEYS_OF_VERSION_2 = frozenset({"departed", "common_infos", "chunks", "compress"})  # Of states.
 
 
 class Encoder:
     """Lists the columns depth first. Their small numbers and text go to three streams, read back in the same order."""
 
     def __init__(self) -> None:
-        self.version = 1  # The lowest format that holds all that has been added.
         self.columns: list[list[list[Any]]] = []
         self._members: list[Member] = []
         self._bytes = bytearray()
@@ -131,8 +129,6 @@ class Encoder:
         described = [spaces.to_plain(space) for space in distinct.values()]
         if not all(isinstance(entry, dict) for entry in described):
             raise Unsavable
-        if any(isinstance(part, spaces.Unknown) for space in distinct.values() for _, part in spaces.parts_of(space)):
-            self.version = 2
         for entry, space in zip(described, distinct.values(), strict=True):
             _check_rebuilds(entry, space)
         number = {key: index for index, key in enumerate(distinct)}
@@ -143,13 +139,10 @@ class Encoder:
     def _generators(self, values: list[Any], path: tuple[Any, ...]) -> None:
         if not all(map(has_plain_state, values)):
             raise Unsavable
-        self.version = 2
         self.column(list(map(state_of_generator, values)), (*path, None))
 
     def _states(self, values: list[Any], path: tuple[Any, ...]) -> None:
         states = [value.state if isinstance(value, State) else value._state_to_save() for value in values]
-        if not all(map(_KEYS_OF_VERSION_2.isdisjoint, states)):
-            self.version = 2
         self.column(states, (*path, None))
 
 

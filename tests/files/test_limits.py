@@ -154,7 +154,7 @@ def test_an_integer_box_keeps_whether_it_is_bounded(tmp_path, bounds):
     by_state = InfiniteLookbackBuffer.from_state(InfiniteLookbackBuffer(space=box).get_state()).space
     for found in (lookback.load(tmp_path / "a")["a"], by_state):
         assert [found.is_bounded(side) for side in ("below", "above")] == list(np.isfinite(bounds))
-    assert version_of(tmp_path / "a") == 1
+    assert version_of(tmp_path / "a") == 2
 
 
 def test_only_the_part_of_a_space_that_has_no_plain_form_is_named_and_left_out(tmp_path):
@@ -178,10 +178,10 @@ def test_only_the_part_of_a_space_that_has_no_plain_form_is_named_and_left_out(t
     assert version_of(tmp_path / "a") == 2
 
 
-def test_a_file_has_the_lowest_version_that_holds_it(tmp_path):
+def test_every_file_has_the_newest_version(tmp_path):
     replay = ReplayBuffer(3)
     replay.add(frames(5))
     common = MultiAgentEpisode(observations=[{"a": 0}], infos=[{"__common__": {"x": 1}}])
-    for value, version in ((replay, 1), (MultiAgentEpisode(observations=[{"a": 0}]), 1), ([1, common], 2)):
+    for value in (replay, MultiAgentEpisode(observations=[{"a": 0}]), [1, common]):
         lookback.save(tmp_path / "a", value)
-        assert version_of(tmp_path / "a") == version
+        assert version_of(tmp_path / "a") == 2

@@ -1,4 +1,4 @@
-"""Refusing a request that cannot fit in memory, before any of it is filled."""
+"""Refusing a request that cannot fit in memory, or is mostly padding, before any of it is filled."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import Path
 
 _ALWAYS_FITS = 1 << 26  # Bytes. Asking the system would take longer than a small request does.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+MAX_PADDING_ITEMS = 1_000_000
+MAX_PADDING_BYTES = 1 << 30
 
 
 def check_memory(nbytes: int, request: str) -> None:
@@ -37,3 +39,11 @@ def _can_reserve(nbytes: int) -> bool:
     except (OSError, OverflowError):
         return False
     return True
+
+
+def check_padding(count: int, item_bytes: int = 0) -> None:
+    """Refuse to pad that many items of that size."""
+    if count > MAX_PADDING_ITEMS:
+        raise ValueError(f"one read may pad at most {MAX_PADDING_ITEMS:,} items, and this one needs {count:,} or more")
+    if count * item_bytes > MAX_PADDING_BYTES:
+        raise ValueError(f"one read may pad at most 1 GiB, and this one needs {count * item_bytes:,} bytes")

@@ -11,8 +11,8 @@ from lookback.arguments import flag
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import END, LOST, Batch, Lineup, Source
 from lookback.batches.windows import window
-from lookback.items.padding import check_padding
 from lookback.items.values import Array
+from lookback.memory import check_padding
 
 
 class SequencesAcross(Sequences):

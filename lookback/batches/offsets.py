@@ -11,8 +11,8 @@ from lookback.arguments import integer_array, shown
 from lookback.batches.keys import check_keys, values_at
 from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import check_reach
-from lookback.items.padding import MAX_PADDING_ITEMS, check_padding
 from lookback.items.values import Array
+from lookback.memory import MAX_PADDING_ITEMS, check_padding
 
 _FAR = 1 << 60  # Beyond any episode, with room to add a row.
 

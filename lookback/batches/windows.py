@@ -8,8 +8,8 @@ import numpy as np
 
 from lookback.batches.source import START, Timeline
 from lookback.items.layout import Layout
-from lookback.items.padding import check_padding
 from lookback.items.values import Array
+from lookback.memory import check_padding
 from lookback.storage.store import Blanks, Store
 
 

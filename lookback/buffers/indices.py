@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lookback.arguments import integer, integer_array, is_integer, shown
-from lookback.items.padding import MAX_PADDING_ITEMS, check_padding
 from lookback.items.values import numbers_in
+from lookback.memory import MAX_PADDING_ITEMS, check_padding
 
 Indices: TypeAlias = "int | np.integer[Any] | slice | Sequence[int] | NDArray[np.integer[Any] | np.bool_] | None"
 Positions: TypeAlias = "range | NDArray[np.int64]"

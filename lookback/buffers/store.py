@@ -25,11 +25,11 @@ from lookback.items.layout import (
     split_batch,
     split_item,
 )
-from lookback.items.padding import check_padding
 from lookback.items.precision import rounded
 from lookback.items.spaces import Space
 from lookback.items.structure import Path, flatten, is_branch, place, structure_of
 from lookback.items.values import Array, as_numbers, copy_value, object_array, own_objects
+from lookback.memory import check_padding
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
 

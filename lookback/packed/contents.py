@@ -14,9 +14,8 @@ from lookback.items.steps import check_same_extras, extras_of
 from lookback.items.values import Array, equal
 from lookback.packed.joining import with_chunks_joined
 from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
-from lookback.packed.packing import end_to_end, packed
+from lookback.packed.packing import end_to_end, packed, unpacked
 from lookback.packed.steps import Chunks, PackedSteps, ranges
-from lookback.packed.unpacking import unpacked
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import Stretches
 from lookback.storage.joined import JoinedStore

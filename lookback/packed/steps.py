@@ -14,7 +14,6 @@ from lookback.batches.drawing import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.steps import FLAGS
 from lookback.items.values import Array
-from lookback.packed.lineup import PackedLineup
 from lookback.storage.derived import Marks
 from lookback.storage.joined import JoinedStore
 from lookback.storage.store import Store
@@ -185,3 +184,24 @@ def ranges(starts: Array, counts: Array, step: int = 1) -> Array:
     ends = np.cumsum(counts)
     total = int(ends[-1]) if len(ends) else 0
     return np.repeat(starts - (ends - counts) * step, counts) + np.arange(0, total * step, step)  # type: ignore[no-any-return]
+
+
+class PackedLineup:
+    """A `Lineup` whose runs are the chunks that have steps, less their lookback."""
+
+    def __init__(self, starts: Array, lengths: Array) -> None:
+        self._starts = starts[lengths > 0]
+        self._lengths = lengths[lengths > 0]
+
+    def places(self, rows: Array) -> tuple[Array, Array]:
+        runs = self._starts.searchsorted(rows, "right") - 1
+        return runs, rows - self._starts[runs]
+
+    def lengths(self, runs: Array) -> Array:
+        return self._lengths[runs]
+
+    def rows_at(self, runs: Array, indices: Array) -> Array:
+        return self._starts[runs] + indices
+
+    def neighbours(self, runs: Array, direction: int) -> Array:
+        return (runs + direction) % len(self._starts)  # type: ignore[no-any-return]

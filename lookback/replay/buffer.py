@@ -33,15 +33,13 @@ from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator
-from lookback.replay.arrivals import arrivals_of
-from lookback.replay.chunks import AddChunks
+from lookback.replay.chunks import AddChunks, arrivals_of
 from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
 from lookback.replay.runs import Run, Runs
-from lookback.replay.unpacking import contents_in, outline_of
+from lookback.replay.unpacking import contents_in, outline_of, ring_view
 from lookback.replay.updating import ids_of_any_shape, plan_update
-from lookback.replay.view import ring_view
 from lookback.replay.writer import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.compressed import lz4_block

@@ -1,4 +1,4 @@
-"""The steps of a ring as episodes."""
+"""The steps of a ring as episodes, and as the table that a notebook shows."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lookback.batches.tables import Outline
+from lookback.items.describing import cell
 from lookback.items.spaces import Space
-from lookback.items.steps import FLAGS, extras_of
+from lookback.items.steps import CORE, FLAGS, extras_of
 from lookback.items.values import object_array
 from lookback.packed.contents import Contents, contents_of
 from lookback.packed.labels import Labels, shared
@@ -18,6 +19,7 @@ from lookback.replay.ring import Ring
 from lookback.replay.runs import Runs
 from lookback.storage.derived import Picked
 from lookback.storage.store import Store
+from lookback.views import Row, Table, shown_positions
 
 
 def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
@@ -47,3 +49,18 @@ def contents_in(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]
     steps, count = PackedSteps(columns, Picked(ring.stores["obs"], outline.last_rows), chunks), len(t_started)
     labels = {"observation_space": shared(spaces["obs"], count), "action_space": shared(spaces["action"], count)}
     return Contents(steps, Labels(count, labels | {"id": outline.ids}))
+
+
+def ring_view(ring: Ring) -> Table:
+    """A table with a row for each of the ring's oldest and newest steps."""
+    keys = [key for key in dict.fromkeys([*CORE, *ring.stores]) if key in ring.stores]
+    table = Table(["id", "episode", "t", *map(str, keys)], [])
+    for position in shown_positions(0, ring.size, False):
+        if position is None:
+            table.add_gap()
+            continue
+        row = ring.rows_of(np.array([ring.oldest + position]))
+        facts = [str(ring.fact(name, row)[0]) for name in ("step_id", "episode", "t")]
+        values = [store.layout.read(store.take(row), 0) for store in map(ring.stores.__getitem__, keys)]
+        table.rows.append(Row([*facts, *map(cell, values)]))
+    return table

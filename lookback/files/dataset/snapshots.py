@@ -1,7 +1,9 @@
-"""The episodes that a folder holds at one moment, on mapped stores."""
+"""The episodes that a folder holds at one moment, on mapped stores, and the check of every byte of them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -9,8 +11,9 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
-from lookback.files.dataset.checksums import Checksums
+from lookback.files.dataset.checksums import Checksums, compared, refuse_damaged
 from lookback.files.dataset.connections import INDEX, reading
+from lookback.files.dataset.folders import check_exists
 from lookback.files.dataset.index import Identity
 from lookback.files.dataset.labels import StoredLabels
 from lookback.packed.contents import Contents, contents_of
@@ -70,3 +73,37 @@ def _contents(folder: str, identity: Identity, summary: index.Summary, chunks: C
     steps = PackedSteps(stores, last_obs, chunks)
     checksums = Checksums(folder, identity, summary.fields, arrays, steps)
     return Contents(steps, StoredLabels(folder, identity, np.arange(count), checksums.check))
+
+
+def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+    """Check a whole dataset, and raise a `CorruptFileError` that names the damaged episodes."""
+    check_exists(folder)
+    summary = reading(folder, partial(_checked_index, folder))
+    if summary is None:
+        return
+    fields, hit = summary.fields, []
+    arrays = fields.mapped(folder, {f.name: f.rows_there(folder, summary.sizes[f.name]) for f in fields.files})
+    identity = index.Identity(summary.name, summary.episodes)
+    for done, name in enumerate(compared(folder, identity, fields, arrays, np.arange(summary.episodes)), 1):
+        if name is not None:
+            hit.append(name)
+        on_progress(done, summary.episodes)
+    refuse_damaged(folder, hit)
+    for file in fields.files:
+        if summary.sizes[file.name] and not file.has_header(folder, summary.sizes[file.name]):
+            raise CorruptFileError(f"{folder} is damaged in the header of {file.name}; its episodes are whole")
+    snapshot_of(folder, identity, up_to_date=False)
+
+
+def _checked_index(folder: str, connection: Connection) -> index.Summary | None:
+    summary = index.summary_in(connection, folder)
+    if summary is None:
+        return None
+    (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise CorruptFileError(f"its {INDEX} is damaged ({verdict})")
+    numbers = [number for (number,) in connection.execute("SELECT number FROM spaces").fetchall()]
+    used = connection.execute("SELECT max(observation_space), max(action_space) FROM labels").fetchone()
+    for number in {*range(1, len(numbers) + 1), *numbers, *used} - {None}:
+        index.space_packet(connection, number)
+    return summary

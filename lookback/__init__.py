@@ -22,10 +22,10 @@ from lookback.packed.reads import sequences, transitions
 from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
-    from lookback.display.plotting import plot
     from lookback.files.dataset.dataset import Dataset
-    from lookback.forking.checking import check_fork
+    from lookback.forking.check import check_fork
     from lookback.forking.copies import fork, register_fork
+    from lookback.plots import plot
     from lookback.recording.collector import Collector
     from lookback.recording.multi_agent.recorders import AECRecorder as AECRecorder
     from lookback.recording.multi_agent.recorders import ParallelRecorder as ParallelRecorder
@@ -68,13 +68,13 @@ __all__ = [
 _LATER = {
     "Dataset": "files.dataset.dataset",
     **dict.fromkeys(("fork", "register_fork"), "forking.copies"),
-    "check_fork": "forking.checking",
+    "check_fork": "forking.check",
     "Collector": "recording.collector",
     "record": "recording.record",
     "EnvRecorder": "recording.single",
     "VectorRecorder": "recording.vector.recorder",
     **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.recorders"),
-    "plot": "display.plotting",
+    "plot": "plots",
 }
 
 if not _TYPE_CHECKING:

@@ -25,7 +25,7 @@ LAYERS = [
     "files",
     "forking",
     "recording",
-    "display",
+    "plots",
     "interop",
     "cli moved __init__ __main__",
 ]

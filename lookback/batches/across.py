@@ -1,6 +1,6 @@
 """`across=True`: rows of consecutive steps that go on into the next episode, as world models want them.
 
-Think of all runs in a circle, each followed by its last observation. A row is a stretch of that circle.
+Think of all segments in a circle, each followed by its last observation. A row is a stretch of that circle.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import numpy as np
 
 from lookback.arguments import flag
 from lookback.batches.sequences import Sequences
-from lookback.batches.source import END, LOST, Batch, Lineup, Source
+from lookback.batches.source import END, LOST, Batch, EpisodeIndex, Source
 from lookback.batches.windows import window
 from lookback.items.values import Array
 from lookback.memory import check_padding
@@ -24,10 +24,12 @@ class SequencesAcross(Sequences):
             raise ValueError("full: expected False with across=True, whose rows are all filled; found True")
 
     def batch(self, source: Source, rows: Array) -> Batch:
-        lineup = source.lineup()
-        runs, indices = _stretches(lineup, rows, self.burn_in, self.burn_in + self.length + 1)
-        is_step = indices < lineup.lengths(runs)
-        steps = lineup.rows_at(runs, indices - ~is_step)  # For a last observation, the step that leads to it.
+        episode_index = source.episode_index()
+        segments, indices = _stretches(episode_index, rows, self.burn_in, self.burn_in + self.length + 1)
+        is_step = indices < episode_index.lengths(segments)
+        steps = episode_index.rows_at(
+            segments, indices - ~is_step
+        )  # For a last observation, the step that leads to it.
         observed = self._observed(source, steps, is_step)
         valid = is_step & (observed.reshape(*steps.shape, -1)[..., -1] >= 0)
         valid = np.ascontiguousarray(valid[:, :-1])
@@ -60,20 +62,20 @@ def sequences_read(
     return (SequencesAcross if flag(across, "across") else Sequences)(length, burn_in, full, stack, pad, keys)
 
 
-def _stretches(lineup: Lineup, rows: Array, before: int, width: int) -> tuple[Array, Array]:
-    """The run and the index in it of each of `width` positions, of which `before` lie before each of these steps."""
-    own, indices = lineup.places(rows)
-    runs, starts = [own], [before - indices]  # Each run that a row meets, and the position of its index 0.
+def _stretches(episode_index: EpisodeIndex, rows: Array, before: int, width: int) -> tuple[Array, Array]:
+    """The segment and the index in it of `width` positions, of which `before` lie before each of these steps."""
+    own, indices = episode_index.places(rows)
+    segments, starts = [own], [before - indices]  # Each segment that a row meets, and the position of its index 0.
     while starts[-1].max(initial=0) > 0:
-        runs.append(lineup.neighbours(runs[-1], -1))
-        starts.append(starts[-1] - lineup.lengths(runs[-1]) - 1)
-    runs.reverse()
+        segments.append(episode_index.neighbours(segments[-1], -1))
+        starts.append(starts[-1] - episode_index.lengths(segments[-1]) - 1)
+    segments.reverse()
     starts.reverse()
-    starts.append(starts[-1] + lineup.lengths(own) + 1)
+    starts.append(starts[-1] + episode_index.lengths(own) + 1)
     while starts[-1].min(initial=width) < width:
-        runs.append(lineup.neighbours(runs[-1], 1))
-        starts.append(starts[-1] + lineup.lengths(runs[-1]) + 1)
+        segments.append(episode_index.neighbours(segments[-1], 1))
+        starts.append(starts[-1] + episode_index.lengths(segments[-1]) + 1)
     bounds = np.array(starts).T
     counts = np.diff(bounds.clip(0, width)).ravel()
-    by_position = np.array(runs).T.repeat(counts).reshape(-1, width)
+    by_position = np.array(segments).T.repeat(counts).reshape(-1, width)
     return by_position, np.arange(width) - bounds[:, :-1].repeat(counts).reshape(-1, width)

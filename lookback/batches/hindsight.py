@@ -119,11 +119,11 @@ class Relabelled(Transitions):
 
     def _goal_rows(self, source: Source, rows: Array, fractions: Array) -> Array:
         """The rows of the observations whose achieved goals become the new goals."""
-        lineup = source.lineup()
-        runs, indices = lineup.places(rows)
-        left = lineup.lengths(runs) - indices
+        episode_index = source.episode_index()
+        runs, indices = episode_index.places(rows)
+        left = episode_index.lengths(runs) - indices
         ahead = left - 1 if self._hindsight.strategy == "final" else (fractions * left).astype(np.int64)
-        return source.after(lineup.rows_at(runs, indices + ahead))
+        return source.after(episode_index.rows_at(runs, indices + ahead))
 
     def _outcomes(self, source: Source, span: Span, chosen: Array, goals: list[Array]) -> tuple[Array, Array | None]:
         """For each hop and each chosen row: the new reward, and whether it now terminates."""

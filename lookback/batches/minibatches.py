@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import flag, integer, shown
-from lookback.batches.drawing import generator_from
+from lookback.batches.draws import generator_from
 from lookback.batches.source import Batch, Seed
 from lookback.items import accessors
 from lookback.items.structure import flatten, leaves_of, place, structure_of

@@ -13,7 +13,7 @@ from lookback.batches.keys import data_keys, values_at
 from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import END, LOST, Batch, Source
 from lookback.batches.windows import check_reach, window
-from lookback.items.steps import CORE, extras_of
+from lookback.items.steps import CORE, extra_names
 from lookback.items.values import Array
 
 
@@ -77,7 +77,7 @@ class Sequences(Read):
         """The data at these rows, of which only `obs` has the last column."""
         steps = np.ascontiguousarray(observed[:, :-1])
         blanks = (~valid).ravel().nonzero()[0]
-        names = (*CORE, *extras_of(source.stores)) if self.keys is None else data_keys(source, self.keys)
+        names = (*CORE, *extra_names(source.stores)) if self.keys is None else data_keys(source, self.keys)
         return {
             name: observations() if name == "obs" else values_at(source, name, steps, blanks if len(blanks) else None)
             for name in names

@@ -45,23 +45,24 @@ class Timeline(Protocol):
         """For each step, the step at this offset or, if there is none, the stored step that is nearest to it."""
 
 
-class Lineup(Protocol):
-    """The runs of a source, in the order of their oldest steps. A run is what is stored of one episode, with no gap.
+class EpisodeIndex(Protocol):
+    """The segments of a source, in the order of their oldest steps.
 
-    It answers in a time that does not depend on their lengths. A step's index counts from its run's oldest.
+    A segment is what is stored of one episode, with no gap. A step's index counts from its segment's oldest. The time
+    that an answer takes does not depend on the segments' lengths.
     """
 
     def places(self, rows: Array) -> tuple[Array, Array]:
-        """The run of each step, and its index."""
+        """The segment of each step, and its index."""
 
-    def lengths(self, runs: Array) -> Array:
+    def lengths(self, segments: Array) -> Array:
         """How many steps each has."""
 
-    def rows_at(self, runs: Array, indices: Array) -> Array:
+    def rows_at(self, segments: Array, indices: Array) -> Array:
         """The reverse of `places`."""
 
-    def neighbours(self, runs: Array, direction: int) -> Array:
-        """The run after each, or for -1 the one before it. After the last comes the first."""
+    def neighbours(self, segments: Array, direction: int) -> Array:
+        """The segment after each, or for -1 the one before it. After the last comes the first."""
 
 
 class Source(Timeline, Protocol):
@@ -86,7 +87,7 @@ class Source(Timeline, Protocol):
     def after(self, rows: Array) -> Array:
         """What `around` gives for the offset 1, which most reads need and nothing else. It takes any row."""
 
-    def lineup(self) -> Lineup:
+    def episode_index(self) -> EpisodeIndex:
         """It holds until the source changes."""
 
     def rows_of(self, ids: Array) -> Array:

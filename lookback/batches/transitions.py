@@ -15,7 +15,7 @@ from lookback.batches.offsets import OffsetRead
 from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import Batch, Source
 from lookback.batches.windows import blanks_in, window
-from lookback.items.steps import FLAGS, STEP_KEYS, extras_of
+from lookback.items.steps import FLAGS, STEP_KEYS, extra_names
 from lookback.items.values import Array
 from lookback.storage.store import Store
 
@@ -75,7 +75,7 @@ class Transitions(Read):
     def check(self, source: Source, count: int) -> None:
         super().check(source, count)
         for name in self.summed:
-            known = [key for key in extras_of(source.stores) if not source.stores[key].layout.has_objects]
+            known = [key for key in extra_names(source.stores) if not source.stores[key].layout.has_objects]
             if name not in known:
                 raise ValueError(f"summed: expected numeric extra fields, of which there are {known}; found {name!r}")
         if self.offsets is not None:

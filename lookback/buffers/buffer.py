@@ -29,7 +29,7 @@ from lookback.buffers.store import (
 )
 from lookback.commits import commit
 from lookback.items import spaces
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.items.layout import Layout, layout_before_items, layout_of_arrays, layout_of_item
 from lookback.items.spaces import Space
 from lookback.items.structure import flatten, leaves_of, structure_of, with_opaque
@@ -148,7 +148,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
                 f"index {index} lies in the lookback, and only the {len(self)} items after it can be popped"
             )
         item = self._store.item(position)
-        store, close_gap = self._store.prepare_removal(position)
+        store, close_gap = self._store.plan_removal(position)
         commit(close_gap, BufferChange(self, store).write)
         return item
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import lookback
 from lookback.cli import convert, record, show, verify
-from lookback.cli.stopping import Stopped, on_stop, stop
+from lookback.cli.stop_signals import Stopped, on_stop, stop
 from lookback.text import printable
 
 

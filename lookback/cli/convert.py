@@ -22,7 +22,7 @@ from lookback.commits import commit
 from lookback.files.archive import MANIFEST
 from lookback.files.dataset.connections import INDEX
 from lookback.files.dataset.index import files_in
-from lookback.files.replacing import sync_folder, temporary_beside
+from lookback.files.replacement import sync_folder, temporary_beside
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes
 from lookback.packed.flat.names import meanings, names_in

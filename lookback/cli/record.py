@@ -16,9 +16,9 @@ import numpy as np
 
 import lookback
 from lookback.cli.progress import Bar
-from lookback.cli.stopping import Stopped, on_stop
+from lookback.cli.stop_signals import Stopped, on_stop
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.memory import check_memory
 from lookback.text import counted, printable
 

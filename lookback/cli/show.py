@@ -18,7 +18,7 @@ from lookback.cli.sources import ENTRIES, HOLDERS, Entries, minari_dataset, part
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop.minari import from_minari
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"

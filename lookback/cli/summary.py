@@ -13,7 +13,7 @@ from lookback.cli.sources import Entries
 from lookback.episodes.episode import status
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.items.columns import finite_rows
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.items.structure import place
 from lookback.items.trees import all_leaves
 from lookback.items.values import object_array

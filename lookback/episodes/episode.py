@@ -11,7 +11,7 @@ import numpy as np
 
 from lookback.arguments import flag, mapping
 from lookback.errors import EpisodeError
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.items.values import Array, as_one_object, copy_value, equal
 from lookback.states import Stateful
 from lookback.views import Table

@@ -1,1 +1,1 @@
-"""Checkpoints. Start at `checkpoints`: values go through `encoding` into an `archive`, and back through `decoding`."""
+"""Checkpoints and datasets. Start at `checkpoints`, which saves by `encoder` and `archive`, and loads by `decoder`."""

@@ -13,10 +13,10 @@ from lookback.arguments import path_name
 from lookback.commits import all_locked
 from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
-from lookback.files.decoding import Decoder
-from lookback.files.encoding import encoded
+from lookback.files.decoder import Decoder
+from lookback.files.encoder import encoded
 from lookback.files.paths import is_folder
-from lookback.files.replacing import replace_file
+from lookback.files.replacement import replace_file
 from lookback.signals import is_interrupt, raise_if_from_handler
 from lookback.text import printable
 

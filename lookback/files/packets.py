@@ -9,8 +9,8 @@ from typing import Any
 
 from lookback.errors import CorruptFileError
 from lookback.files.archive import OpenMember, checked_member
-from lookback.files.decoding import Decoder
-from lookback.files.encoding import encoded
+from lookback.files.decoder import Decoder
+from lookback.files.encoder import encoded
 from lookback.signals import raise_if_from_handler
 
 

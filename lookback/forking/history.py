@@ -11,8 +11,8 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
 from lookback.errors import ForkError
-from lookback.forking.comparing import copy_generators, differing_attributes, generators_of, set_generators
 from lookback.forking.copies import grafted, rebuilt
+from lookback.forking.differences import copy_generators, differing_attributes, generators_of, set_generators
 from lookback.forking.layers import inner_envs, layers_of
 from lookback.forking.outcomes import digest, outcome
 from lookback.forking.simulators import simulator_states

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lookback.batches import drawing
+from lookback.batches import draws
 from lookback.batches.ids import check_known
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Source
@@ -17,7 +17,7 @@ from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.ring import Ring
-from lookback.replay.updating import plan_update
+from lookback.replay.updates import plan_update
 from lookback.storage.fields import FieldStores
 
 
@@ -77,9 +77,9 @@ class Shard:
             return Drawn(0.0, {}, nothing, nothing)
         read.check(ring, request.batch_size)
         if request.is_exact:
-            candidates = drawing.candidates(ring, read)
-            total = drawing.masses_of(ring, candidates).sum()
-            slots = drawing.draw_among(ring, generator, request.draws, candidates) if total else nothing
+            candidates = draws.candidates(ring, read)
+            total = draws.masses_of(ring, candidates).sum()
+            slots = draws.draw_among(ring, generator, request.draws, candidates) if total else nothing
         else:
             total = ring.size if ring.priorities is None else ring.priorities.total()
             slots = ring.draw(generator, request.draws)
@@ -87,7 +87,7 @@ class Shard:
         places = np.arange(len(slots)) if allowed is None else allowed.nonzero()[0]
         slots, source = slots[places], cast(Source, _Renumbered(ring, *request.place))
         batch = read.drawn_batch(source, slots, generator) | {"id": source.fact("step_id", slots)} if len(slots) else {}
-        return Drawn(float(total), batch, drawing.masses_of(ring, slots), places)
+        return Drawn(float(total), batch, draws.masses_of(ring, slots), places)
 
     def check_fields(self, ids: Array, fields: dict[str, Any]) -> None:
         plan_update(self._replay._ring, ids, fields)

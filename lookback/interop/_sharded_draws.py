@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from lookback.batches.drawing import nothing_to_draw, weights
+from lookback.batches.draws import nothing_to_draw, weights
 from lookback.batches.read import Read
 from lookback.batches.source import Batch
 from lookback.interop._shard import Drawn, Request

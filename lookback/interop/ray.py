@@ -14,7 +14,7 @@ import numpy as np
 
 from lookback.arguments import flag, integer, number, optional_module
 from lookback.batches.across import sequences_read
-from lookback.batches.drawing import generator_from, undone_on_error
+from lookback.batches.draws import generator_from, undone_on_error
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import checked_ids
 from lookback.batches.read import Read
@@ -26,7 +26,7 @@ from lookback.interop._sharded_draws import ShardedDraw
 from lookback.items.spaces import Space, check_space
 from lookback.items.values import copy_value
 from lookback.replay.priorities import checked_masses
-from lookback.replay.updating import ids_of_any_shape
+from lookback.replay.updates import ids_of_any_shape
 from lookback.storage.compressed import lz4_block
 
 __all__ = ["ShardedReplay"]

@@ -14,7 +14,7 @@ from gymnasium.spaces import GraphInstance
 
 from lookback.arguments import shown
 from lookback.items.layout import Layout
-from lookback.items.steps import CORE, extras_of
+from lookback.items.steps import CORE, extra_names
 from lookback.items.structure import Structure
 from lookback.items.values import Array, own_objects
 
@@ -40,7 +40,7 @@ def is_per_step(per: Any) -> bool:
 
 def step_table_keys(fields: Collection[Any]) -> list[Any]:
     """The keys of a table of steps that have these fields, in the table's order."""
-    return list(dict.fromkeys(["episode", "t", *[key for key in CORE if key in fields], *extras_of(fields)]))
+    return list(dict.fromkeys(["episode", "t", *[key for key in CORE if key in fields], *extra_names(fields)]))
 
 
 def add_key(

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete
 from lookback.arguments import shown
 from lookback.items import accessors
 from lookback.items.accessors import BUILTIN_TYPES, Leaf
-from lookback.items.conforming import conformed
+from lookback.items.conformance import conformed
 from lookback.items.dtypes import DType
 from lookback.items.spaces import Space, blank
 from lookback.items.structure import LEAF, Structure, flatten, is_branch, leaves_of, place, structure_of

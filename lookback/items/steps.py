@@ -18,7 +18,7 @@ from lookback.items.spaces import Space
 from lookback.items.values import Array
 from lookback.text import printable
 
-Form: TypeAlias = tuple[tuple[Any, Layout], ...]
+Schema: TypeAlias = tuple[tuple[Any, Layout], ...]
 Leaves: TypeAlias = dict[Any, list[Array]]
 
 FLAGS = ("terminated", "truncated")
@@ -26,22 +26,22 @@ CORE = ("obs", "action", "reward", *FLAGS)
 STEP_KEYS = ("obs", "action", "reward", "next_obs", *FLAGS)
 RESERVED = frozenset({*STEP_KEYS, "discount", "id", "weight", "mask", "valid", "first", "agent_index"})
 
-_MOST_FORMS = 4  # A writer may switch between a few, as an env does that pays 0 and 0.5.
+_MOST_SCHEMAS = 4  # A writer may switch between a few, as an env does that pays 0 and 0.5.
 
 
 class Steps:
     """Some fields of some steps, checked. The leaves may share the caller's memory, so a store copies them."""
 
-    __slots__ = ("form", "leaves")
+    __slots__ = ("leaves", "schema")
 
-    def __init__(self, form: Form, leaves: Leaves) -> None:
-        self.form = form  # The name and layout of each field.
+    def __init__(self, schema: Schema, leaves: Leaves) -> None:
+        self.schema = schema  # The name and layout of each field.
         self.leaves = leaves  # By name, the arrays of each field, with a row per step.
 
     def chosen(self, rows: Array) -> Steps:
         """Only these rows."""
         leaves = {name: [leaf.take(rows, 0) for leaf in arrays] for name, arrays in self.leaves.items()}
-        return Steps(self.form, leaves)
+        return Steps(self.schema, leaves)
 
 
 class StoredFields(Protocol):
@@ -54,11 +54,11 @@ class StoredFields(Protocol):
         """Whether a field's dtypes are fixed."""
 
 
-class KnownForm(NamedTuple):
-    """A form in which a writer has given its values before."""
+class KnownSchema(NamedTuple):
+    """A schema in which a writer has given its values before."""
 
-    form: Form
-    split: Callable[..., Leaves | None]  # It takes values of this form apart, and gives None for others.
+    schema: Schema
+    split: Callable[..., Leaves | None]  # It takes values of this schema apart, and gives None for others.
     to_round: list[Any]  # The fields whose floats are wider than their stores or their spaces.
 
 
@@ -76,7 +76,7 @@ class StepCheck:
         self._num_envs = num_envs
         self._spaces = spaces
         self._label = label
-        self._recent: list[KnownForm] = []
+        self._recent: list[KnownSchema] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCheck, (self._num_envs, self._spaces, self._label)
@@ -84,23 +84,23 @@ class StepCheck:
     def checked(self, values: dict[Any, Any], stored: StoredFields, rows: int | None = None) -> Steps:
         """The values as these stores are to take them. They have so many `rows`, if that is not one for each env."""
         rows = rows or self._num_envs
-        for form, split, to_round in self._recent:
+        for schema, split, to_round in self._recent:
             leaves = split(values, rows)
             if leaves is not None:
-                return Steps(form, self._rounded(leaves, to_round, values, stored) if to_round else leaves)
+                return Steps(schema, self._rounded(leaves, to_round, values, stored) if to_round else leaves)
         fields = {name: self._split(name, value, stored.layout_of(name), rows) for name, value in values.items()}
-        form = tuple((name, layout) for name, (layout, _) in fields.items())
+        schema = tuple((name, layout) for name, (layout, _) in fields.items())
         leaves = {name: own for name, (_, own) in fields.items()}
         to_round = [
             name
-            for name, layout in form
+            for name, layout in schema
             if not stored.is_declared(name)
             and may_round(stored.layout_of(name) or layout, leaves[name], self._spaces.get(name))
         ]
-        if all(form != known.form for known in self._recent):
-            known = KnownForm(form, _splitter(form, rows is not None), to_round)
-            self._recent = [known, *self._recent[: _MOST_FORMS - 1]]
-        return Steps(form, self._rounded(leaves, to_round, values, stored))
+        if all(schema != known.schema for known in self._recent):
+            known = KnownSchema(schema, _splitter(schema, rows is not None), to_round)
+            self._recent = [known, *self._recent[: _MOST_SCHEMAS - 1]]
+        return Steps(schema, self._rounded(leaves, to_round, values, stored))
 
     def _rounded(self, leaves: Leaves, names: list[Any], values: dict[Any, Any], stored: StoredFields) -> Leaves:
         for name in names:
@@ -122,11 +122,11 @@ class StepCheck:
 
 
 @lru_cache(maxsize=256)
-def _splitter(form: Form, has_rows: bool) -> Callable[..., Leaves | None]:
-    return accessors.splitter({name: (layout.structure, layout.leaves) for name, layout in form}, has_rows)
+def _splitter(schema: Schema, has_rows: bool) -> Callable[..., Leaves | None]:
+    return accessors.splitter({name: (layout.structure, layout.leaves) for name, layout in schema}, has_rows)
 
 
-def extras_of(names: Iterable[Any]) -> list[Any]:
+def extra_names(names: Iterable[Any]) -> list[Any]:
     """Those of these fields that not every step has."""
     return [name for name in names if name not in STEP_KEYS]
 

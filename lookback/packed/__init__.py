@@ -1,1 +1,1 @@
-"""Many episodes end to end, in one store per field. Start at `steps`; `packing` and `unpacking` lead in and out."""
+"""Many episodes end to end, in one store per field. Start at `steps`; `conversion` leads in and out."""

@@ -17,14 +17,14 @@ from lookback.episodes.selection import AnyEpisodes, report_unowned_reward
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
-from lookback.items.steps import extras_of
+from lookback.items.steps import extra_names
 from lookback.items.structure import LEAF
 from lookback.items.values import Array, numbers_in
-from lookback.packed.choosing import Chosen, chosen_of
+from lookback.packed.assignment import with_values
+from lookback.packed.choice import Chosen, chosen_of
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes
 from lookback.packed.reads import check_can_read
-from lookback.packed.setting import with_values
 from lookback.packed.teams import Presence, presence_in
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
@@ -170,7 +170,7 @@ def _column(chosen: Chosen, rows: Array, name: str) -> Any:
         return np.zeros(0)
     if name not in columns:
         episode = chosen.id_of(int(chosen.chunks[0]))
-        raise KeyError(printable(f"episode {episode} has no extra output {name!r}, only {extras_of(columns)}"))
+        raise KeyError(printable(f"episode {episode} has no extra output {name!r}, only {extra_names(columns)}"))
     return columns[name].gather(rows)
 
 

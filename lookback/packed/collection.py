@@ -11,7 +11,7 @@ import numpy as np
 from lookback.arguments import integer, is_integer, shown
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column
-from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import fetched, stored_ids
 from lookback.batches.read import Read
@@ -22,8 +22,8 @@ from lookback.batches.transitions import Transitions
 from lookback.episodes.episode import status
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.columns import read_only
-from lookback.items.describing import cell
-from lookback.items.steps import extras_of
+from lookback.items.descriptions import cell
+from lookback.items.steps import extra_names
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.rows import ReadOptions, StepRows
@@ -178,7 +178,7 @@ class EpisodeCollection:
 
     def __repr__(self) -> str:
         steps = self._current().steps
-        names = ["obs", "action", "reward", *extras_of(steps.columns)] if len(steps.stops) else []
+        names = ["obs", "action", "reward", *extra_names(steps.columns)] if len(steps.stops) else []
         fields = [f"{name}={steps.columns[name].layout}" for name in names[:_MOST_FIELDS_SHOWN]]
         sizes = [counted(len(steps.stops), "episode"), counted(len(steps.stored), "step")]
         return printable(f"{type(self).__name__}({', '.join([*self._named_in_repr(), *sizes, *fields])})")

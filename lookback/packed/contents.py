@@ -10,11 +10,11 @@ import numpy as np
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.selection import episode_list, own_episodes, with_late_rewards
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.steps import check_same_extras, extras_of
+from lookback.items.steps import check_same_extras, extra_names
 from lookback.items.values import Array, equal
-from lookback.packed.joining import with_chunks_joined
+from lookback.packed.conversion import end_to_end, packed, unpacked
 from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
-from lookback.packed.packing import end_to_end, packed, unpacked
+from lookback.packed.seams import with_chunks_joined
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import Stretches
@@ -95,7 +95,7 @@ class Contents(NamedTuple):
         """The same episodes with these fields set."""
         labels = self.labels
         if labels.column("extras") is not None:
-            added = extras_of(columns)
+            added = extra_names(columns)
             extras = [own if own is None else tuple({*own, *added}) for own in labels.values("extras")]
             labels = Labels(labels.count, labels.columns | {"extras": compact(extras)})
         return Contents(self.steps.with_columns(columns), labels)
@@ -115,7 +115,7 @@ def contents_of(episodes: Any) -> Contents:
     """A copy of one episode or of many. Of a multi-agent one it takes the agents' own. Chunks are joined."""
     own = own_episodes(episode_list(episodes))
     steps = packed(with_late_rewards(own.episodes, own.late))
-    return Contents(steps, labels_of(own.episodes, own.in_team, extras_of(steps.columns))).with_chunks_joined()
+    return Contents(steps, labels_of(own.episodes, own.in_team, extra_names(steps.columns))).with_chunks_joined()
 
 
 def concatenated(first: Contents, second: Contents) -> Contents:
@@ -126,7 +126,7 @@ def concatenated(first: Contents, second: Contents) -> Contents:
     if not (first.steps.size and second.steps.size):  # Episodes with no items need not have the others' fields.
         return _joined_by_unpacking(first, second)
     where = f"episode {second.labels.chosen(np.zeros(1, int)).values('id')[0]}"
-    check_same_extras(extras_of(first.steps.columns), extras_of(second.steps.columns), where)
+    check_same_extras(extra_names(first.steps.columns), extra_names(second.steps.columns), where)
 
     def column(key: Any, stores: list[Store]) -> ArrayStore:
         return end_to_end(key, stores, [slice(0, store.size) for store in stores], lambda index: where)
@@ -144,7 +144,7 @@ def concatenated(first: Contents, second: Contents) -> Contents:
 def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
     episodes = [*first.each_episode(), *second.each_episode()]
     steps, in_team = packed(episodes), first.labels.values("in_team") + second.labels.values("in_team")
-    return Contents(steps, labels_of(episodes, in_team, extras_of(steps.columns)))
+    return Contents(steps, labels_of(episodes, in_team, extra_names(steps.columns)))
 
 
 def _same(first: Contents, second: Contents) -> bool:

@@ -13,10 +13,10 @@ from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.values import Array
+from lookback.packed.assignment import column_from
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
-from lookback.packed.flat.building import contents_from_columns
-from lookback.packed.setting import column_from
+from lookback.packed.flat.contents import contents_from_columns
 from lookback.packed.state import restored_contents, state_of_contents
 from lookback.states import Stateful
 from lookback.storage.store import Store

@@ -15,7 +15,7 @@ from lookback.items.columns import FACTS
 from lookback.items.layout import layout_of_item
 from lookback.items.steps import RESERVED
 from lookback.items.values import Array
-from lookback.packed.choosing import Chosen, chosen_of
+from lookback.packed.choice import Chosen, chosen_of
 from lookback.packed.steps import ranges
 from lookback.storage.arrays import ArrayStore
 

@@ -10,7 +10,7 @@ import numpy as np
 from lookback.arguments import integer_array
 from lookback.items import spaces
 from lookback.items.layout import layout_of_arrays
-from lookback.items.steps import check_extra_names, extras_of
+from lookback.items.steps import check_extra_names, extra_names
 from lookback.items.structure import flatten, structure_of, with_opaque
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.contents import Contents
@@ -38,7 +38,7 @@ def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
     own = copy_value(given, keep_objects=True) if copy else given
     chunks = checked_chunks(own["chunks"])
     count, size = len(chunks.lengths), int(chunks.lengths.sum() + chunks.lookbacks.sum())
-    check_extra_names(extras_of(own["fields"]))
+    check_extra_names(extra_names(own["fields"]))
     names = dict.fromkeys(["obs", "action", "reward", *own["fields"]])
     columns = {key: restored_store(own["fields"][key], size, str(key)) for key in names}
     last_obs = restored_store(own["last_obs"], count, "last_obs")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from lookback.batches.drawing import uniform
+from lookback.batches.draws import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.steps import FLAGS
 from lookback.items.values import Array
@@ -93,12 +93,12 @@ class PackedSteps:
         """For each chunk, the number of steps up to its end. Lookback does not count."""
         return self.chunks.lengths.cumsum() if self.has_lookback else self.stops
 
-    def lineup(self) -> PackedLineup:
-        return self._lineup
+    def episode_index(self) -> PackedEpisodeIndex:
+        return self._episode_index
 
     @cached_property
-    def _lineup(self) -> PackedLineup:
-        return PackedLineup(self.starts, self.chunks.lengths)
+    def _episode_index(self) -> PackedEpisodeIndex:
+        return PackedEpisodeIndex(self.starts, self.chunks.lengths)
 
     def own_rows(self) -> Array:
         """The rows of all steps but those of lookback."""
@@ -186,22 +186,22 @@ def ranges(starts: Array, counts: Array, step: int = 1) -> Array:
     return np.repeat(starts - (ends - counts) * step, counts) + np.arange(0, total * step, step)  # type: ignore[no-any-return]
 
 
-class PackedLineup:
-    """A `Lineup` whose runs are the chunks that have steps, less their lookback."""
+class PackedEpisodeIndex:
+    """An `EpisodeIndex` whose segments are the chunks that have steps, less their lookback."""
 
     def __init__(self, starts: Array, lengths: Array) -> None:
         self._starts = starts[lengths > 0]
         self._lengths = lengths[lengths > 0]
 
     def places(self, rows: Array) -> tuple[Array, Array]:
-        runs = self._starts.searchsorted(rows, "right") - 1
-        return runs, rows - self._starts[runs]
+        segments = self._starts.searchsorted(rows, "right") - 1
+        return segments, rows - self._starts[segments]
 
-    def lengths(self, runs: Array) -> Array:
-        return self._lengths[runs]
+    def lengths(self, segments: Array) -> Array:
+        return self._lengths[segments]
 
-    def rows_at(self, runs: Array, indices: Array) -> Array:
-        return self._starts[runs] + indices
+    def rows_at(self, segments: Array, indices: Array) -> Array:
+        return self._starts[segments] + indices
 
-    def neighbours(self, runs: Array, direction: int) -> Array:
-        return (runs + direction) % len(self._starts)  # type: ignore[no-any-return]
+    def neighbours(self, segments: Array, direction: int) -> Array:
+        return (segments + direction) % len(self._starts)  # type: ignore[no-any-return]

@@ -357,7 +357,7 @@ class Collector(Engine[SingleAgentEpisode]):
         count, places = (rollout.num_envs, envs) if has_all_rows else (len(envs), np.arange(len(envs)))
         first = self._stager.observations(obs, count)
         first = first if count == len(envs) else first.chosen(envs)
-        layout = first.form[0][1]
+        layout = first.schema[0][1]
         if not fields.stores:
             rollout.begin(layout)
         cut_short, undrained, stats = self._truncation(envs)

@@ -13,8 +13,8 @@ from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
+from lookback.packed.conversion import unpacked
 from lookback.packed.labels import NEW_ID, Labels, new_ids, shared
-from lookback.packed.packing import unpacked
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.recording.infos import InfoLog, LazyInfos, LazyLabels
 from lookback.recording.rollout import Rollout

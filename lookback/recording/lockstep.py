@@ -9,7 +9,7 @@ import numpy as np
 from lookback.batches.source import LOST
 from lookback.commits import Write
 from lookback.items import dtypes
-from lookback.items.steps import FLAGS, Form
+from lookback.items.steps import FLAGS, Schema
 from lookback.items.values import Array
 from lookback.replay.ring import Ring
 from lookback.replay.writer import Writer
@@ -28,11 +28,11 @@ class Lockstep:
         checks_decision: Whether some actions or extras might not fit the ring.
     """
 
-    def __init__(self, ring: Ring, writer: Writer, staged: FieldStores, form: Form, later: tuple[Any, ...]) -> None:
+    def __init__(self, ring: Ring, writer: Writer, staged: FieldStores, schema: Schema, later: tuple[Any, ...]) -> None:
         self.staged, self.stored = staged, ring.fields
         self._ring, self._writer, self._num_envs = ring, writer, len(writer.last)
         sources = {name: store.view(slice(None)) for name, store in staged.stores.items()}
-        casts = ring.fields.casts_of(form) or []
+        casts = ring.fields.casts_of(schema) or []
         self.checks_decision = any(cast.name not in ("obs", "next_obs", "reward", *later) for cast in casts)
         # An `obs` was checked when it was the `next_obs` of the step before.
         self._casts = [
@@ -52,10 +52,10 @@ class Lockstep:
         self.rewards = sources["reward"][0]
 
     @staticmethod
-    def can_serve(ring: Ring, form: Form) -> bool:
-        """Whether the ring has taken steps of this form as they are, into plain arrays."""
+    def can_serve(ring: Ring, schema: Schema) -> bool:
+        """Whether the ring has taken steps of this schema as they are, into plain arrays."""
         is_plain = all(type(store) is ArrayStore and not store.layout.has_objects for store in ring.stores.values())
-        return is_plain and ring.fields.casts_of(form) is not None
+        return is_plain and ring.fields.casts_of(schema) is not None
 
     def plan(self, row: int, t: Array) -> Write | None:
         """The write of the call whose rows start here, with steps at the times `t`; None if it is another kind."""

@@ -13,8 +13,8 @@ from lookback.commits import commit
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
+from lookback.forking.history_state import checked_calls, resumed, state_of_history
 from lookback.forking.layers import layers_of
-from lookback.forking.resuming import checked_calls, resumed, state_of_history
 from lookback.packed.episodes import Episodes
 from lookback.recording.settings import INTERRUPTED, PAUSED, REMADE, RESUMED, Settings
 from lookback.recording.state import checked_recording, reading_state, recording_of

@@ -12,7 +12,7 @@ from lookback.arguments import integer_array
 from lookback.batches.source import START
 from lookback.commits import Write, commit
 from lookback.items import dtypes
-from lookback.items.steps import Form, Leaves, Steps
+from lookback.items.steps import Leaves, Schema, Steps
 from lookback.items.values import Array
 from lookback.recording.lockstep import Lockstep
 from lookback.recording.progress import Advance, Progress
@@ -41,7 +41,7 @@ class ReplayWriter:
         self._ring = replay._ring  # As this writer last saw it, and
         self._heirs = self._ring.heirs  # its heirs.
         self._staged: FieldStores | None = None  # The rollout's fields in the last call, and
-        self._form: Form = ()  # the form of steps from those.
+        self._schema: Schema = ()  # the schema of steps from those.
         self._lockstep: Lockstep | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,15 +66,15 @@ class ReplayWriter:
         """
         ring = self.replay._ring
         names = [name for name in staged.stores if name not in (*_OUTCOME, *self._later)]
-        casts = ring.fields.casts_of(self._form) if staged is self._staged else None
+        casts = ring.fields.casts_of(self._schema) if staged is self._staged else None
         if casts is not None and all(
             dtypes.holds(dtype, staged.stores[name].view(rows)[position], exact)
             for name, position, dtype, exact in casts
             if name in names
         ):
             return
-        form = tuple((name, staged.stores[name].layout) for name in names)
-        decision = Steps(form, {name: staged.stores[name].view(rows) for name in names})
+        schema = tuple((name, staged.stores[name].layout) for name in names)
+        decision = Steps(schema, {name: staged.stores[name].view(rows) for name in names})
         ring.fitted(decision.chosen((~progress.is_waiting).nonzero()[0]), self._later)
 
     def add(self, staged: FieldStores, leaves: Leaves, advance: Advance, envs: Array | None, afterwards: Write) -> None:
@@ -88,8 +88,8 @@ class ReplayWriter:
         if ring is not self._ring or ring.heirs is not self._heirs:
             self._current_ring()
         if staged is not self._staged:
-            self._form, self._staged = _form_of(staged), staged
-        steps, lengths = Steps(self._form, leaves), advance.lengths
+            self._schema, self._staged = _schema_of(staged), staged
+        steps, lengths = Steps(self._schema, leaves), advance.lengths
         places = lengths.nonzero()[0] if advance.has_resets else None
         if places is not None:
             if not len(places):
@@ -108,8 +108,8 @@ class ReplayWriter:
             plan = writer.plan_step(ring, fields, leaves, envs, lengths[places] - 1, ends)
         commit(plan.write, afterwards)
         if self.lockstep_for(staged) is None:
-            can_serve = Lockstep.can_serve(ring, self._form)
-            self._lockstep = Lockstep(ring, writer, staged, self._form, self._later) if can_serve else None
+            can_serve = Lockstep.can_serve(ring, self._schema)
+            self._lockstep = Lockstep(ring, writer, staged, self._schema, self._later) if can_serve else None
 
     def truncate(self, envs: Array, afterwards: Write) -> None:
         """End the episodes of these envs at their newest steps."""
@@ -155,6 +155,6 @@ class ReplayWriter:
         return ring
 
 
-def _form_of(fields: FieldStores) -> Form:
+def _schema_of(fields: FieldStores) -> Schema:
     layouts = {name: store.layout for name, store in fields.stores.items()}
     return (*layouts.items(), ("next_obs", layouts["obs"]))

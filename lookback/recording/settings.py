@@ -14,7 +14,7 @@ from lookback.episodes.fields import ATTRIBUTES
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
 from lookback.items.spaces import Space
-from lookback.items.steps import check_extra_names, extras_of
+from lookback.items.steps import check_extra_names, extra_names
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.episodes import Episodes
 from lookback.recording.windows import WindowShape
@@ -151,8 +151,8 @@ class Settings:
         """Refuse a window of a field that no step has, or one longer than the lookback."""
         k = integer(k, "k", 1)
         repeat = repeats(pad)
-        if field not in ATTRIBUTES and field not in extras_of(fields) and field not in self.info_fields:
-            known = list(dict.fromkeys([*ATTRIBUTES, *extras_of(fields), *self.info_fields]))
+        if field not in ATTRIBUTES and field not in extra_names(fields) and field not in self.info_fields:
+            known = list(dict.fromkeys([*ATTRIBUTES, *extra_names(fields), *self.info_fields]))
             raise ValueError(f"field: expected one of {known} (an extra counts once a step gave it), found {field!r}")
         needed = k - 1 if field == "obs" else k
         if needed > self.lookback:

@@ -10,9 +10,9 @@ from gymnasium.vector.utils import batch_space
 
 from lookback.arguments import flag, shown
 from lookback.episodes.fields import field_name
-from lookback.items.conforming import conformed
+from lookback.items.conformance import conformed
 from lookback.items.spaces import Space
-from lookback.items.steps import FLAGS, StepCheck, Steps, check_same_extras, extras_of
+from lookback.items.steps import FLAGS, StepCheck, Steps, check_same_extras, extra_names
 from lookback.items.values import Array, as_numbers
 from lookback.recording.rollout import Rollout
 from lookback.recording.settings import Settings, as_action, warn_if_unlike
@@ -112,7 +112,7 @@ class Stager:
         return conformed(value, self._batched[name, rows])
 
     def _given_extras(self) -> list[Any]:
-        return [name for name in extras_of(self._rollout.fields.stores) if name not in self._settings.info_fields]
+        return [name for name in extra_names(self._rollout.fields.stores) if name not in self._settings.info_fields]
 
     def _bind(self) -> None:
         """Generate the two functions for the rollout's present fields."""

@@ -126,9 +126,9 @@ class Append:
     def _grow_last_rows(self, more: int) -> None:
         ring = self._ring
         count = ring.capacity
-        while count // _GROWTH >= ring.tails + more:
+        while count // _GROWTH >= ring.last_rows + more:
             count //= _GROWTH
-        rows, old_rows = ring.capacity + count, ring.capacity + ring.tails
+        rows, old_rows = ring.capacity + count, ring.capacity + ring.last_rows
         if (obs := self._fields.stores["obs"]).size < rows:
             self._fields = self._fields.replaced({"obs": ring.obs_with_rows(obs, rows)})
         self._next = ring.next_with(count)

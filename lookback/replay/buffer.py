@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from lookback.arguments import flag, integer, number, shown
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column
-from lookback.batches.drawing import generator_from, sampled
+from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_ends, check_known, checked_ids, fetched, stored_ids
 from lookback.batches.read import Read
@@ -34,12 +34,12 @@ from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_valu
 from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator
 from lookback.replay.chunks import AddChunks, arrivals_of
+from lookback.replay.contents import contents_in, outline_of, ring_view
 from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
 from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
-from lookback.replay.runs import Run, Runs
-from lookback.replay.unpacking import contents_in, outline_of, ring_view
-from lookback.replay.updating import ids_of_any_shape, plan_update
+from lookback.replay.segments import Segment, Segments
+from lookback.replay.updates import ids_of_any_shape, plan_update
 from lookback.replay.writer import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.compressed import lz4_block
@@ -92,7 +92,7 @@ class ReplayBuffer(Stateful):
     [2.0, 0.25, 2]
     """
 
-    __slots__ = ("_alpha", "_generator", "_guard", "_name", "_ring", "_runs", "_spaces", "_writer")
+    __slots__ = ("_alpha", "_generator", "_guard", "_name", "_ring", "_segments", "_spaces", "_writer")
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class ReplayBuffer(Stateful):
             if space is not None:
                 self._declare(name, layout_of_space(space))
         self._writer = StepWriter(None if num_envs is None else integer(num_envs, "num_envs", 1), self._spaces)
-        self._runs = Runs()
+        self._segments = Segments()
         self._name = new_id()  # Episodes that came step by step get their ids from it.
 
     @property
@@ -380,7 +380,7 @@ class ReplayBuffer(Stateful):
 
     def _plan_add(self, episodes: Any, agents: Container[Any] | None = None) -> AddChunks:
         """What `add` would do; of multi-agent episodes, with only these agents."""
-        return AddChunks(self._ring, self._runs, arrivals_of(episodes, agents))
+        return AddChunks(self._ring, self._segments, arrivals_of(episodes, agents))
 
     def _set_masses(self, ids: Array, masses: Array) -> None:
         """Set the priorities, to the power alpha, of those of these steps that are still stored."""
@@ -413,7 +413,7 @@ class ReplayBuffer(Stateful):
         return self._ring
 
     def _outline(self) -> Outline:
-        return outline_of(self._ring, self._runs, self._name)
+        return outline_of(self._ring, self._segments, self._name)
 
     def _sample(self, read: Read, batch_size: int, beta: float, rng: Seed) -> Batch:
         count = integer(batch_size, "batch_size", 1)
@@ -441,7 +441,7 @@ class ReplayBuffer(Stateful):
             "generator": self._generator.state(),
             "ring": ring,
             "lanes": self._writer.state(),
-            "runs": [run.state() for run in self._runs.stored(self._ring.oldest)],
+            "runs": [segment.state() for segment in self._segments.stored(self._ring.oldest)],
             **({"compress": True} if self.compress else {}),
         }
 
@@ -476,7 +476,7 @@ class ReplayBuffer(Stateful):
         }
         self._generator = ProcessGenerator.from_state(state["generator"])
         self._guard = Guard("a replay buffer", is_shared=True)
-        self._runs = Runs(Run.restored(copy_value(run)) for run in state["runs"])
+        self._segments = Segments(Segment.restored(copy_value(segment)) for segment in state["runs"])
 
     @_writes
     def _become(self, other: Stateful) -> None:

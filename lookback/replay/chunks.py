@@ -16,15 +16,15 @@ from lookback.episodes.selection import episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_arrays
-from lookback.items.steps import FLAGS, Form, Leaves, Steps
+from lookback.items.steps import FLAGS, Leaves, Schema, Steps
 from lookback.items.values import Array, equal
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
-from lookback.packed.packing import packed, shared_extras
+from lookback.packed.conversion import packed, shared_extras
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.replay.append import PackedAppend
 from lookback.replay.ring import Ring
-from lookback.replay.runs import Run, Runs
+from lookback.replay.segments import Segment, Segments
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Rows, Store
 
@@ -59,7 +59,7 @@ class Block(NamedTuple):
     size: int
 
     @property
-    def form(self) -> Form:
+    def schema(self) -> Schema:
         return (("obs", self.store.layout),)
 
     def last(self, count: int) -> Block:
@@ -143,10 +143,10 @@ class AddChunks:
         fields: The ring's fields as they will be.
     """
 
-    def __init__(self, ring: Ring, runs: Runs, arrivals: Arrivals) -> None:
-        runs.prune(ring.oldest)
+    def __init__(self, ring: Ring, segments: Segments, arrivals: Arrivals) -> None:
+        segments.prune(ring.oldest)
         self._ring = ring
-        self._runs = runs
+        self._segments = segments
         self._steps = arrivals.steps
         self._first_obs = arrivals.first_obs
         self.fields = ring.fields
@@ -154,8 +154,8 @@ class AddChunks:
         self._observations = arrivals.observations
         if self._steps.size:
             self._fit(arrivals)
-        self._new = Runs()  # The runs that this call makes or changes,
-        self._replaced: dict[int, Run] = {}  # and the stored ones that they take the place of.
+        self._new = Segments()  # The segments that this call makes or changes,
+        self._replaced: dict[int, Segment] = {}  # and the stored ones that they take the place of.
         self._before: list[int] = []  # For each chunk with steps, the id of the step before its first.
         self._episodes: list[int] = []  # Likewise, the number of its episode.
         self._numbers: dict[int, int] = {}  # From the id of such a chunk's last step to the chunk's number.
@@ -175,23 +175,23 @@ class AddChunks:
         for block, slots, compressed in self._blocks:
             self._ring.stores["obs"].put(slots, compressed or self._leaves_of(block))
         self._write_amendments()
-        for run in self._replaced.values():
-            if run.last not in self._new.by_last:
-                self._runs.remove(run)
-        for run in self._new.by_last.values():
-            self._runs.put(run)
+        for segment in self._replaced.values():
+            if segment.last not in self._new.by_last:
+                self._segments.remove(segment)
+        for segment in self._new.by_last.values():
+            self._segments.put(segment)
 
     def _fit(self, arrivals: Arrivals) -> None:
         stores, ring = self._steps.stores, self._ring
         blocks = arrivals.observations + arrivals.last_obs
-        form = tuple((name, store.layout) for name, store in stores.items())
+        schema = tuple((name, store.layout) for name, store in stores.items())
         leaves = {name: store.view(slice(self._steps.size)) for name, store in stores.items()}
-        fields, leaves = ring.fitted(Steps((*blocks[0].form, *form), {"obs": blocks[0].read()} | leaves))
+        fields, leaves = ring.fitted(Steps((*blocks[0].schema, *schema), {"obs": blocks[0].read()} | leaves))
         for _ in range(2):  # A later chunk may widen the store, which must then hold the earlier ones too.
             before = fields
             for block in blocks:
-                if fields.casts_of(block.form) != []:  # Else it is known to fit, whatever its values are.
-                    fields = fields.fitted(Steps(block.form, {"obs": block.read()}), ring.new_store)[0]
+                if fields.casts_of(block.schema) != []:  # Else it is known to fit, whatever its values are.
+                    fields = fields.fitted(Steps(block.schema, {"obs": block.read()}), ring.new_store)[0]
             if fields is before:
                 break
         del leaves["obs"]
@@ -203,11 +203,11 @@ class AddChunks:
         """Some observations, with their leaves in the order of the ring's."""
         return self.fields.stores["obs"].layout.aligned(block.store.layout, block.read(), "obs")
 
-    def _nearby(self, chunk: Chunk) -> tuple[Run | None, Run | None]:
-        """The run that stops where this chunk starts, and the next one after that."""
-        stored = self._runs.reaching(chunk.id_, chunk.t_started)
-        current = (run for run in stored if run.last not in self._replaced)
-        both = merge(current, self._new.reaching(chunk.id_, chunk.t_started), key=lambda run: run.stop)
+    def _nearby(self, chunk: Chunk) -> tuple[Segment | None, Segment | None]:
+        """The segment that stops where this chunk starts, and the next one after that."""
+        stored = self._segments.reaching(chunk.id_, chunk.t_started)
+        current = (segment for segment in stored if segment.last not in self._replaced)
+        both = merge(current, self._new.reaching(chunk.id_, chunk.t_started), key=lambda segment: segment.stop)
         first, second = [*islice(both, 2), None, None][:2]
         return (first, second) if first is not None and first.stop == chunk.t_started else (None, first)
 
@@ -232,10 +232,10 @@ class AddChunks:
             self._new.remove(earlier)
         last = self._ring.count + row + chunk.length - 1
         self._numbers[last] = number
-        known = earlier or self._any_run(chunk)
+        known = earlier or self._any_segment(chunk)
         self._episodes.append(self._ring.count + row if known is None else self._episode_number(known))
         start = chunk.t_started if earlier is None else earlier.start
-        self._new.put(Run(chunk.id_, start, chunk.t, last, chunk.is_done))
+        self._new.put(Segment(chunk.id_, start, chunk.t, last, chunk.is_done))
 
     def _amend(self, chunk: Chunk, index: int) -> None:
         """A chunk of no steps brings its flags, late rewards and observation to the step before it."""
@@ -255,18 +255,18 @@ class AddChunks:
         self._supersede(earlier)
         self._new.put(earlier._replace(is_done=earlier.is_done or chunk.is_done, late=late))
 
-    def _any_run(self, chunk: Chunk) -> Run | None:
-        return next(chain(self._new.reaching(chunk.id_, 0), self._runs.reaching(chunk.id_, 0)), None)
+    def _any_segment(self, chunk: Chunk) -> Segment | None:
+        return next(chain(self._new.reaching(chunk.id_, 0), self._segments.reaching(chunk.id_, 0)), None)
 
-    def _episode_number(self, run: Run) -> int:
+    def _episode_number(self, segment: Segment) -> int:
         ring = self._ring
-        if run.last >= ring.count:
-            return self._episodes[self._numbers[run.last]]
-        return int(ring.episodes[run.last % ring.capacity])
+        if segment.last >= ring.count:
+            return self._episodes[self._numbers[segment.last]]
+        return int(ring.episodes[segment.last % ring.capacity])
 
-    def _supersede(self, run: Run) -> None:
-        if run.last < self._ring.count:
-            self._replaced[run.last] = run
+    def _supersede(self, segment: Segment) -> None:
+        if segment.last < self._ring.count:
+            self._replaced[segment.last] = segment
 
     def _first_observation(self, index: int) -> list[Array]:
         stored = self.fields.stores["obs"].layout
@@ -276,7 +276,7 @@ class AddChunks:
         return leaves
 
     def _value(self, name: str, id_: int) -> list[Array]:
-        """A field of the last step of a run, as one row, as the chunks so far leave it."""
+        """A field of the last step of a segment, as one row, as the chunks so far leave it."""
         ring = self._ring
         if name in self._amended.get(id_, ()):
             return self._amended[id_][name]
@@ -286,7 +286,7 @@ class AddChunks:
         slot = np.array([id_ % ring.capacity])
         return ring.stores["obs"].take(ring.after(slot)) if name == "next_obs" else ring.stores[name].take(slot)
 
-    def _check_meets(self, earlier: Run, chunk: Chunk, first: list[Array]) -> None:
+    def _check_meets(self, earlier: Segment, chunk: Chunk, first: list[Array]) -> None:
         """`first` holds the chunk's first observation, as one row."""
         if chunk.is_agent:
             return  # An agent's second observation replaces its first.
@@ -295,12 +295,12 @@ class AddChunks:
             if not equal(stored.astype(dtype), given.astype(dtype)):
                 raise EpisodeError(f"episode {chunk.id_}: the chunk's first observation differs from the one stored")
 
-    def _oldest_step(self, run: Run) -> int:
-        """The time of the first step of a run that is still stored."""
+    def _oldest_step(self, segment: Segment) -> int:
+        """The time of the first step of a segment that is still stored."""
         ring = self._ring
-        if run.last >= ring.count:
-            return run.start
-        slot = run.last % ring.capacity
+        if segment.last >= ring.count:
+            return segment.start
+        slot = segment.last % ring.capacity
         while ring.prev[slot] >= 0:
             slot = ring.prev[slot]
         return int(ring.t[slot])

@@ -1,7 +1,8 @@
 """The newest steps, each linked to the steps before and after it in its episode.
 
-The step with id i lies in row i mod capacity, its slot. Observations have further rows, the tails: each holds the last
-observation of one run of linked steps. So the next observation of any step is the row that `next` names.
+The step with id i lies in row i mod capacity, its slot. Observations have further rows, the last-observation rows:
+each holds the last observation of one segment of linked steps. So any step's next observation is in the row that `next`
+names.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from lookback.batches.drawing import uniform
+from lookback.batches.draws import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.layout import Layout
-from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extras_of
+from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extra_names
 from lookback.items.values import Array
-from lookback.replay.lineup import RingLineup, earliest_linked
+from lookback.replay.episode_index import RingEpisodeIndex, earliest_linked
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import CompressedStore
@@ -39,35 +40,35 @@ _SMALL_ITEM = 1024  # Bytes.
 
 
 class Ring:
-    """A `Source` of steps. `appending` is the way in.
+    """A `Source` of steps. An `Append` is the way in.
 
     Attributes:
         count: The steps ever added, and so the next id.
-        next: For each slot, the row of its next observation; for each tail, END.
+        next: For each slot, the row of its next observation; for each last-observation row, END.
         prev: For each slot, that of the step before it, or START or LOST.
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
         compress: Whether large leaves of observations are to be kept compressed.
         heirs: For the newest steps of episodes that were resumed, the one writer that may go on from each.
-        free: The tails that are not in use.
+        free: The last-observation rows that are not in use.
     """
 
-    def __init__(self, capacity: int, alpha: float, tails: int | None = None) -> None:
-        if tails is None:
-            tails = min(capacity, 16 + capacity // 243)
+    def __init__(self, capacity: int, alpha: float, last_rows: int | None = None) -> None:
+        if last_rows is None:
+            last_rows = min(capacity, 16 + capacity // 243)
         self.capacity = self.border = capacity
         self.count = 0
         self.compress = False
         self.heirs: dict[int, object] = {}
-        self._lineup: RingLineup | None = None
-        self.next = np.zeros(capacity + tails + len(NO_ROWS), np.int64)
+        self._episode_index: RingEpisodeIndex | None = None
+        self.next = np.zeros(capacity + last_rows + len(NO_ROWS), np.int64)
         self.next[capacity:] = END
         self.next[-len(NO_ROWS) :] = NO_ROWS
         self.prev = np.zeros(capacity + len(NO_ROWS), np.int64)
         self.prev[capacity:] = NO_ROWS
         self.t = np.zeros(capacity, np.int64)
         self.episodes = np.zeros(capacity, np.int64)
-        self.free = array("q", range(capacity + tails - 1, capacity - 1, -1))
+        self.free = array("q", range(capacity + last_rows - 1, capacity - 1, -1))
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags: dict[Any, Store] = {name: ArrayStore.zeros(FLAG, capacity) for name in FLAGS}
         self.fields = FieldStores(flags, declared=frozenset({*FLAGS, "reward"}))
@@ -82,26 +83,26 @@ class Ring:
         return max(self.count - self.capacity, 0)
 
     @property
-    def tails(self) -> int:
-        """How many there are, in use or free."""
+    def last_rows(self) -> int:
+        """How many last-observation rows there are, in use or free."""
         return len(self.next) - self.capacity - len(NO_ROWS)
 
     @property
     def nbytes(self) -> int:
         arrays = [self.next, self.prev, self.t, self.episodes, *(self.priorities.levels if self.priorities else ())]
-        parts: list[Any] = [self.fields, *arrays, *([] if self._lineup is None else [self._lineup])]
+        parts: list[Any] = [self.fields, *arrays, *([] if self._episode_index is None else [self._episode_index])]
         return sum(part.nbytes for part in parts)
 
-    def next_with(self, tails: int) -> Array:
-        """A copy of `next` for that many tails. Slots that were never used stay untouched, and take no memory."""
-        links = np.zeros(self.capacity + tails + len(NO_ROWS), np.int64)
+    def next_with(self, last_rows: int) -> Array:
+        """A copy of `next` for that many last observations. Slots that were never used take no memory."""
+        links = np.zeros(self.capacity + last_rows + len(NO_ROWS), np.int64)
         links[: self.size] = self.next[: self.size]
         links[self.capacity :] = END
         links[-len(NO_ROWS) :] = NO_ROWS
         return links
 
     def heads(self) -> Array:
-        """For each slot, that of the oldest stored step of its run."""
+        """For each slot, that of the oldest stored step of its segment."""
         return earliest_linked(self.prev[: self.size])
 
     # The fields.
@@ -109,8 +110,8 @@ class Ring:
     def new_store(self, name: Any, layout: Layout) -> Store:
         """An empty store for a field."""
         rows = self.capacity
-        if name == "obs":  # Tails that outgrow the store go to a second one, which slows every read a little.
-            rows += max(self.tails, self.capacity // 9 if layout.item_bytes <= _SMALL_ITEM else 0)
+        if name == "obs":  # Last observations that outgrow the store go to a second one, which slows reads a little.
+            rows += max(self.last_rows, self.capacity // 9 if layout.item_bytes <= _SMALL_ITEM else 0)
         if name == "reward":
             if not layout.is_array:
                 raise TypeError(f"reward: expected a number or an array of numbers, found {layout}")
@@ -119,7 +120,7 @@ class Ring:
         return allocated(partial(zeros, layout.as_arrays, rows), self.capacity, rows * layout.item_bytes, str(name))
 
     def obs_with_rows(self, store: Store, rows: int) -> Store:
-        """The store of observations with more tails. Its slots stay where they are."""
+        """The store of observations with more last-observation rows. Its slots stay where they are."""
         if isinstance(store, CompressedStore):
             return CompressedStore(store.layout, self.obs_with_rows(store.inner, rows))
         return JoinedStore.split(store, self.capacity).grown(rows)
@@ -128,13 +129,13 @@ class Ring:
         """The fields as these steps need them, and the steps' leaves for those. `later` names extras yet to come."""
         if self.fields.fits(steps):
             return self.fields, steps.leaves
-        self._check_extras([*extras_of(steps.leaves), *later])
+        self._check_extras([*extra_names(steps.leaves), *later])
         return self.fields.fitted(steps, self.new_store)
 
     def _check_extras(self, names: list[Any]) -> None:
         """The first step stored, and `add_field`, fix the extra fields."""
         check_extra_names(names)
-        known = extras_of(self.fields.stores)
+        known = extra_names(self.fields.stores)
         for name in known:
             if name not in names:
                 raise ValueError(f"the field {name!r} is missing: every step needs {known}, found {names}")
@@ -159,14 +160,16 @@ class Ring:
     def after(self, rows: Array) -> Array:
         return self.next[rows]
 
-    def lineup(self) -> RingLineup:
-        lineup, self._lineup = self._lineup, None  # One that is interrupted is not used again.
-        if lineup is None or not lineup.catch_up():
-            del lineup  # Its memory is free for the new one.
-            lineup = RingLineup(weakref.proxy(self))  # A cycle would keep gigabytes until the next collection.
-            lineup.catch_up()
-        self._lineup = lineup
-        return lineup
+    def episode_index(self) -> RingEpisodeIndex:
+        episode_index, self._episode_index = self._episode_index, None  # One that is interrupted is not used again.
+        if episode_index is None or not episode_index.catch_up():
+            del episode_index  # Its memory is free for the new one.
+            episode_index = RingEpisodeIndex(
+                weakref.proxy(self)
+            )  # A cycle would keep gigabytes until the next collection.
+            episode_index.catch_up()
+        self._episode_index = episode_index
+        return episode_index
 
     def rows_of(self, ids: Array) -> Array:
         return ids % self.capacity

@@ -45,7 +45,7 @@ def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
 
 
 def contents_of(ring: Ring) -> dict[str, Any]:
-    """What makes two rings equal, beside their observations: their state, less the numbers of tails and episodes."""
+    """What makes two rings equal, beside their observations: their state, less how it numbers rows and episodes."""
     state = state_of_ring(ring, with_obs=False)
     state["next"] = np.where(state["next"] < ring.capacity, state["next"], END)
     del state["free"], state["episodes"]
@@ -72,12 +72,12 @@ def _field_state(ring: Ring, name: Any, store: Store) -> dict[str, Any]:
     if name != "obs":
         return state | {"data": layout.build(store.view(slice(ring.size)))}
     rows = store.inner if isinstance(store, CompressedStore) else store
-    leaves, tails = rows.view(slice(ring.size)), rows.view(slice(ring.capacity, ring.capacity + ring.tails))
+    leaves, last_rows = rows.view(slice(ring.size)), rows.view(slice(ring.capacity, ring.capacity + ring.last_rows))
     if rows is not store:
-        state["compressed"] = state_of_leaves(layout, [leaves, tails])
+        state["compressed"] = state_of_leaves(layout, [leaves, last_rows])
     if ring.size < ring.capacity:
-        return state | {"data": layout.build(leaves), "tails": layout.build(tails)}
-    whole = [_stacked(leaf, tail) for leaf, tail in zip(leaves, tails, strict=True)]
+        return state | {"data": layout.build(leaves), "tails": layout.build(last_rows)}
+    whole = [_stacked(leaf, lasts) for leaf, lasts in zip(leaves, last_rows, strict=True)]
     return state | {"data": layout.build(whole)}
 
 
@@ -90,9 +90,9 @@ def check_ring_state(capacity: int, state: Mapping[str, Any]) -> dict[Any, Layou
     count = integer(state["count"], "count")
     size = min(count, capacity)
     after, before = (_filled(np.zeros(_length(state, name, size), np.int64), state[name]) for name in ("next", "prev"))
-    tails = _check_links(capacity, count, after, before, _integers(state["free"]))
+    last_rows = _check_links(capacity, count, after, before, _integers(state["free"]))
     _length(state, "t", size)
-    layouts = {name: _checked_field(name, part, capacity, size, tails) for name, part in _fields_of(state).items()}
+    layouts = {name: _checked_field(name, part, capacity, size, last_rows) for name, part in _fields_of(state).items()}
     if "compressed" in state["fields"].get("obs", ()):
         layouts["obs"] = layout_with(state["fields"]["obs"]["compressed"], layouts["obs"])
     return layouts
@@ -115,7 +115,7 @@ def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: b
 
 
 def _with_links(capacity: int, alpha: float, state: Mapping[str, Any]) -> Ring:
-    ring = Ring(capacity, alpha, tails=0)
+    ring = Ring(capacity, alpha, last_rows=0)
     ring.count = integer(state["count"], "count")
     size = ring.size
     for name in ("next", "prev", "t"):
@@ -131,13 +131,13 @@ def _with_links(capacity: int, alpha: float, state: Mapping[str, Any]) -> Ring:
 
 
 def _check_links(capacity: int, count: int, after: Array, before: Array, free: Array) -> int:
-    """Each step must link to a tail of its own, or to a newer step that links back. Gives the number of tails."""
+    """Each step must link to a last-observation row, or to a newer step that links back. It counts those rows."""
     size, oldest = len(after), max(count - capacity, 0)
-    tails, linked = [free], 0
+    last_rows, linked = [free], 0
     for start in range(0, size, _BLOCK):
         following = after[start : start + _BLOCK]
         slots = start + np.flatnonzero(following < capacity)
-        tails.append(following[following >= capacity])
+        last_rows.append(following[following >= capacity])
         followers = after[slots]
         if not ((followers >= 0) & (followers < size)).all() or before[start : start + _BLOCK].min() < LOST:
             raise ValueError(f"expected links among {size} steps, found some that lead nowhere")
@@ -145,7 +145,7 @@ def _check_links(capacity: int, count: int, after: Array, before: Array, free: A
         if not (is_newer.all() and np.array_equal(before[followers], slots)):
             raise ValueError("expected each step to link to a newer one that links back, found one that does not")
         linked += len(slots) - int(np.count_nonzero(before[start : start + _BLOCK] >= 0))
-    rows = np.sort(np.concatenate(tails))
+    rows = np.sort(np.concatenate(last_rows))
     if linked or not np.array_equal(rows, np.arange(capacity, capacity + len(rows))):
         raise ValueError("expected each link and each last observation to be used once, found one that is not")
     return len(rows)
@@ -159,13 +159,13 @@ def _fields_of(state: Mapping[str, Any]) -> Mapping[Any, Any]:
     return fields
 
 
-def _checked_field(name: Any, state: Mapping[str, Any], capacity: int, size: int, tails: int) -> Layout:
+def _checked_field(name: Any, state: Mapping[str, Any], capacity: int, size: int, last_rows: int) -> Layout:
     flag(state["fixed"], "fixed")
     structure = with_opaque(structure_of(state["data"], None), iter(state["opaque"]))
     layout = layout_of_arrays(structure, flatten(structure, state["data"], str(name)))
     rows = {"data": size}
     if name == "obs":
-        rows = {"data": size + tails} if size == capacity else {"data": size, "tails": tails}
+        rows = {"data": size + last_rows} if size == capacity else {"data": size, "tails": last_rows}
     for key, count in rows.items():
         found = [leaf.shape for leaf in flatten(structure, state[key], str(name))]
         if found != [(count, *leaf.shape) for leaf in layout.leaves]:
@@ -174,17 +174,17 @@ def _checked_field(name: Any, state: Mapping[str, Any], capacity: int, size: int
 
 
 def _restored_store(ring: Ring, name: Any, state: Mapping[str, Any], copy: bool) -> Store:
-    layout = _checked_field(name, state, ring.capacity, ring.size, ring.tails)
+    layout = _checked_field(name, state, ring.capacity, ring.size, ring.last_rows)
     leaves = flatten(layout.structure, state["data"], str(name))
-    size = ring.capacity + ring.tails if name == "obs" else ring.capacity
+    size = ring.capacity + ring.last_rows if name == "obs" else ring.capacity
     if ring.size == ring.capacity:
         return ArrayStore(layout, [_owned(leaf, copy) for leaf in leaves], size)
     store = ArrayStore.zeros(layout, size)
     for target, leaf in zip(store.view(slice(ring.size)), leaves, strict=True):
         _filled(target, leaf)
     if name == "obs":
-        tails = flatten(layout.structure, state["tails"], name)
-        for target, leaf in zip(store.view(slice(ring.capacity, size)), tails, strict=True):
+        last_rows = flatten(layout.structure, state["tails"], name)
+        for target, leaf in zip(store.view(slice(ring.capacity, size)), last_rows, strict=True):
             _filled(target, leaf)
     return store
 

@@ -165,7 +165,7 @@ class ArrayStore(Store):
         result = self._widened(leaves)
         return result._moved(result.layout, result.size) if result._shared else result
 
-    def prepare_removal(self, position: int) -> tuple[ArrayStore, Write]:
+    def plan_removal(self, position: int) -> tuple[ArrayStore, Write]:
         """The store without one item, and the write that closes the gap in it."""
         later = self.part(position + 1, self.size).leaves()
         result = self.writable(later).resized(self.size - 1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lookback.items import dtypes
 from lookback.items.dtypes import DType
 from lookback.items.layout import Layout
-from lookback.items.steps import Form, Leaves, Steps
+from lookback.items.steps import Leaves, Schema, Steps
 from lookback.items.structure import place
 from lookback.items.values import Array
 from lookback.storage.store import Rows, Store
@@ -37,7 +37,7 @@ class FieldStores:
     def __init__(self, stores: dict[Any, Store], declared: frozenset[Any] = frozenset()) -> None:
         self.stores = stores
         self.declared = declared
-        self._casts: dict[Form, list[Cast]] = {}  # Of each form that has fitted these stores.
+        self._casts: dict[Schema, list[Cast]] = {}  # Of each schema that has fitted these stores.
 
     def layout_of(self, name: Any) -> Layout | None:
         store = self.stores.get(_STORED_WITH.get(name, name))
@@ -50,13 +50,13 @@ class FieldStores:
         """A copy with the given stores added, or put in place of those with the same names."""
         return FieldStores({**self.stores, **stores}, self.declared.union(stores) if declared else self.declared)
 
-    def casts_of(self, form: Form) -> list[Cast] | None:
-        """What is left to check of steps in this form; None unless `fitted` has passed their like before."""
-        return self._casts.get(form)
+    def casts_of(self, schema: Schema) -> list[Cast] | None:
+        """What is left to check of steps in this schema; None unless `fitted` has passed their like before."""
+        return self._casts.get(schema)
 
     def fits(self, steps: Steps) -> bool:
         """Whether `put` takes these steps as they are, as far as `casts_of` can tell."""
-        casts = self._casts.get(steps.form)
+        casts = self._casts.get(steps.schema)
         if casts is None:
             return False
         for name, position, dtype, exact in casts:  # noqa: SIM110
@@ -67,7 +67,7 @@ class FieldStores:
     def fitted(self, steps: Steps, new_store: Callable[[Any, Layout], Store]) -> tuple[FieldStores, Leaves]:
         """The stores that these steps need, and their leaves in the order of those stores'."""
         result, leaves = self, {}
-        for name, layout in steps.form:
+        for name, layout in steps.schema:
             key = _STORED_WITH.get(name, name)
             if key not in result.stores:
                 result = result.replaced({key: new_store(key, layout.as_arrays)})
@@ -76,7 +76,7 @@ class FieldStores:
         if result is not self and "next_obs" in leaves and "obs" in leaves:
             result = result._holding("obs", leaves["obs"])  # If `next_obs` has widened their store, it must hold both.
         if result is self and all(leaves[name] is steps.leaves[name] for name in leaves):
-            self._casts[steps.form] = self._find_casts(steps.form)
+            self._casts[steps.schema] = self._find_casts(steps.schema)
         return result, leaves
 
     def view(self, rows: slice) -> Leaves:
@@ -105,9 +105,9 @@ class FieldStores:
                 raise ValueError(f"{place(str(name), path)}: expected a value that {dtype} holds, found {found}")
         return self
 
-    def _find_casts(self, form: Form) -> list[Cast]:
+    def _find_casts(self, schema: Schema) -> list[Cast]:
         casts = []
-        for name, layout in form:
+        for name, layout in schema:
             stored = self.stores[_STORED_WITH.get(name, name)].layout
             for position, (given, dtype) in enumerate(zip(layout.dtypes, stored.dtypes, strict=True)):
                 if given != dtype and not self._may_round(name, given):

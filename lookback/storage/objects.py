@@ -60,7 +60,7 @@ class ObjectList:
         for position, item in zip(positions, items, strict=True):
             self._entries[position] = item
 
-    def prepare_removal(self, position: int) -> tuple[ObjectList, Write]:
+    def plan_removal(self, position: int) -> tuple[ObjectList, Write]:
         """The list without one item, and the write that closes the gap in it."""
         result = ObjectList(self._entries, self.size - 1, self.are_infos)
         later = self._entries[position + 1 : self.size]

@@ -196,7 +196,7 @@ def test_a_buffer_with_no_spaces_takes_items_of_varying_length_from_a_recorder_a
 
 def test_full_sequences_are_found_without_a_scan(monkeypatch):
     replay = filled(40_000, *(episode_of([0] * 80) for _ in range(500)))
-    monkeypatch.delattr("lookback.batches.drawing.candidates")
+    monkeypatch.delattr("lookback.batches.draws.candidates")
     assert all(replay.sample_sequences(32, 64, full=True)["valid"].all() for _ in range(20))
 
 

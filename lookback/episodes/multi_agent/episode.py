@@ -39,7 +39,7 @@ from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import ClosedStep, Track, TrackChange
 from lookback.episodes.single import LABELS, Join, SingleAgentEpisode
 from lookback.errors import EpisodeError
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.items.values import copy_value, equal
 from lookback.text import printable
 from lookback.views import Row, Table, shown_positions

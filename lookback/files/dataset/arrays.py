@@ -13,7 +13,7 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.archive import npy_header
-from lookback.files.replacing import sync_file
+from lookback.files.replacement import sync_file
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
 

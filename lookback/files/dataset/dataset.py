@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 from lookback.arguments import flag, path_name, shown, warn
 from lookback.commits import Write, nothing
 from lookback.episodes.selection import AnyEpisodes
-from lookback.files.dataset.appending import Addition
+from lookback.files.dataset.addition import Addition
 from lookback.files.dataset.folders import check_exists, make_writable
 from lookback.files.dataset.index import Identity
 from lookback.files.dataset.snapshots import Snapshot, snapshot_of

@@ -10,13 +10,13 @@ import numpy as np
 
 from lookback.files.dataset.arrays import ArrayFile
 from lookback.files.dataset.leaves import CompressedLeaf, LeafStore, ObjectLeaf, PlainLeaf
-from lookback.files.encoding import label_of
+from lookback.files.encoder import label_of
 from lookback.files.packets import packet_of, value_of
 from lookback.items import dtypes
 from lookback.items.dtypes import DType
 from lookback.items.layout import Layout
 from lookback.items.precision import widened_to_space
-from lookback.items.steps import extras_of
+from lookback.items.steps import extra_names
 from lookback.items.structure import place
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
@@ -114,8 +114,8 @@ class Fields:
         return Fields(layouts, self.compress or compress)
 
     def check_extras(self, names: list[Any]) -> None:
-        if set(names) != set(extras_of(self.layouts)):
-            raise ValueError(f"expected the dataset's extra fields, {extras_of(self.layouts)}; found {names}")
+        if set(names) != set(extra_names(self.layouts)):
+            raise ValueError(f"expected the dataset's extra fields, {extra_names(self.layouts)}; found {names}")
 
     def check_sizes(self, folder: str, sizes: Mapping[str, int]) -> None:
         for file in self.files:

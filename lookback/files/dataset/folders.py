@@ -11,7 +11,7 @@ from lookback.files.dataset import index
 from lookback.files.dataset.arrays import FILE_NAME
 from lookback.files.dataset.connections import INDEX, JOURNAL, writing
 from lookback.files.paths import exists
-from lookback.files.replacing import sync_folder
+from lookback.files.replacement import sync_folder
 from lookback.text import printable
 
 _LONGEST_SQLITE_PATH = 1040 if os.name == "nt" else 512  # Bytes.

@@ -12,7 +12,7 @@ from lookback.files.dataset import index
 from lookback.files.dataset.connections import reading
 from lookback.files.packets import packet_of, value_of
 from lookback.items import spaces
-from lookback.items.steps import extras_of
+from lookback.items.steps import extra_names
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
 from lookback.packed.labels import DEFAULTS, SPACES, Labels, compact, is_default
@@ -26,7 +26,7 @@ def cells_of(contents: Contents, skip_unknown: bool) -> dict[str, list[Any]]:
     labels = contents.labels.in_memory()
     values = {name: labels.values(name) for name in index.LABELS}
     if not contents.steps.size:  # Episodes with no items need not have the dataset's extras.
-        shared = tuple(extras_of(contents.steps.columns))
+        shared = tuple(extra_names(contents.steps.columns))
         values["extras"] = [shared if own is None else own for own in values["extras"]]
     cells = {}
     for name, own in values.items():

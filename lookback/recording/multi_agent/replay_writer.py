@@ -17,7 +17,7 @@ from lookback.items.spaces import Space
 from lookback.items.steps import StepCheck, Steps
 from lookback.replay.append import StepAppend
 from lookback.replay.buffer import ReplayBuffer
-from lookback.replay.runs import Run, Runs
+from lookback.replay.segments import Segment, Segments
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import FLAG
 
@@ -68,42 +68,48 @@ class AgentsWriter:
                 steps.append(change.step)
             elif change.changes_last_step:
                 return None
-        ring, runs = self.replay._ring, self.replay._runs
+        ring, segments = self.replay._ring, self.replay._segments
         if not steps:
-            return ClosedSteps(None, runs, [])
-        earlier = [runs.newest(step.episode.id_) for step in steps]
+            return ClosedSteps(None, segments, [])
+        earlier = [segments.newest(step.episode.id_) for step in steps]
         oldest = ring.oldest
-        for step, run in zip(steps, earlier, strict=True):
-            if step.t != 1 if run is None else (run.stop != step.t - 1 or run.is_done or run.last < oldest):
+        for step, segment in zip(steps, earlier, strict=True):
+            if (
+                step.t != 1
+                if segment is None
+                else (segment.stop != step.t - 1 or segment.is_done or segment.last < oldest)
+            ):
                 return None
         gathered = _gathered(steps)
         if gathered is None:
             return None
         if None in earlier:
-            runs.prune(oldest)
-        before = np.array([START if run is None else run.last for run in earlier])
+            segments.prune(oldest)
+        before = np.array([START if segment is None else segment.last for segment in earlier])
         t, episodes = np.array([step.t - 1 for step in steps]), ring.episodes[before % ring.capacity]
         append = StepAppend(ring, *ring.fitted(gathered), before, t, episodes)
         later = [
-            Run(step.episode.id_, 0 if run is None else run.start, step.t, last, step.flags is not None)
-            for step, run, last in zip(steps, earlier, append.ids.tolist(), strict=True)
+            Segment(step.episode.id_, 0 if segment is None else segment.start, step.t, last, step.flags is not None)
+            for step, segment, last in zip(steps, earlier, append.ids.tolist(), strict=True)
         ]
-        return ClosedSteps(append, runs, list(zip(earlier, later, strict=True)))
+        return ClosedSteps(append, segments, list(zip(earlier, later, strict=True)))
 
 
 class ClosedSteps:
-    """The plan of adding one step of each of some agents. `moves` has each agent's run before and after."""
+    """The plan of adding one step of each of some agents. `moves` has each agent's segment before and after."""
 
-    def __init__(self, append: StepAppend | None, runs: Runs, moves: list[tuple[Run | None, Run]]) -> None:
+    def __init__(
+        self, append: StepAppend | None, segments: Segments, moves: list[tuple[Segment | None, Segment]]
+    ) -> None:
         self._append = append
-        self._runs = runs
+        self._segments = segments
         self._moves = moves
 
     def write(self) -> None:
         if self._append is not None:
             self._append.write()
         for earlier, later in self._moves:
-            self._runs.extend(earlier, later)
+            self._segments.extend(earlier, later)
 
 
 def _gathered(steps: list[StagedStep]) -> Steps | None:

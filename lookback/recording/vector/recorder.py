@@ -118,7 +118,7 @@ class VectorRecorder(Recorder[SingleAgentEpisode, Array], VectorWrapper):
         rollout = self._collector._rollout
         store = rollout.fields.stores["obs"]
         given = self._collector._stager.observations(obs, self.num_envs)
-        leaves = store.layout.aligned(given.form[0][1], given.leaves["obs"], "observations")
+        leaves = store.layout.aligned(given.schema[0][1], given.leaves["obs"], "observations")
         self._collector._settle()
         for new, old in zip(leaves, store.take(rollout.newest_rows((~mask).nonzero()[0])), strict=True):
             if not equal(new[~mask].astype(old.dtype), old):

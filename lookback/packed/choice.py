@@ -18,8 +18,8 @@ from lookback.items.steps import RESERVED
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
-from lookback.packed.joining import Seams, episodes_among, has_repeated_ids
-from lookback.packed.packing import packed
+from lookback.packed.conversion import packed
+from lookback.packed.seams import Seams, episodes_among, has_repeated_ids
 from lookback.packed.steps import Numbering, PackedSteps, ranges
 
 

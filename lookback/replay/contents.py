@@ -8,28 +8,28 @@ from typing import Any
 import numpy as np
 
 from lookback.batches.tables import Outline
-from lookback.items.describing import cell
+from lookback.items.descriptions import cell
 from lookback.items.spaces import Space
-from lookback.items.steps import CORE, FLAGS, extras_of
+from lookback.items.steps import CORE, FLAGS, extra_names
 from lookback.items.values import object_array
 from lookback.packed.contents import Contents, contents_of
 from lookback.packed.labels import Labels, shared
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.replay.ring import Ring
-from lookback.replay.runs import Runs
+from lookback.replay.segments import Segments
 from lookback.storage.derived import Picked
 from lookback.storage.store import Store
 from lookback.views import Row, Table, shown_positions
 
 
-def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
-    """Each run as an episode, in the order of their oldest steps."""
+def outline_of(ring: Ring, segments: Segments, prefix: str) -> Outline:
+    """Each segment as an episode, in the order of their oldest steps."""
     heads = ring.heads()
     first_ids, owners = np.unique(ring.ids_of(heads), return_inverse=True)
     ends = np.flatnonzero(ring.next[: ring.size] >= ring.capacity)
     lasts, numbers = ends[owners[ends].argsort()], ring.episodes[first_ids % ring.capacity]
     ids = object_array(
-        runs.by_last[last].episode_id if last in runs.by_last else f"{prefix}-{number}"
+        segments.by_last[last].episode_id if last in segments.by_last else f"{prefix}-{number}"
         for number, last in zip(numbers.tolist(), ring.ids_of(lasts).tolist(), strict=True)
     )
     terminated, truncated = (ring.stores[name].gather(lasts) for name in FLAGS)
@@ -37,14 +37,14 @@ def outline_of(ring: Ring, runs: Runs, prefix: str) -> Outline:
 
 
 def contents_in(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]) -> Contents:
-    """Each run as a packed episode. Its steps stay in the ring, so this holds only until the ring changes."""
+    """Each segment as a packed episode. Its steps stay in the ring, so this holds only until the ring changes."""
     if not ring.size:
         return contents_of([])
     slots = ring.rows_of(np.arange(ring.oldest, ring.count))
     rows = slots[np.argsort(outline.owners(slots), kind="stable")]
     t_started = ring.t[rows[outline.lengths.cumsum() - outline.lengths]]
     chunks = Chunks(outline.lengths, np.zeros_like(t_started), t_started, outline.terminated, outline.truncated)
-    keys = ["obs", "action", "reward", *extras_of(ring.stores)]
+    keys = ["obs", "action", "reward", *extra_names(ring.stores)]
     columns: dict[Any, Store] = {key: Picked(ring.stores[key], rows) for key in keys}
     steps, count = PackedSteps(columns, Picked(ring.stores["obs"], outline.last_rows), chunks), len(t_started)
     labels = {"observation_space": shared(spaces["obs"], count), "action_space": shared(spaces["action"], count)}

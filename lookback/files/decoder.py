@@ -1,4 +1,4 @@
-"""Columns back into values: the reverse of `encoding`, for a file that may say anything."""
+"""Columns back into values: the reverse of `encoder`, for a file that may say anything."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gymnasium.spaces import GraphInstance, Space
 from lookback.arguments import integer
 from lookback.errors import CorruptFileError
 from lookback.files.archive import Members, OpenMember
-from lookback.files.encoding import MAX_COLUMN_DEPTH
+from lookback.files.encoder import MAX_COLUMN_DEPTH
 from lookback.files.kinds import CLASSES, COLLECTIONS
 from lookback.items import spaces
 from lookback.items.generators import restored_generator

@@ -18,8 +18,8 @@ from lookback.files.dataset import index, labels
 from lookback.files.dataset.arrays import FILE_NAME, ArrayFile
 from lookback.files.dataset.connections import finish, patiently, writing
 from lookback.files.dataset.fields import Arrays, Field, Fields
-from lookback.files.replacing import sync_folder
-from lookback.items.steps import extras_of
+from lookback.files.replacement import sync_folder
+from lookback.items.steps import extra_names
 from lookback.items.values import Array
 from lookback.packed.contents import Contents
 from lookback.storage.arrays import ArrayStore
@@ -55,7 +55,7 @@ class Addition:
         if not fields.layouts or (steps.size and not before.rows):
             fields = fields.fixed_by(self._contents, compress)
         if steps.size:
-            fields.check_extras(extras_of(steps.columns))
+            fields.check_extras(extra_names(steps.columns))
         sizes = {file.name: before.sizes.get(file.name, 0) for file in fields.files}
         fields.check_sizes(self._folder, sizes)
         cells = labels.numbered(connection, self._cells)

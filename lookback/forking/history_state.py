@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lookback.errors import ForkError
-from lookback.forking.comparing import action_generators_of, fingerprints_of, generators_of, set_generators
+from lookback.forking.differences import action_generators_of, fingerprints_of, generators_of, set_generators
 from lookback.forking.history import Call, History, repeat_calls
 from lookback.forking.layers import layers_of
 from lookback.items.values import copy_value

@@ -13,7 +13,7 @@ from lookback.batches.ids import check_known
 from lookback.commits import Write
 from lookback.items.layout import Layout, layout_of_arrays
 from lookback.items.precision import rounded
-from lookback.items.steps import Steps, extras_of
+from lookback.items.steps import Steps, extra_names
 from lookback.items.structure import flatten, place
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.replay.ring import Ring
@@ -28,7 +28,7 @@ def ids_of_any_shape(ids: Any) -> Array:
 
 def plan_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
     """Check new values for these steps, and give the write that sets them."""
-    extras = extras_of(ring.stores)
+    extras = extra_names(ring.stores)
     for name in fields:
         if name not in extras:
             raise ValueError(f"update: expected extra fields, of which there are {extras}; found {name!r}")

@@ -1,4 +1,4 @@
-"""The runs of a ring, with the slots of each side by side, so that any step of a run is one look away.
+"""The segments of a ring, with the slots of each side by side, so that any step of a segment is one look away.
 
 Only some reads need it. So writes know nothing of it: a read brings it up to date, at a cost in proportion to the steps
 that have come since.
@@ -19,30 +19,30 @@ if TYPE_CHECKING:
 _SPARE = 1024
 
 
-class RingLineup:
-    """A `Lineup`. Runs are numbered in the order in which it met them.
+class RingEpisodeIndex:
+    """An `EpisodeIndex`. Segments are numbered in the order in which it met them.
 
-    The slot of a run's step at time t is `pool[origin + t]`. A run that outgrows its stretch of the pool moves to one
-    twice as long. Nothing is reused: when the pool or the numbers run out, the ring makes a new lineup.
+    The slot of a segment's step at time t is `pool[origin + t]`. A segment that outgrows its stretch of the pool
+    moves to one twice as long. Nothing is reused: when the pool or the numbers run out, the ring makes a new index.
     """
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._stored = range(ring.oldest, ring.oldest)  # The ids that it knows.
-        self._run_of = np.zeros(ring.capacity, np.int64)  # For each slot.
+        self._segment_of = np.zeros(ring.capacity, np.int64)  # For each slot.
         self._pool = np.zeros(4 * ring.size + _SPARE, np.int64)
         self._used = 0
-        most_runs = 2 * (ring.tails - len(ring.free)) + _SPARE
+        most_segments = 2 * (ring.last_rows - len(ring.free)) + _SPARE
         self._count = 0
-        # For each run: the id of its first step; the times of its oldest stored step, after its newest, and after the
-        # last that it has room for.
-        self._first_ids, self._starts, self._stops, self._limits, self._origins = np.zeros((5, most_runs), np.int64)
-        self._whole_from = 0  # The runs from this one on have lost no step.
+        # For each segment: the id of its first step; the times of its oldest stored step, after its newest, and
+        # after the last that it has room for.
+        self._first_ids, self._starts, self._stops, self._limits, self._origins = np.zeros((5, most_segments), np.int64)
+        self._whole_from = 0  # The segments from this one on have lost no step.
         self._cut = np.zeros(0, np.int64)  # The earlier ones that still have some, by their oldest stored steps.
 
     @property
     def nbytes(self) -> int:
-        return self._run_of.nbytes + self._pool.nbytes + 5 * self._starts.nbytes
+        return self._segment_of.nbytes + self._pool.nbytes + 5 * self._starts.nbytes
 
     def catch_up(self) -> bool:
         """False if there is no room. It is then of no use any more, as it is after an interrupt."""
@@ -51,24 +51,24 @@ class RingLineup:
             return True
         if ring.oldest > known.start:
             evicted = np.arange(known.start, min(ring.oldest, known.stop))
-            np.add.at(self._starts, self._run_of[ring.rows_of(evicted)], 1)
+            np.add.at(self._starts, self._segment_of[ring.rows_of(evicted)], 1)
         self._stored = ring.stored
         return self._add(np.arange(max(known.stop, ring.oldest), ring.count))
 
     def places(self, rows: Array) -> tuple[Array, Array]:
-        runs = self._run_of[rows]
-        return runs, self._ring.t[rows] - self._starts[runs]
+        segments = self._segment_of[rows]
+        return segments, self._ring.t[rows] - self._starts[segments]
 
-    def lengths(self, runs: Array) -> Array:
-        return self._stops[runs] - self._starts[runs]
+    def lengths(self, segments: Array) -> Array:
+        return self._stops[segments] - self._starts[segments]
 
-    def rows_at(self, runs: Array, indices: Array | int) -> Array:
-        return self._pool[self._origins[runs] + self._starts[runs] + indices]
+    def rows_at(self, segments: Array, indices: Array | int) -> Array:
+        return self._pool[self._origins[segments] + self._starts[segments] + indices]
 
-    def neighbours(self, runs: Array, direction: int) -> Array:
-        """The nearer of the neighbour among the whole runs, and that among those that eviction has cut."""
-        cut = self._cut_runs()
-        own, whole_ids = self._oldest_ids(runs), self._first_ids[self._whole_from : self._count]
+    def neighbours(self, segments: Array, direction: int) -> Array:
+        """The nearer of the neighbour among the whole segments, and that among those that eviction has cut."""
+        cut = self._cut_segments()
+        own, whole_ids = self._oldest_ids(segments), self._first_ids[self._whole_from : self._count]
         candidates = []
         if len(whole_ids):
             candidates.append(self._whole_from + _beside(whole_ids, own, direction))
@@ -79,10 +79,10 @@ class RingLineup:
         distances = [(direction * (self._oldest_ids(found) - own) - 1) % self._ring.capacity for found in candidates]
         return np.where(distances[0] < distances[1], *candidates)
 
-    def _oldest_ids(self, runs: Array) -> Array:
-        return self._ring.ids_of(self.rows_at(runs, 0))
+    def _oldest_ids(self, segments: Array) -> Array:
+        return self._ring.ids_of(self.rows_at(segments, 0))
 
-    def _cut_runs(self) -> Array:
+    def _cut_segments(self) -> Array:
         whole_from = int(self._first_ids[: self._count].searchsorted(self._stored.start))
         cut = np.concatenate([self._cut, np.arange(self._whole_from, whole_from)])
         cut = cut[self.lengths(cut) > 0]
@@ -94,34 +94,34 @@ class RingLineup:
         ring = self._ring
         slots = ring.rows_of(ids)
         prev, t = ring.prev[slots], ring.t[slots]
-        runs = self._run_of.take(prev, mode="clip")  # Right for the steps that follow known ones.
+        segments = self._segment_of.take(prev, mode="clip")  # Right for the steps that follow known ones.
         if len(heads := (prev < 0).nonzero()[0]):
             new = slice(self._count, self._count + len(heads))
             if new.stop > len(self._starts):
                 return False
-            runs[heads] = np.arange(new.start, new.stop)
+            segments[heads] = np.arange(new.start, new.stop)
             self._first_ids[new] = ids[heads]
             self._starts[new] = self._limits[new] = t[heads]
             self._count = new.stop
-        runs = runs[earliest_linked(np.where(prev < 0, -1, ring.ids_of(prev) - ids[0]))]
-        self._run_of[slots] = runs
-        np.maximum.at(self._stops, runs, t + 1)
-        outgrown = runs[t >= self._limits[runs]]
+        segments = segments[earliest_linked(np.where(prev < 0, -1, ring.ids_of(prev) - ids[0]))]
+        self._segment_of[slots] = segments
+        np.maximum.at(self._stops, segments, t + 1)
+        outgrown = segments[t >= self._limits[segments]]
         if len(outgrown) and not self._move(np.unique(outgrown)):
             return False
-        self._pool[self._origins[runs] + t] = slots
+        self._pool[self._origins[segments] + t] = slots
         return True
 
-    def _move(self, runs: Array) -> bool:
-        starts, lengths = self._starts[runs], self.lengths(runs)
-        held = self._limits[runs] - starts
-        sizes = np.where(held > 0, 2 * lengths, lengths)  # A run that comes whole needs no room to spare.
+    def _move(self, segments: Array) -> bool:
+        starts, lengths = self._starts[segments], self.lengths(segments)
+        held = self._limits[segments] - starts
+        sizes = np.where(held > 0, 2 * lengths, lengths)  # A segment that comes whole needs no room to spare.
         stops = self._used + sizes.cumsum()
         if stops[-1] > len(self._pool):
             return False
-        self._pool[ranges(stops - sizes, held)] = self._pool[ranges(self._origins[runs] + starts, held)]
-        self._origins[runs] = stops - sizes - starts
-        self._limits[runs] = starts + sizes
+        self._pool[ranges(stops - sizes, held)] = self._pool[ranges(self._origins[segments] + starts, held)]
+        self._origins[segments] = stops - sizes - starts
+        self._limits[segments] = starts + sizes
         self._used = int(stops[-1])
         return True
 

@@ -14,7 +14,7 @@ from lookback.episodes import fields
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
-from lookback.items.steps import check_extra_names, check_same_extras, extras_of
+from lookback.items.steps import check_extra_names, check_same_extras, extra_names
 from lookback.items.values import Array
 from lookback.packed.steps import Chunks, Numbering, PackedSteps
 from lookback.storage.arrays import ArrayStore
@@ -137,7 +137,7 @@ def unpacked(
         obs_rows: The same with one more row, any row, to make room for the last observation.
         infos: For each chunk, the store of its infos.
     """
-    extras = extras_of(stores)
+    extras = extra_names(stores)
     obs, *others = [_Field(key, stores[key], spaces.get(key)) for key in ("obs", "action", "reward", *extras)]
     episodes = []
     facts = zip(ids, rows, obs_rows, *[column.tolist() for column in chunks], strict=True)

@@ -131,11 +131,11 @@ def test_so_do_the_stats(kind):
         assert plain(run.env.stats()["length"]) == [3, 3]
 
 
-def test_a_drain_of_steps_that_have_left_the_tape():
+def test_a_drain_of_steps_that_have_left_the_rollout():
     def make():
         env = lookback.record(Adding(999))
         env.reset(), env.step(1)
-        env.unwrapped.total = 0.5  # Another dtype, which moves the earlier episode off the tape.
+        env.unwrapped.total = 0.5  # Another dtype, which moves the earlier episode out of the rollout.
         env.reset(), env.step(1)
         return env
 

@@ -356,6 +356,6 @@ def test_memory_stays_flat(into):
             env.step([0, 0, 0])
             if call % 65 == 0:
                 env.stats(), into or env.drain()
-            sizes[-1] = max(sizes[-1], tracemalloc.get_traced_memory()[0])  # It rises and falls as the tape fills.
+            sizes[-1] = max(sizes[-1], tracemalloc.get_traced_memory()[0])  # It rises and falls as the rollout fills.
     tracemalloc.stop()
     assert sizes[2] - sizes[1] < 10_000

@@ -307,7 +307,7 @@ class ReplayMachine(RuleBasedStateMachine):
         ]
         assert found == expected
         ring = self.replay._ring
-        assert ring.tails - len(ring.free) == len(expected)  # One more observation for each.
+        assert ring.last_rows - len(ring.free) == len(expected)  # One more observation for each.
 
 
 TestReplay = ReplayMachine.TestCase

@@ -15,7 +15,7 @@ from lookback.arguments import integer, integer_array, shown
 from lookback.batches.source import Ids, Pad
 from lookback.buffers.store import FieldSpec
 from lookback.commits import Write, commit, finish_interrupted_writes, hand_over
-from lookback.episodes.fields import NO_INFO, field_name, own_info
+from lookback.episodes.fields import NO_INFO, field_name
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space, check_space
 from lookback.items.steps import Leaves, Steps
@@ -122,7 +122,7 @@ class Collector(Engine[SingleAgentEpisode]):
         self._rollout = rollout = Rollout(num_envs)
         self._stager = Stager(rollout, spaces, settings, rollout.has_env_axis)
         self._bulk_stager = Stager(rollout, spaces, settings, True)
-        self._infos = InfoLog(rollout.num_envs)
+        self._infos = InfoLog(num_envs)
         self._pending: list[Call] = []
         self._progress = Progress.at_start(rollout.num_envs)
         self._unstarted: Array | None = None  # A mask of the envs that have had no reset, if others have.
@@ -282,7 +282,7 @@ class Collector(Engine[SingleAgentEpisode]):
             blocked = ENDED if terminated or truncated else None
         elif self._resets_in_step and len(ended := self._staged_ends(staged, rows)):
             staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
-        call = time(), self._log(info, rows) if self._keeps_infos else 0, finals
+        call = time(), self._infos.add(info, rows) if self._keeps_infos else 0, finals
         has_episodes = settings.dataset is not None and len(self._staged_ends(staged, rows)) > 0
         writer = self._replay_writer
         if rollout.links is not None:
@@ -365,7 +365,7 @@ class Collector(Engine[SingleAgentEpisode]):
             undrained = self._with_all_held(undrained)
             fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
         fields, leaves = rollout.fitted(fields, first)
-        info_id = self._log(info, count) if self._keeps_infos else 0
+        info_id = self._infos.add(info, count) if self._keeps_infos else 0
         rows, now = rollout.newest_rows(envs), time()
         progress = Progress.at_start(len(envs), self._progress.returns.shape[1:])
         if still_waiting is not None:
@@ -590,13 +590,6 @@ class Collector(Engine[SingleAgentEpisode]):
         return unstarted if unstarted.any() else None
 
     # Infos, and the last observations of same-step mode.
-
-    def _log(self, info: Any, rows: int) -> int:
-        """Keep a copy of a call's infos, and give their first id."""
-        if not self._rollout.has_env_axis:
-            own = own_info(info)
-            return 0 if own is NO_INFO else self._infos.add_own([own])
-        return self._infos.add(info if type(info) is dict else vector_infos.checked(info, rows), rows)
 
     def _info_fields(self, staged: FieldStores, result: Any, envs: Array | None) -> dict[str, Any]:
         _, _, terminated, truncated, info = result

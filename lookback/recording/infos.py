@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import shown
-from lookback.episodes.fields import NO_INFO
+from lookback.episodes.fields import NO_INFO, own_info
 from lookback.items.accessors import BUILTIN_TYPES
 from lookback.items.trees import map_together
 from lookback.items.values import Array, as_numbers, copy_value, object_array
@@ -39,8 +39,9 @@ class InfoLog:
         _schema: That of the newest such call: its keys, and then the type, dtype and shape of each array.
     """
 
-    def __init__(self, num_envs: int) -> None:
-        self._num_envs = num_envs
+    def __init__(self, num_envs: int | None) -> None:
+        self._num_envs = num_envs or 1
+        self._has_env_axis = num_envs is not None
         self._calls: dict[int, tuple[Any, int, tuple[Any, ...]]] = {}
         self._count = 0
         self._schema: tuple[Any, ...] = ()
@@ -49,7 +50,12 @@ class InfoLog:
         return bool(self._calls)
 
     def add(self, infos: Any, count: int) -> int:
-        """Keep a copy of the infos of so many envs, packed or as a list, and give the first id."""
+        """Keep a copy of the infos of so many envs, or of a single env's info, and give the first id."""
+        if not self._has_env_axis:
+            own = own_info(infos)
+            return 0 if own is NO_INFO else self.add_own([own])
+        if type(infos) is not dict:
+            infos = checked(infos, count)
         if not infos:
             return 0
         self._count = number = self._count + 1
@@ -91,7 +97,7 @@ class InfoLog:
         return result
 
     def copy(self) -> InfoLog:
-        result = InfoLog(self._num_envs)
+        result = InfoLog(self._num_envs if self._has_env_axis else None)
         result._calls, result._count, result._schema = self._calls.copy(), self._count, self._schema
         return result
 

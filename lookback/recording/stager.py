@@ -18,6 +18,8 @@ from lookback.recording.rollout import Rollout
 from lookback.recording.settings import Settings, as_action, warn_if_unlike
 from lookback.storage.fields import FieldStores
 
+_MOST_BATCHED_SPACES = 8  # Each has bounds for all its rows, and calls of some envs may have any number of rows.
+
 
 class Stager:
     """Stages a call in two halves: the decision, which the envs are given, and the outcome, which they return.
@@ -108,7 +110,8 @@ class Stager:
         if not self._has_rows or not isinstance(space, (Tuple, Dict)):
             return value
         if (name, rows) not in self._batched:
-            self._batched[name, rows] = batch_space(space, rows)
+            kept = self._batched if len(self._batched) < _MOST_BATCHED_SPACES else {}
+            self._batched = kept | {(name, rows): batch_space(space, rows)}
         return conformed(value, self._batched[name, rows])
 
     def _given_extras(self) -> list[Any]:

@@ -47,22 +47,6 @@ class ArrayStore(Store):
         """A copy of some rows of any store."""
         return ArrayStore(store.layout, store.take(rows), len(rows))
 
-    @staticmethod
-    def of_rows(places: Sequence[tuple[Any, int]]) -> ArrayStore | None:
-        """A copy of one row of each of some stores, even a spare one; None unless they are alike, and hold numbers."""
-        first = places[0][0]
-        if type(first) is not ArrayStore or first.layout.has_objects:
-            return None
-        layout = first.layout
-        for store, _ in places:
-            if type(store) is not ArrayStore or store.layout is not layout:
-                return None
-        arrays = [
-            np.array([store._arrays[leaf][row] for store, row in places], dtype)
-            for leaf, dtype in enumerate(layout.dtypes)
-        ]
-        return ArrayStore(layout.as_arrays, arrays, len(places))
-
     def take(self, rows: Array) -> list[Array]:
         # Clipping is also faster than the check of bounds that it replaces.
         return [array.take(rows, 0, None, "clip") for array in self._arrays]
@@ -181,6 +165,20 @@ class ArrayStore(Store):
         if self.size:
             result.put(slice(self.size), self.leaves())
         return result
+
+
+def rows_of_each(stores: Sequence[Any], rows: Sequence[int]) -> list[Array] | None:
+    """Leaves with one row of each store, even a spare one; None unless the stores are alike, and hold numbers."""
+    layout = getattr(stores[0], "layout", None)
+    for store in stores:
+        if type(store) is not ArrayStore or store.layout is not layout:
+            return None
+    if layout is None or layout.has_objects:
+        return None
+    return [
+        np.array([store._arrays[leaf][row] for store, row in zip(stores, rows)], dtype)  # noqa: B905
+        for leaf, dtype in enumerate(layout.dtypes)
+    ]
 
 
 def joint_stager(stores: Sequence[ArrayStore], objects: ObjectList) -> Callable[..., bool | None] | None:

@@ -29,7 +29,7 @@ from lookback.recording.windows import WindowShape, last_values
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
 
-_MOST_FED_STEPS = 64  # An episode keeps so many env steps that are in a replay buffer already, and is then trimmed.
+_MOST_FED_STEPS = 256  # An episode keeps so many env steps that are in a replay buffer already, and is then trimmed.
 
 
 class Undrained(NamedTuple):

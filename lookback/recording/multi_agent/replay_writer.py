@@ -14,14 +14,12 @@ from lookback.episodes.multi_agent.episode import StagedEnvStep
 from lookback.episodes.multi_agent.track import ClosedStep
 from lookback.episodes.single import StagedStep
 from lookback.items.spaces import Space
-from lookback.items.steps import StepCheck, Steps
+from lookback.items.steps import CORE, StepCheck, Steps
 from lookback.replay.append import StepAppend
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.segments import Segment, Segments
-from lookback.storage.arrays import ArrayStore
+from lookback.storage.arrays import rows_of_each
 from lookback.storage.derived import FLAG
-
-_GOES_ON = False, False
 
 
 class AgentsWriter:
@@ -39,9 +37,12 @@ class AgentsWriter:
     def check_actions(self, step: EnvStep, space_of: Callable[[Any], Space], later: Collection[Any]) -> None:
         """Refuse now the actions and extras that the buffer would refuse once their steps close."""
         ring = self.replay._ring
-        for agent, action in step.actions.items():
-            if self.agents is not None and agent not in self.agents:
-                continue
+        actions = {agent: own for agent, own in step.actions.items() if self.agents is None or agent in self.agents}
+        stored = ring.fields.layout_of("action")
+        if stored is not None and not later and len(ring.stores) == len(CORE) and not any(step.extras.values()):
+            scratch = stored.allocate(1)  # An action that `write` takes is just as the buffer stores it.
+            actions = {agent: own for agent, own in actions.items() if not stored.write(scratch, 0, own)}
+        for agent, action in actions.items():
             if agent not in self._checks:
                 self._checks[agent] = StepCheck(None, {"action": space_of(agent)})
             try:
@@ -83,7 +84,7 @@ class AgentsWriter:
         gathered = _gathered(steps)
         if gathered is None:
             return None
-        if None in earlier:
+        if not all(earlier):  # An episode starts, so others may have gone.
             segments.prune(oldest)
         before = np.array([START if segment is None else segment.last for segment in earlier])
         t, episodes = np.array([step.t - 1 for step in steps]), ring.episodes[before % ring.capacity]
@@ -115,22 +116,27 @@ class ClosedSteps:
 def _gathered(steps: list[StagedStep]) -> Steps | None:
     """The values of these steps, with a row for each; None unless they all have the same fields and layouts."""
     names = steps[0].extras.keys()
-    if any(step.extras.keys() != names for step in steps):
+    if any([step.extras.keys() != names for step in steps]):  # noqa: C419
         return None
-    places: dict[Any, list[Any]] = {
-        "obs": [(step.stores[0], step.sizes[0] - 2) for step in steps],
-        "action": [step.action for step in steps],
-        "reward": [step.reward for step in steps],
-        **{name: [step.extras[name] for step in steps] for name in names},
-        "next_obs": [step.observation for step in steps],
+    observations, actions, rewards, _ = zip(*[step.stores for step in steps], strict=True)
+    rows = [step.sizes[1] - 1 for step in steps]  # An agent's fields are in step, so this is the row in each of them.
+    places: dict[Any, Any] = {
+        "obs": (observations, rows),
+        "action": (actions, rows),
+        "reward": (rewards, rows),
+        **{name: zip(*[step.extras[name] for step in steps], strict=True) for name in names},
+        "next_obs": (observations, [row + 1 for row in rows]),
     }
-    form, leaves = [], {}
-    for name, own in places.items():
-        gathered = ArrayStore.of_rows(own)
+    schema, leaves = [], {}
+    for name, (stores, own_rows) in places.items():
+        gathered = rows_of_each(stores, own_rows)
         if gathered is None:
             return None
-        form.append((name, gathered.layout))
-        leaves[name] = gathered.leaves()
-    flags = np.array([step.flags or _GOES_ON for step in steps])
+        schema.append((name, stores[0].layout.as_arrays))
+        leaves[name] = gathered
+    flags = np.zeros((len(steps), 2), bool)
+    for place, step in enumerate(steps):
+        if step.flags:
+            flags[place] = step.flags
     leaves["terminated"], leaves["truncated"] = [flags[:, 0]], [flags[:, 1]]
-    return Steps((*form, ("terminated", FLAG), ("truncated", FLAG)), leaves)
+    return Steps((*schema, ("terminated", FLAG), ("truncated", FLAG)), leaves)

@@ -1,6 +1,7 @@
 """A team as one agent, and a replay buffer for each agent."""
 
 import copy
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -26,6 +27,22 @@ def play(env, seed, steps=99, after_step=lambda: None):
             env.step(actions, v={agent: action / 2 for agent, action in actions.items()})
             after_step()
     return env
+
+
+@given(nested_spaces(FIXED), st.integers(0, 999), st.sampled_from([2, 9, 999]), st.sampled_from([2, 256]))
+def test_steps_go_into_replay_as_they_would_in_chunks(space, seed, capacity, most_fed):
+    def filled():
+        replay = ReplayBuffer(capacity, alpha=1)
+        env = lookback.record(zoo.Restless(space), into=replay, info_fields=["cost"], lookback=1)
+        for number in range(3):
+            play(env, seed + number, 4 + 9 * number)
+        lengths = replay.table("episode")["length"]
+        return plain([replay.get(replay.ids(), n_step=3, stack=1), lengths, env.t, env.window(2), env.stats()])
+
+    with mock.patch("lookback.recording.multi_agent.replay_writer.AgentsWriter.plan", return_value=None):
+        expected = filled()
+    with mock.patch("lookback.recording.multi_agent.collector._MOST_FED_STEPS", most_fed):
+        assert filled() == expected
 
 
 @given(nested_spaces(FIXED), st.integers(0, 999), st.integers(1, 4))

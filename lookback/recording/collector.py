@@ -616,21 +616,19 @@ class Collector(Engine[SingleAgentEpisode]):
         """The ends of the staged rows that `ended`; the fields that can hold those; and what is left of the info."""
         if type(info) is not dict:
             info = vector_infos.checked(info, rows)
-        packed = vector_infos.packed(info)
         if final_obs is not None:
             staged, last_obs = self._last_rows(staged, final_obs, ended, rows)
-        elif "final_obs" in packed:
-            staged, last_obs = self._last_rows(staged, packed["final_obs"], ended, rows)
+        elif (given := vector_infos.final_obs_in(info, ended)) is not None:
+            staged, last_obs = self._last_rows(staged, given, ended, rows)
             if self._overwrites is not None and not self._overwrites.is_cleared:
-                self._check_not_overwritten(self._overwrites, staged, ended, last_obs, packed["final_obs"], obs)
+                self._check_not_overwritten(self._overwrites, staged, ended, last_obs, given, obs)
         else:
             where = "in the info" if self._settings.owner == "recorder" else "as an argument or in the info"
-            raise ValueError(
-                f"expected 'final_obs' {where} when an episode ends in same-step mode, found {list(packed)}"
-            )
+            found = list(vector_infos.packed(info))
+            raise ValueError(f"expected 'final_obs' {where} when an episode ends in same-step mode, found {found}")
         if not self._keeps_infos:
             return staged, Finals(last_obs, 0), None
-        info, last_infos = vector_infos.without_ends(info)
+        info, last_infos = vector_infos.without_ends(info, rows)
         return staged, Finals(last_obs, self._infos.add(last_infos, rows)), info
 
     def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:

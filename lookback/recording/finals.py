@@ -47,8 +47,9 @@ def final_observations(given: Any, ended: Array, rows: int, layout: Layout, spac
     else:
         return ArrayStore(layout, leaves, len(places))
     items = [given[row] for row in places]
-    if any(item is None for item in items):
-        raise ValueError("final_obs: expected the last observation of each episode that has ended, found None")
+    for row, item in zip(places, items, strict=True):
+        if item is None:
+            raise ValueError(f"final_obs: expected one in row {row}, which has ended; found None")
     return cast(ArrayStore, extended(ArrayStore.zeros(layout, 0), items, FieldSpec("final_obs", space, True)))
 
 

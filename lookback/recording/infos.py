@@ -22,6 +22,7 @@ from lookback.packed.labels import Labels
 from lookback.recording.settings import entry_of
 from lookback.storage.fields import FieldStores
 from lookback.storage.objects import ObjectList
+from lookback.text import printable
 
 _OTHER_FINAL_KEYS = ("final_obs", "_final_obs", "_final_info")
 _STATISTICS = frozenset("rlt")  # The keys in the entry that Gymnasium's `RecordEpisodeStatistics` adds.
@@ -37,6 +38,7 @@ class InfoLog:
         _calls: By id divided by `num_envs`, the infos of a call, how many there are, and their schema. Packed infos
             that are all arrays of numbers are kept as one string of bytes, which costs half of what copies do.
         _schema: That of the newest such call: its keys, and then the type, dtype and shape of each array.
+        _schema_count: How many envs that call had.
     """
 
     def __init__(self, num_envs: int | None) -> None:
@@ -45,6 +47,7 @@ class InfoLog:
         self._calls: dict[int, tuple[Any, int, tuple[Any, ...]]] = {}
         self._count = 0
         self._schema: tuple[Any, ...] = ()
+        self._schema_count = 0
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -58,14 +61,22 @@ class InfoLog:
             infos = checked(infos, count)
         if not infos:
             return 0
-        self._count = number = self._count + 1
+        number = self._count + 1
         try:
             schema = (*infos, *map(_TYPE_OF_ARRAY, infos.values()))
-            if schema != self._schema:
-                self._schema = _checked_schema(schema)
-            self._calls[number] = b"".join(infos.values()), count, self._schema
-        except (AttributeError, BufferError, TypeError, ValueError):  # They are not all contiguous arrays of numbers.
+            is_known = schema == self._schema and count == self._schema_count
+            data = b"".join(infos.values()) if is_known or _is_all_numbers(schema) else None
+        except (AttributeError, BufferError, TypeError, ValueError):  # They are not all contiguous arrays.
+            is_known, data = False, None
+        if not is_known:
+            _check_rows(infos, count, self._num_envs)
+        if data is None:
             self._calls[number] = copy_value(infos, keep_objects=True), count, ()
+        else:
+            if not is_known:
+                self._schema, self._schema_count = schema, count
+            self._calls[number] = data, count, self._schema
+        self._count = number
         return number * self._num_envs
 
     def add_own(self, infos: list[Any]) -> int:
@@ -98,7 +109,7 @@ class InfoLog:
 
     def copy(self) -> InfoLog:
         result = InfoLog(self._num_envs if self._has_env_axis else None)
-        result._calls, result._count, result._schema = self._calls.copy(), self._count, self._schema
+        result._calls, result._count = self._calls.copy(), self._count
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> InfoLog:
@@ -168,36 +179,63 @@ def checked(infos: Any, count: int) -> Any:
     return list(infos)
 
 
-def without_ends(infos: Any) -> tuple[Any, dict[Any, Any]]:
-    """The infos of a same-step reset less all that is of the episodes that ended; and that part, packed.
+def final_obs_in(infos: Any, ended: Array) -> Any:
+    """The `final_obs` in infos, packed or as a list, which must have it in these rows; None if there is none at all."""
+    if isinstance(infos, list):
+        given = [info.get("final_obs") for info in infos]
+        return given if any("final_obs" in info for info in infos) else None
+    given, mask = infos.get("final_obs"), infos.get("_final_obs")
+    has_own_gaps = type(given) is np.ndarray and given.dtype.hasobject  # It then has None where the mask is false.
+    if not has_own_gaps and _is_mask(mask) and not (is_given := np.asarray(mask)[ended]).all():
+        raise ValueError(f"final_obs: expected one in row {ended[is_given.argmin()]}, which has ended; found none")
+    return given
 
-    It is `final_info`, and the entries that `RecordEpisodeStatistics` puts beside it.
+
+def without_ends(infos: Any, count: int) -> tuple[Any, Any]:
+    """The infos of a same-step reset less all that is of the episodes that ended; and that part.
+
+    It is `final_info`, and the entries that `RecordEpisodeStatistics` puts beside it. Both are packed, or lists.
     """
-    as_packed = packed(infos)
-    rest = dict(as_packed)
-    last = rest.pop("final_info", {})
+    if isinstance(infos, list):
+        rests, lasts = zip(*[without_ends(info, 1) for info in infos], strict=True)
+        return list(rests), list(lasts)
+    rest = dict(infos)
+    last = rest.pop("final_info", None)
     for key in _OTHER_FINAL_KEYS:
         rest.pop(key, None)
+    statistics = {}
     if dict in map(type, rest.values()):
         keys = [key for key, value in rest.items() if type(value) is dict and value.keys() >= _STATISTICS]
-        last = {**last, **{own: rest.pop(own) for key in keys for own in (key, f"_{key}") if own in rest}}
-    if as_packed is infos:
-        return rest, last
-    return [{key: value for key, value in info.items() if key in rest} for info in infos], last
+        statistics = {own: rest.pop(own) for key in keys for own in (key, f"_{key}") if own in rest}
+    if type(last) is dict or last is None or isinstance(last, Mapping):
+        return rest, {**(last or {}), **statistics} if statistics or last is None else last
+    pairs = zip(_by_env(last, count), unpacked(statistics, count), strict=True)
+    return rest, [{**own, **more} for own, more in pairs]
 
 
-def packed(info: Any) -> Mapping[str, Any]:
-    """Infos in the usual form, if a wrapper such as `DictInfoToList` has made a list of them."""
-    if not isinstance(info, list):
-        return info  # type: ignore[no-any-return]
+def packed(infos: Any) -> Mapping[str, Any]:
+    """Infos as one dict with masks, even if they or their `final_info` came with a dict for each env."""
+    if not isinstance(infos, list):
+        last = infos.get("final_info")
+        return infos if last is None or isinstance(last, Mapping) else {**infos, "final_info": packed(_by_env(last))}
     result: dict[str, Any] = {}
-    for key in {key: None for one in info for key in one}:
-        result[f"_{key}"] = np.array([key in one for one in info])
-        present = next(one[key] for one in info if key in one)
-        values = [one.get(key, {} if isinstance(present, dict) else present) for one in info]
-        nested = isinstance(present, dict) and key != "final_obs"
-        result[key] = packed(values) if nested else values
+    for key in {key: None for info in infos for key in info}:
+        has_key = [info.get(key) is not None for info in infos]
+        given = [info[key] for info, has in zip(infos, has_key, strict=True) if has]
+        is_nested = key != "final_obs" and all(isinstance(value, Mapping) for value in given)
+        values: list[Any] = [
+            info[key] if has else {} if is_nested else next(iter(given), None)
+            for info, has in zip(infos, has_key, strict=True)
+        ]
+        result[key], result[f"_{key}"] = packed(values) if is_nested else values, np.array(has_key)
     return result
+
+
+def _by_env(final_info: Any, count: int | None = None) -> list[Any]:
+    """A `final_info` that has a dict or None for each env, as Gymnasium had before version 1, as a list of dicts."""
+    is_sequence = isinstance(final_info, (list, tuple)) or (isinstance(final_info, np.ndarray) and final_info.ndim == 1)
+    infos = [{} if own is None else own for own in final_info] if is_sequence else final_info
+    return checked(infos, len(infos) if count is None and is_sequence else count or 0)  # type: ignore[no-any-return]
 
 
 def info_fields(
@@ -261,10 +299,18 @@ def unpacked(info: Mapping[Any, Any], count: int) -> list[dict[Any, Any]]:
     return by_env
 
 
-def _checked_schema(schema: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not all(kind is np.ndarray and dtype.kind in "biuf" for kind, dtype, _ in schema[len(schema) // 2 :]):
-        raise TypeError("expected arrays of numbers")
-    return schema
+def _check_rows(infos: Any, count: int, num_envs: int) -> None:
+    """Refuse packed infos that are for another number of envs. An array with other rows is one value for all."""
+    for key, value in infos.items() if isinstance(infos, Mapping) else ():
+        is_mask = isinstance(key, str) and key[:1] == "_" and key[1:] in infos and _is_mask(value)
+        rows = len(value) if is_mask or getattr(value, "ndim", 0) > 0 else count
+        if rows != count and (is_mask or rows == num_envs):
+            raise ValueError(printable(f"info: expected {count} rows in {key!r}, one per env, found {rows}"))
+        _check_rows(value, count, num_envs)
+
+
+def _is_all_numbers(schema: tuple[Any, ...]) -> bool:
+    return all(kind is np.ndarray and dtype.kind in "biuf" for kind, dtype, _ in schema[len(schema) // 2 :])
 
 
 def _from_bytes(data: bytes, schema: tuple[Any, ...]) -> dict[Any, Array]:
@@ -277,4 +323,5 @@ def _from_bytes(data: bytes, schema: tuple[Any, ...]) -> dict[Any, Array]:
 
 
 def _is_mask(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == bool
+    flags = None if value is None else as_numbers(value)
+    return flags is not None and flags.dtype == bool and flags.ndim == 1

@@ -222,6 +222,37 @@ def test_values_may_be_tensors(library):
     assert list(map(chunk_of, with_tensors.drain())) == list(map(chunk_of, with_arrays.drain()))
 
 
+@pytest.mark.parametrize(
+    "info",
+    [
+        {"x": [5, 6], "_x": [False, True], "final_info": {"a": np.array([1, 0]), "_a": np.array([True, False])}},
+        {"x": np.array([5, 6]), "_x": np.array([False, True]), "final_info": np.array([{"a": 1}, None])},
+        [{"final_info": {"a": 1}}, {"x": 6, "final_info": None}],
+    ],
+    ids=["packed", "with a final info for each env", "a list"],
+)
+def test_the_forms_of_infos_give_the_same(info):
+    collector = Collector(2, autoreset_mode=SAME)
+    collector.reset([0, 10])
+    collector.step([0, 0], [100, 11], [0.0, 0.0], [True, False], [False, False], info, final_obs=[1, 0])
+    assert [episode.get_infos(-1) for episode in collector.drain()] == [{"a": 1}, {"x": 6}]
+
+
+@pytest.mark.parametrize("last", [np.array([{"cost": 1}, None]), {"cost": np.array([1, 0])}], ids=["by env", "packed"])
+def test_an_info_field_of_a_last_step_comes_from_the_final_info(last):
+    collector, info = Collector(2, autoreset_mode=SAME, info_fields=["cost"]), {"cost": [0, 2], "final_info": last}
+    collector.reset([0, 10])
+    collector.step([0, 0], [100, 11], [0.0, 0.0], [True, False], [False, False], info, final_obs=[1, 0])
+    assert plain(collector.drain(packed=True)["cost"]) == [1, 2]
+
+
+def test_a_list_of_infos_is_stored_as_given():
+    collector, last = Collector(1, autoreset_mode=SAME), {0: 1, "_a": 3, "a": None}
+    collector.reset([0])
+    collector.step([0], [100], [0.0], [True], [False], [{"final_obs": 1, "final_info": last}])
+    assert collector.drain()[0].get_infos(-1) == last
+
+
 def test_it_owns_its_data():
     collector, info = Collector(1, autoreset_mode=NEXT), {"x": np.ones(1), "deep": {"y": np.ones((1, 2))}}
     values = [np.ones(1, int), np.ones((1, 2)), np.ones(1), np.zeros(1, bool), np.zeros(1, bool), info]
@@ -254,6 +285,8 @@ def timed(calls, values):
     return {name: np.array([value] * calls) for name, value in values.items()}
 
 
+ONES = np.ones((3, 2), np.float32)
+PARTLY_FINAL = {"final_obs": ONES * 2, "_final_obs": np.array([True, True, False])}
 BAD_CALLS = [
     (DISABLED, "step", arguments(2, envs=[1, 1]), ValueError, "envs: expected distinct indices, found env 1"),
     (DISABLED, "step", arguments(1, envs=[3]), IndexError, "envs: expected indices from 0 to 2, found 3"),
@@ -276,6 +309,11 @@ BAD_CALLS = [
     (SAME, "step", arguments(3, truncated=[True] * 3), ValueError, "expected 'final_obs' as an argument or in"),
     (SAME, "step", arguments(3, truncated=[True] * 3, final_obs=np.ones((2, 2))), ValueError, "final_obs: expected 3"),
     (SAME, "step", arguments(3, truncated=[True] * 3, final_obs=[None] * 3), ValueError, "found None"),
+    (SAME, "step", arguments(3, truncated=[True] * 3, info=[{"final_obs": ONES[0]}, {}, {}]), ValueError, "in row 1"),
+    (SAME, "step", arguments(3, truncated=[True] * 3, info=PARTLY_FINAL), ValueError, "in row 2, which has ended"),
+    (SAME, "step", arguments(3, truncated=[True] * 3, final_obs=ONES, info={"final_info": 5}), TypeError, "3 dicts"),
+    (NEXT, "step", arguments(2, info={"x": np.arange(3)}, envs=[2, 0]), ValueError, "expected 2 rows in 'x'"),
+    (NEXT, "step", arguments(3, info={"a": {"x": [1], "_x": [True]}}), ValueError, "expected 3 rows in '_x'"),
     (SAME, "extend", timed(2, arguments(3, truncated=[True] * 3)), ValueError, "final_obs: expected it when"),
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from lookback.storage.fields import FieldStores
 class Lockstep:
     """Copies one row of each env from a rollout with no links into a ring, as `StepAppend` would, in half the time.
 
-    It takes a call only if no episode starts or ends in it, and no last observation is evicted. A property test holds
-    that it then leaves the same ring as the general way.
+    It takes a call only if no episode starts or ends in it. A property test holds that it then leaves the same ring
+    as the general way.
 
     Attributes:
         staged, stored: The fields of the rollout and of the ring, whose arrays it is bound to.
@@ -63,6 +64,7 @@ class Lockstep:
         first_id, capacity, links = ring.count, ring.capacity, ring.next
         slot = first_id % capacity
         oldest = first_id + count - capacity if first_id >= capacity else 0
+        freed = None
         # With one env, integers take the place of the arrays and slices, which is twice as fast.
         rows: Any
         previous_rows: Any
@@ -88,8 +90,9 @@ class Lockstep:
             if np.count_nonzero(self._terminated[rows] | self._truncated[rows]):
                 return None
             orphans = links[where].copy() if oldest else LOST
-            if oldest and orphans.item(orphans.argmax()) >= capacity:
-                return None
+            if oldest and orphans.item(orphans.argmax()) >= capacity:  # Some evicted steps free a last observation.
+                freed = len(ring.free), array("q", orphans[orphans >= capacity].tobytes())
+                orphans = orphans[orphans < capacity]
             previous_rows, slots = slice(row - count, row), np.arange(slot, slot + count)
             times, episodes = t, writer.episodes
         for values, dtype, exact in self._casts:
@@ -111,6 +114,8 @@ class Lockstep:
             for stored, values in self._others:
                 stored[where] = values[rows]
             self._stored_terminated[where] = self._stored_truncated[where] = False
+            if freed is not None:
+                ring.free[freed[0] :] = freed[1]
             if ring.priorities is not None:
                 ring.priorities.renew(slice(slot, slot + count))
             ring.count, writer.last = first_id + count, ids

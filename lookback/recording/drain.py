@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -221,7 +220,7 @@ class DrainPlan:
         }
         labels = Labels(count, own)
         if infos := self._chunk_infos():
-            labels = LazyLabels(labels, partial(_ChunkInfos.of, infos), np.arange(count))
+            labels = LazyLabels(labels, infos.of, np.arange(count))
         last_obs = ArrayStore(columns["obs"].layout, ends.last_obs, count)
         return Contents(PackedSteps(columns, last_obs, self._chunks), labels)
 

@@ -56,7 +56,8 @@ class Engine(Generic[E]):
 
     def close(self) -> None:
         """Add the running episodes to the dataset, if that is where episodes go."""
-        self._guard.write(self._deliver, True)
+        if self._settings.dataset is not None:  # Else it writes nothing, so a signal handler may call it.
+            self._guard.write(self._deliver, True)
 
     def _drain(self, running: bool, packed: bool) -> Any:
         settings = self._settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, cast
@@ -72,6 +73,9 @@ class OverwriteCheck:
         self._has_differed: Any = False  # For each leaf.
         self.is_cleared = False
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> OverwriteCheck:
+        return copy.copy(self)  # The makers need not be copyable, and what their trials show holds for a copy too.
+
     def check(
         self,
         layout: Layout,
@@ -102,7 +106,7 @@ class OverwriteCheck:
                     f"env {env}: final_obs is the next episode's first observation, because the env reuses its array, "
                     "and the true last one is lost; make the env return a copy, or use next-step autoreset"
                 )
-        self._has_differed |= ~is_first.all(1)
+        self._has_differed = self._has_differed | ~is_first.all(1)
         self.is_cleared = self._makers is None and bool(self._has_differed.all())  # Made envs may each be different.
 
     def _is_proven(self, given: Any, returned: Any, env: int, layout: Layout, suspects: Array) -> bool:

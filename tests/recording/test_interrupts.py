@@ -35,16 +35,17 @@ class Adding(gymnasium.Env):
 class Run:
     """A recorder of any kind, and the user's loop around it."""
 
-    def __init__(self, kind, into, steps):
+    def __init__(self, kind, into, steps, **settings):
         self.kind, self.calls = kind, 0
         self.replay = lookback.ReplayBuffer(99) if into is True else None if into is False else into
         if kind in ("parallel", "turns"):
             env = pytest.importorskip("tests.zoo_envs").adding(kind)
         else:
             env = Adding() if kind == "single" else vector([partial(Adding, 3), partial(Adding, 5)], kind)
-        self.env = lookback.record(env, into=self.replay, lookback=1)
-        self.env.reset()
-        self.play(steps)
+        self.env = lookback.record(env, into=self.replay, lookback=1, **settings)
+        if steps is not None:
+            self.env.reset(seed=0)
+            self.play(steps)
 
     def step(self):
         self.calls += 1

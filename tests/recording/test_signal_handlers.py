@@ -79,16 +79,7 @@ class KeptRun(Run):
     """A run whose recorder keeps the history, so that it resumes exactly."""
 
     def __init__(self, kind, into, steps):
-        self.kind, self.calls = kind, 0
-        self.replay = lookback.ReplayBuffer(99) if into is True else None if into is False else into
-        if kind in ("parallel", "turns"):
-            env = pytest.importorskip("tests.zoo_envs").adding(kind)
-        else:
-            env = Adding() if kind == "single" else vector([partial(Adding, 3), partial(Adding, 5)], kind)
-        self.env = lookback.record(env, into=self.replay, lookback=1, keep_history=True)
-        if steps is not None:
-            self.env.reset(seed=0)
-            self.play(steps)
+        super().__init__(kind, into, steps, keep_history=True)
 
     def saved(self):
         return pickle.dumps((self.env.get_recording(), self.replay))
@@ -160,6 +151,14 @@ def test_a_handler_that_writes_within_a_write_is_refused(kind):
     one_step(untouched)
     assert set(refusals) == {"a recorder", "a replay buffer"}
     assert plain(replay[:]) == plain(untouched.replay[:])
+
+
+def test_a_handler_may_close_a_recorder_that_has_no_dataset():
+    run, closed = Run("single", True, 1), []
+    run.env.unwrapped.close = lambda: closed.append(True)
+    traced(partial(one_step, run), lambda frame: run.env.close())
+    assert closed
+    assert len(run.replay) == 2
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")

@@ -46,6 +46,8 @@ def episode_stand_in(state: State) -> SimpleNamespace:
 
 
 class _Buffer:
+    """A stand-in for one of RLlib's buffers."""
+
     def __init__(self, state: State) -> None:
         self.data = state["data"]
         self.lookback = state["lookback"]

@@ -22,6 +22,8 @@ from lookback.storage.fields import FieldStores
 
 
 class Request(NamedTuple):
+    """What a shard is asked to draw."""
+
     place: tuple[int, int]  # The shard's own number, and how many there are.
     seed: int
     batch_size: int
@@ -31,6 +33,8 @@ class Request(NamedTuple):
 
 
 class Drawn(NamedTuple):
+    """What a shard has drawn for a request."""
+
     total: float  # The mass of all steps that the draws were among.
     batch: Batch  # Of the draws that can be read,
     masses: Array
@@ -54,6 +58,8 @@ class _Renumbered:
 
 
 class Shard:
+    """One replay buffer of a `ShardedReplay`, with the methods that its actor serves."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._replay = ReplayBuffer(*args, **kwargs)
         self._loaded: ReplayBuffer | None = None

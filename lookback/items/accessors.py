@@ -269,7 +269,7 @@ class _Code:
 
 
 def _as_rows(value: Any) -> Array | None:
-    """As `as_numbers`, but first for what most values that are no arrays are: a network's output on the CPU."""
+    """A value as an array of numbers, or None. It first tries the usual case: a network's output on the CPU."""
     if type(value).__module__ == "torch":
         try:
             return value.numpy()  # type: ignore[no-any-return]

@@ -39,7 +39,7 @@ class Steps:
         self.leaves = leaves  # By name, the arrays of each field, with a row per step.
 
     def chosen(self, rows: Array) -> Steps:
-        """Only these rows."""
+        """A copy of the steps in these rows."""
         leaves = {name: [leaf.take(rows, 0) for leaf in arrays] for name, arrays in self.leaves.items()}
         return Steps(self.schema, leaves)
 
@@ -127,7 +127,7 @@ def _splitter(schema: Schema, has_rows: bool) -> Callable[..., Leaves | None]:
 
 
 def extra_names(names: Iterable[Any]) -> list[Any]:
-    """Those of these fields that not every step has."""
+    """The user's own fields among these, such as "logp": all that are not in STEP_KEYS."""
     return [name for name in names if name not in STEP_KEYS]
 
 

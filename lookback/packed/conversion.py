@@ -65,7 +65,7 @@ def _observations(
     parts: list[slice],
     example: SingleAgentEpisode,
 ) -> tuple[Store, Store]:
-    """Those of the steps, and the last ones, in one layout. An episode that was never reset gets zeros."""
+    """The steps' observations and the last ones, in one layout. An episode that was never reset gets zeros."""
     sizes = np.array([episode.observations._store.size for episode in episodes], np.int64)
     reset = list(compress(episodes, sizes.tolist()))
     if not reset:
@@ -89,7 +89,7 @@ def shared_extras(episodes: Sequence[SingleAgentEpisode]) -> list[Any]:
 
 
 def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Callable[[int], str]) -> ArrayStore:
-    """These parts of these stores in one, whose dtypes hold them all. `where` says whose a store is, for an error."""
+    """One store with these parts of these stores, in dtypes that hold them. `where` names a store in an error."""
     layout = stores[0].layout
     if all(store.layout is layout for store in stores):
         by_leaf = zip(*[store.view(part) for store, part in zip(stores, parts, strict=True)], strict=True)

@@ -78,7 +78,7 @@ def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extra
 
 
 def labels_from(values: dict[str, list[Any]]) -> Labels:
-    """From a list for each of some names, `id` among them."""
+    """The labels with these values: a list for each of some names, `id` among them."""
     differing = {name: own for name, own in values.items() if not all(is_default(name, value) for value in own)}
     return Labels(len(values["id"]), {name: compact(own) for name, own in differing.items()})
 

@@ -144,7 +144,7 @@ class Collector(Engine[SingleAgentEpisode]):
 
     @property
     def num_envs(self) -> int | None:
-        """As given."""
+        """The number of envs; None if there is one, and values have no env axis."""
         return self._rollout.num_envs if self._rollout.has_env_axis else None
 
     @property

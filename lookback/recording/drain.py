@@ -125,7 +125,7 @@ class Undrained(NamedTuple):
         )
 
     def renamed(self) -> Undrained:
-        """The same, with new ids for the running episodes. It is for a new copy, whose held chunks it changes."""
+        """What is undrained in a new fork, whose running episodes get new ids. It changes the held chunks."""
         ids = new_ids(len(self.ids)).copy()
         for endings in self.endings:
             ids[endings.envs] = self.ids[endings.envs]
@@ -201,7 +201,7 @@ class DrainPlan:
         return episodes
 
     def packed(self, spaces: Mapping[Any, Space | None]) -> Contents:
-        """The same as `episodes`, with one `take` for each leaf."""
+        """The chunks as packed episodes, which takes one `take` for each leaf."""
         index, ends, count = self._index, self._ends, len(self._ends.envs)
         positions = ranges(self._starts, self._sizes, index.stride)
         obs_rows, rows = index.rows(positions), index.rows(positions + index.stride)

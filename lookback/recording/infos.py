@@ -80,7 +80,7 @@ class InfoLog:
         return number * self._num_envs
 
     def add_own(self, infos: list[Any]) -> int:
-        """As `add`, for a list of infos that nobody else will change."""
+        """Keep a list of infos that nobody else will change, and give the first id."""
         self._count = number = self._count + 1
         self._calls[number] = infos, len(infos), ()
         return number * self._num_envs

@@ -29,10 +29,14 @@ class _OfUnknownKind(Protocol):
 
 
 class _InTurns(Protocol):
+    """To mypy, a PettingZoo env whose agents act in turns."""
+
     def agent_iter(self) -> Any: ...
 
 
 class _Parallel(Protocol):
+    """To mypy, a PettingZoo env whose agents act together."""
+
     def observation_space(self, agent: Any, /) -> Any: ...
     def reset(self) -> tuple[Any, Any]: ...
 

@@ -29,7 +29,7 @@ _PARTS = {"reset": ("obs", "info"), "step": ("obs", "reward", "terminated", "tru
 
 
 class CommonArguments(TypedDict, total=False):
-    """Those of `record` for every kind of env."""
+    """The keyword arguments of `record` for every kind of env."""
 
     lookback: int
     infos: bool
@@ -38,11 +38,15 @@ class CommonArguments(TypedDict, total=False):
 
 
 class GymnasiumArguments(CommonArguments, total=False):
+    """The keyword arguments of `record` for a Gymnasium env."""
+
     into: ReplayBuffer | Dataset | None
     autoreset_mode: AutoresetMode | ModeName | None
 
 
 class ZooArguments(CommonArguments, total=False):
+    """The keyword arguments of `record` for a PettingZoo env."""
+
     into: ReplayBuffer | Dataset | Mapping[Any, ReplayBuffer] | None
 
 
@@ -100,7 +104,7 @@ class Settings:
             )
 
     def for_fork(self) -> Settings:
-        """The same, with nothing to write into."""
+        """The settings of a fork, which has no replay buffer or dataset to write into."""
         result = copy.copy(self)
         result._set_into(None)
         return result
@@ -113,7 +117,7 @@ class Settings:
         return [(replay, [a for a, own in self.by_agent.items() if own is replay]) for replay in distinct.values()]
 
     def described(self) -> dict[str, Any]:
-        """As plain data."""
+        """The settings as plain data, which a saved recording must match."""
         into: Any = "a dataset" if self.dataset is not None else None if self.into is None else "a replay buffer"
         if self.by_agent:
             into = {frozenset(agents or ()) for _, agents in self.replays()}

@@ -131,27 +131,27 @@ class ReplayBuffer(Stateful):
 
     @property
     def observation_space(self) -> Space | None:
-        """As given."""
+        """The space of one env's observations, if one was given."""
         return self._spaces["obs"]
 
     @property
     def action_space(self) -> Space | None:
-        """As given."""
+        """The space of one env's actions, if one was given."""
         return self._spaces["action"]
 
     @property
     def num_envs(self) -> int | None:
-        """As given."""
+        """The number of envs in a call of `add_step`; None if its values have no env axis."""
         return self._writer.num_envs
 
     @property
     def alpha(self) -> float:
-        """As given."""
+        """The power of the priorities; 0 for uniform draws."""
         return self._alpha
 
     @property
     def compress(self) -> bool:
-        """As given."""
+        """Whether large leaves of observations are kept compressed."""
         return self._ring.compress
 
     @property

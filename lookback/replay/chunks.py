@@ -63,7 +63,7 @@ class Block(NamedTuple):
         return (("obs", self.store.layout),)
 
     def last(self, count: int) -> Block:
-        """Only the last so many."""
+        """A block of only the last so many observations."""
         rows = self.rows
         return Block(
             self.store, slice(rows.stop - count, rows.stop) if isinstance(rows, slice) else rows[-count:], count
@@ -306,7 +306,7 @@ class AddChunks:
         return int(ring.t[slot])
 
     def _planned_append(self) -> PackedAppend:
-        """It writes all but the observations of the steps."""
+        """The append of the steps. It leaves out their observations, which are written block by block."""
         ring, steps = self._ring, self._steps
         before = np.arange(ring.count - 1, ring.count - 1 + steps.size)
         before[steps.starts] = self._before

@@ -39,7 +39,7 @@ class Suspicions(NamedTuple):
         return self.resets is not None or self.restarts > 0
 
     def after_call(self, has_ended: Array, differs: Array | None, rewards: Array, moves: Array | None) -> Suspicions:
-        """Those after one more step of some envs, or a `ValueError`.
+        """The suspicions after one more step of some envs, or a `ValueError`.
 
         Args:
             has_ended: Whose previous step ended its episode.

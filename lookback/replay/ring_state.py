@@ -53,7 +53,7 @@ def contents_of(ring: Ring) -> dict[str, Any]:
 
 
 def same_observations(first: Ring, second: Ring) -> bool:
-    """Of two rings with equal contents."""
+    """Whether two rings, which are otherwise equal, hold the same observations."""
 
     def observations(ring: Ring, part: range) -> Any:
         slots = np.arange(part.start, part.stop)

@@ -22,7 +22,7 @@ class Segment(NamedTuple):
     late: Any = 0.0
 
     def state(self) -> tuple[Any, ...]:
-        """As a replay buffer's state has it."""
+        """The segment as a replay buffer's state has it. The order is part of the saved format."""
         return self.episode_id, self.start, self.stop, self.last, self.is_done, self.late
 
     @staticmethod
@@ -78,7 +78,7 @@ class Segments:
         self.by_last.pop(segment.last, None)
 
     def stored(self, oldest: int) -> list[Segment]:
-        """Those that still have a step, if this is the least id that is stored."""
+        """The segments that still have a step, if this is the least id that is stored."""
         return [segment for segment in self.by_last.values() if segment.last >= oldest]
 
     def prune(self, oldest: int) -> None:

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import termios
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,7 +86,9 @@ def test_ctrl_c_saves_what_there_is(tmp_path, number):
         "--out",
         tmp_path / "run",
     ]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # A shell's background job inherits an ignored SIGINT.
+    with subprocess.Popen(arguments, preexec_fn=heed, **pipes) as process:
         process.stdout.readline(), process.stdout.readline()
         process.send_signal(number)
         _, errors = process.communicate(timeout=60)

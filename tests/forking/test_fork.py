@@ -15,6 +15,8 @@ from tests.plain import plain, steps_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 NEEDS = {
+    "ale_py:": "ale_py",
+    "CarRacing": "Box2D",
     "Hopper": "mujoco",
     "Ant": "mujoco",
     "Humanoid": "mujoco",

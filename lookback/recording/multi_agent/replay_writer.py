@@ -60,15 +60,17 @@ class AgentsWriter:
         It gives None unless they are alike, each follows its agent's newest stored step, and no stored step changes.
         The caller then adds the episode as a chunk.
         """
-        steps, changes = [], staged.changes
-        for agent in staged.episode._tracks | staged.unobserved:
-            change = changes.get(agent)
-            if change is None or (self.agents is not None and agent not in self.agents):
+        closed = {}
+        for agent, change in staged.changes.items():
+            if self.agents is not None and agent not in self.agents:
                 continue
             if isinstance(change, ClosedStep):
-                steps.append(change.step)
+                closed[agent] = change.step
             elif change.changes_last_step:
                 return None
+        steps = [closed[agent] for agent in staged.episode._present if agent in closed]  # In the order of a chunk's.
+        if len(steps) < len(closed):
+            return None
         ring, segments = self.replay._ring, self.replay._segments
         if not steps:
             return ClosedSteps(None, segments, [])

@@ -34,7 +34,7 @@ class SequencesAcross(Sequences):
         valid = is_step & (observed.reshape(*steps.shape, -1)[..., -1] >= 0)
         valid = np.ascontiguousarray(valid[:, :-1])
         batch = self._fields(source, steps, valid, lambda: window(source.stores["obs"], observed))
-        return batch | {"valid": valid, "mask": self._mask(valid), "first": indices == 0}
+        return batch | {"valid": valid, "mask": self._mask(source, steps, valid), "first": indices == 0}
 
     def _further_keys(self) -> tuple[str, ...]:
         return *super()._further_keys(), "first"

@@ -26,7 +26,7 @@ def generator_from(rng: Any) -> Generator:
 def sampled(source: Source, read: Read, count: int, generator: Generator, beta: float) -> Batch:
     """A batch of `count` draws among the steps that the read allows."""
     read.check(source, count)
-    if read.takes_any_step:
+    if read.takes_any_step and read.unknown_ends(source) is None:
         return weighted(source, read, source.draw(generator, count), generator, beta)
     return undone_on_error(generator, partial(_among_allowed, source, read, count, generator, beta))
 
@@ -92,7 +92,7 @@ def _with_redraws(source: Source, generator: Generator, drawn: Array, read: Read
         return rows[:count]
     every = candidates(source, read)
     if not len(every):
-        raise nothing_to_draw(size, read)
+        raise nothing_to_draw(size, read, source)
     return np.concatenate([rows, draw_among(source, generator, count - len(rows), every)])
 
 
@@ -116,5 +116,5 @@ def masses_of(source: Source, rows: Array) -> Array:
     return np.ones(len(rows)) if masses is None else masses
 
 
-def nothing_to_draw(size: int, read: Read) -> ValueError:
-    return ValueError(f"none of the {size} stored steps can be drawn: a step needs {read.why_not()}")
+def nothing_to_draw(size: int, read: Read, source: Source | None = None) -> ValueError:
+    return ValueError(f"none of the {size} stored steps can be drawn: a step needs {read.why_not(source)}")

@@ -20,6 +20,7 @@ from lookback.items import accessors, dtypes
 from lookback.items.layout import Layout
 from lookback.items.structure import Path
 from lookback.items.values import Array, copy_value, own_objects
+from lookback.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class Relabelled(Transitions):
         super().check(source, count)
         self._goal_leaves(source)
 
+    def unknown_ends(self, source: Source) -> Store | None:
+        return source.unknown_ends(True)  # With another goal, a step that terminated may not have.
+
     def quick_batch(self, source: Source, rows: Array) -> None:
         return None
 
@@ -121,7 +125,10 @@ class Relabelled(Transitions):
         """The rows of the observations whose achieved goals become the new goals."""
         episode_index = source.episode_index()
         runs, indices = episode_index.places(rows)
-        left = episode_index.lengths(runs) - indices
+        lengths = episode_index.lengths(runs)
+        if (unknown := self.unknown_ends(source)) is not None:
+            lengths = lengths - unknown.gather(episode_index.rows_at(runs, lengths - 1))
+        left = lengths - indices
         ahead = left - 1 if self._hindsight.strategy == "final" else (fractions * left).astype(np.int64)
         return source.after(episode_index.rows_at(runs, indices + ahead))
 

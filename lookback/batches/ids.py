@@ -18,7 +18,7 @@ def fetched(source: Source, read: Read, ids: Array) -> Batch:
     rows = source.rows_of(ids)
     allowed = read.allowed(source, rows)
     if allowed is not None and not allowed.all():
-        raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not()}")
+        raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not(source)}")
     return read.batch(source, rows) | {"id": ids.copy()}
 
 
@@ -46,11 +46,11 @@ def checked_ids(ids: Any) -> Array:
 
 
 def check_known(ids: Array, stored: range, evicted_too: bool = False) -> int:
-    """The least of these ids, which must all be stored or, with `evicted_too`, have been."""
+    """The least of these ids, which must all be stored or, with `evicted_too`, have been or be -1 for none."""
     if not len(ids):
         return stored.start
     least, most = ids.item(ids.argmin()), ids.item(ids.argmax())
-    is_too_old = least < (0 if evicted_too else stored.start)
+    is_too_old = least < (-1 if evicted_too else stored.start)
     if is_too_old or most >= stored.stop:
         which = f"steps {stored.start} to {stored.stop - 1} are" if stored else "none is"
         raise KeyError(f"step {least if is_too_old else most} is not stored; {which}")

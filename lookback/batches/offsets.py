@@ -9,7 +9,7 @@ import numpy as np
 
 from lookback.arguments import integer_array, shown
 from lookback.batches.keys import check_keys, values_at
-from lookback.batches.source import LOST, Batch, Source
+from lookback.batches.source import END, LOST, Batch, Source
 from lookback.batches.windows import check_reach
 from lookback.items.values import Array
 from lookback.memory import MAX_PADDING_ITEMS, check_padding
@@ -54,6 +54,8 @@ class OffsetRead:
         batch, valid = {}, {}
         for key, offsets in self.by_key.items():
             found = _around(source, rows, offsets)
+            if key == "obs":
+                found = _without_unknown(source, rows, offsets, found)
             # As unsigned numbers, negative rows lie beyond all others.
             valid[key] = found >= 0 if key == "obs" else found.view(np.uint64) < source.border
             blanks: Array | None = (~valid[key]).ravel().nonzero()[0]
@@ -82,9 +84,19 @@ def _around(source: Source, rows: Array, offsets: list[int]) -> Array:
     return found if ascending == offsets else found.take(np.searchsorted(ascending, offsets), 1)
 
 
+def _without_unknown(source: Source, rows: Array, offsets: list[int], found: Array) -> Array:
+    """The rows of observations that were found at these offsets, with END in place of those that are unknown."""
+    unknown = source.unknown_ends(False)
+    if unknown is None or max(offsets) <= 0:
+        return found
+    is_unknown = unknown.gather(source.nearest(rows, max(offsets)))
+    return np.where(is_unknown[:, None] & (found >= source.border), END, found)
+
+
 def _edges(source: Source, rows: Array, offsets: list[int], is_obs: bool) -> Array:
     """For each step and offset, the last real row in that direction, if the offset lies beyond it."""
     last = source.nearest(rows, max(*offsets, 0))
     if is_obs:
-        last = source.after(last)
+        unknown = source.unknown_ends(False)
+        last = source.after(last) if unknown is None else np.where(unknown.gather(last), last, source.after(last))
     return np.where(np.less(offsets, 0), source.nearest(rows, min(*offsets, 0))[:, None], last[:, None])

@@ -13,6 +13,7 @@ from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import blanks_in, check_reach, repeating_first
 from lookback.items.values import Array
 from lookback.memory import check_memory
+from lookback.storage.store import Store
 
 SMALL_BATCH = 1024  # Up to so many steps, working out the size of a batch would slow a training loop down.
 _ROW_BYTES = 8  # Finding an item takes at least the number of its row.
@@ -23,7 +24,7 @@ class Read:
     """The checked arguments of one read. It turns steps of any source into a batch.
 
     Attributes:
-        takes_any_step: Whether it needs nothing around a step, and pads nothing.
+        takes_any_step: Whether it needs nothing around a step but its successor, and pads nothing.
         is_local: Whether it does not even look at other steps.
     """
 
@@ -49,8 +50,12 @@ class Read:
         first = source.around(rows, [1 - self.stack])
         return None if blanks_in(first) is None else first[:, 0] != LOST
 
-    def why_not(self) -> str:
-        """What a step needs to be allowed, as words for an error message."""
+    def unknown_ends(self, source: Source) -> Store | None:
+        """The flags of the steps that it cannot read because their successors are unknown, if there are any."""
+        return None
+
+    def why_not(self, source: Source | None = None) -> str:
+        """What a step needs to be allowed, as words for an error message. A source may add needs of its own."""
         return f"the {self.stack - 1} frames before it that stack={self.stack} needs"
 
     def batch(self, source: Source, rows: Array) -> Batch:

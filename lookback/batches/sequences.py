@@ -37,7 +37,7 @@ class Sequences(Read):
         is_full = source.around(rows, [self.length])[:, 0] >= 0 if self.full else None
         return both(super().allowed(source, rows), is_full)
 
-    def why_not(self) -> str:
+    def why_not(self, source: Source | None = None) -> str:
         needs = []
         if self.full:
             needs.append(f"{self.length - 1} more steps of its episode after it, as full=True asks")
@@ -54,7 +54,7 @@ class Sequences(Read):
         is_real = observed >= 0
         valid = is_real[:, :-1] & is_real[:, 1:]
         batch = self._fields(source, observed, valid, lambda: self._observations(source, rows, frames, observed))
-        return batch | {"valid": valid, "mask": self._mask(valid)}
+        return batch | {"valid": valid, "mask": self._mask(source, observed, valid)}
 
     def _further_keys(self) -> tuple[str, ...]:
         return "id", "weight", "valid", "mask", "agent_index"
@@ -68,8 +68,10 @@ class Sequences(Read):
         layout = source.stores.get("obs", source.stores["terminated"]).layout
         check_reach(layout, count * self.stack, steps, source.longest)
 
-    def _mask(self, valid: Array) -> Array:
-        mask = valid.copy()
+    def _mask(self, source: Source, rows: Array, valid: Array) -> Array:
+        """The steps to train on. `rows` has one column more than `valid`."""
+        unknown = source.unknown_ends(False)
+        mask: Array = valid.copy() if unknown is None else valid & ~unknown.gather(rows[:, :-1])
         mask[:, : self.burn_in] = False
         return mask
 

@@ -87,6 +87,12 @@ class Source(Timeline, Protocol):
     def after(self, rows: Array) -> Array:
         """What `around` gives for the offset 1, which most reads need and nothing else. It takes any row."""
 
+    def unknown_ends(self, terminated_too: bool) -> Store | None:
+        """A flag for each row: whether its step leads to an observation that is unknown. None if no step does.
+
+        Nothing bootstraps after a termination, so such a step counts only with `terminated_too`.
+        """
+
     def episode_index(self) -> EpisodeIndex:
         """It holds until the source changes."""
 

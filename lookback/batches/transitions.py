@@ -37,6 +37,8 @@ class Span(NamedTuple):
 class Transitions(Read):
     """The read of transitions. Each takes m <= `n_step` steps, and stops at its episode's end or newest step.
 
+    It also stops before a step whose next observation is unknown.
+
     reward   = r[t] + gamma * r[t + 1] + ... + gamma ** (m - 1) * r[t + m - 1]
     discount = gamma ** m, or 0 if step t + m - 1 terminated
 
@@ -84,13 +86,23 @@ class Transitions(Read):
             self._check_memory(source, count)
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
-        has_frames = super().allowed(source, rows)
-        return has_frames if self.offsets is None else both(has_frames, self.offsets.allowed(source, rows))
+        allowed = both(super().allowed(source, rows), self.has_successor(source, rows))
+        return allowed if self.offsets is None else both(allowed, self.offsets.allowed(source, rows))
 
-    def why_not(self) -> str:
+    def unknown_ends(self, source: Source) -> Store | None:
+        return source.unknown_ends(False) if self.needs_next_obs else None
+
+    def has_successor(self, source: Source, rows: Array) -> Array | None:
+        """Which of these steps have the true next observation that the read may need; None if all have."""
+        unknown = self.unknown_ends(source)
+        return None if unknown is None else ~unknown.gather(rows)
+
+    def why_not(self, source: Source | None = None) -> str:
         needs = [super().why_not()] if self.stack > 1 else []
         if self.offsets is not None and self.offsets.reach:
             needs.append(f"the {self.offsets.reach} steps before it that offsets= needs")
+        if not needs or (source is not None and self.unknown_ends(source) is not None):
+            needs.append("a true next observation, which the last step of an episode with last_obs_unknown has not")
         return " and ".join(needs)
 
     def batch(self, source: Source, rows: Array) -> Batch:
@@ -100,6 +112,8 @@ class Transitions(Read):
 
     def quick_batch(self, source: Source, rows: Array) -> Callable[[], Batch] | None:
         if self.n_step > 1 or self.keys is not None or self.offsets is not None or self.summed:
+            return None
+        if self.unknown_ends(source) is not None:
             return None
         frames = source.around(rows, range(1 - self.stack, 2))
         return partial(self._plain, source, rows, frames) if blanks_in(frames) is None else None
@@ -207,6 +221,8 @@ class Transitions(Read):
         after = source.after(rows)
         for _ in range(self.n_step - 1):
             goes_on = after < source.border
+            if (has_successor := self.has_successor(source, after)) is not None:
+                goes_on &= has_successor
             if not np.count_nonzero(goes_on):
                 break
             reached.append(goes_on)

@@ -97,7 +97,7 @@ def _of_collection(episodes: EpisodeCollection) -> Iterator[Facts]:
         "id": table["id"].tolist(),
         "steps": table["length"].tolist(),
         "return": episodes.returns.tolist(),
-        "ended": list(map(status, chunks.terminated, chunks.truncated)),
+        "ended": list(map(status, *chunks.flags)),
         "finite": table["finite"].tolist(),
         "lookback": chunks.lookbacks.tolist(),
         "t_started": chunks.t_started.tolist(),

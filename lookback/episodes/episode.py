@@ -169,10 +169,11 @@ class Ending(NamedTuple):
         episode._last_step_time = self.last_step_time
 
 
-def status(terminated: Any, truncated: Any) -> str:
+def status(terminated: Any, truncated: Any, last_obs_unknown: Any = False) -> str:
     """The words for how an episode ended, or "running"."""
     flags = {"terminated": terminated, "truncated": truncated}
-    return " and ".join(name for name, is_set in flags.items() if is_set) or "running"
+    ending = " and ".join(name for name, is_set in flags.items() if is_set)
+    return f"{ending or 'stopped'} with last obs unknown" if last_obs_unknown else ending or "running"
 
 
 def shown_return(get_return: Callable[[], Any]) -> str:

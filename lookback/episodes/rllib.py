@@ -9,6 +9,8 @@ from typing import Any
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.buffers.rllib import State, space_from
 
+UNKNOWN_IN_RLLIB = "lookback_last_obs_unknown"  # RLlib's episodes have no such flag, so it travels in `custom_data`.
+
 
 def settings_of(episode: Any) -> dict[str, Any]:
     """The constructor arguments that RLlib's single-agent episode and ours hold under the same names."""

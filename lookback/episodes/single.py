@@ -19,9 +19,9 @@ from lookback.buffers.rllib import converted
 from lookback.buffers.store import BufferStore, FieldSpec, as_finalized, holds_infos, is_unset
 from lookback.commits import commit
 from lookback.episodes import fields
-from lookback.episodes.episode import Ending, Episode, Flags, new_id, shown_return
+from lookback.episodes.episode import Ending, Episode, Flags, new_id, shown_return, status
 from lookback.episodes.fields import NO_INFO, ExtraFields, NewExtra, new_field
-from lookback.episodes.rllib import arguments_of, episode_stand_in
+from lookback.episodes.rllib import UNKNOWN_IN_RLLIB, arguments_of, episode_stand_in
 from lookback.errors import EpisodeError
 from lookback.items.columns import (
     FACTS,
@@ -77,6 +77,8 @@ class SingleAgentEpisode(Episode):
     Args:
         observations, infos, actions, rewards, extra_model_outputs: Data to start from. Observations given as arrays
             make the episode finalized; given as a buffer, they bring their phase and their lookback.
+        last_obs_unknown: Whether the last observation was never seen, and only repeats the one before it. The episode
+            then takes no more steps, and no batch gives that observation as a true successor.
         t_started: The step of the whole episode at which this chunk starts.
         len_lookback_buffer: How many of the given steps are lookback. As in RLlib, "auto" means all of them.
 
@@ -88,12 +90,16 @@ class SingleAgentEpisode(Episode):
     (0, [0, 5])
     """
 
-    __slots__ = ("_actions", "_extras", "_infos", "_observations", "_rewards", "_stage", "t", "t_started", *LABELS)
+    __slots__ = (
+        *("_actions", "_extras", "_infos", "_observations", "_rewards", "_stage"),
+        *("last_obs_unknown", "t", "t_started", *LABELS),
+    )
 
     observations = _field("observations")
     infos = _field("infos")
     actions = _field("actions")
     rewards = _field("rewards")
+    last_obs_unknown: bool
     t: int
     t_started: int
     agent_id: Any
@@ -118,6 +124,7 @@ class SingleAgentEpisode(Episode):
         rewards: Any = None,
         terminated: bool = False,
         truncated: bool = False,
+        last_obs_unknown: bool = False,
         extra_model_outputs: Mapping[Any, Any] | None = None,
         t_started: int | None = None,
         len_lookback_buffer: int | Literal["auto"] = "auto",
@@ -147,6 +154,7 @@ class SingleAgentEpisode(Episode):
         lookback = fields.lookback_of(len_lookback_buffer, steps)
         t_started = 0 if t_started is None else integer(t_started, "t_started")
         self._set_fields(buffers, extras, t_started, t_started + steps - lookback)
+        self.last_obs_unknown = flag(last_obs_unknown, "last_obs_unknown")
         if any(buffers):
             for buffer in buffers:
                 buffer.lookback = lookback
@@ -171,6 +179,7 @@ class SingleAgentEpisode(Episode):
         self._extras = extras
         self.t_started = t_started
         self.t = t
+        self.last_obs_unknown = False
         self._stage = None
 
     # The fields.
@@ -234,6 +243,14 @@ class SingleAgentEpisode(Episode):
                     f"{'' if is_reset else ' and no observation'}, found {size} with {buffer.lookback}"
                 )
 
+    def _check_successors_are_true(self, library: str) -> None:
+        """Refuse to hand the episode to a library whose learners would bootstrap from a repeated observation."""
+        if self.last_obs_unknown and not self.is_terminated:
+            raise EpisodeError(
+                f"episode {self.id_} has an unknown last observation, which {library} would take for a true one; "
+                "pass episode[:-1], which leaves its last step out"
+            )
+
     def finalize(self) -> SingleAgentEpisode:
         """Make reads of many items give arrays (infos stay a list), and return the episode. It can still grow."""
         commit(*[buffer._plan_finalize().write for buffer in self._buffers()])
@@ -280,7 +297,7 @@ class SingleAgentEpisode(Episode):
     ) -> None:
         """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
         info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
-        if self.is_terminated or self.is_truncated:
+        if self.is_terminated or self.is_truncated or self.last_obs_unknown:
             raise self._refused_step()
         if terminated is False and truncated is False and extra_model_outputs is None and not self._extras:
             o, a, r = self._observations._store, self._actions._store, self._rewards._store
@@ -294,6 +311,11 @@ class SingleAgentEpisode(Episode):
             raise self._refused_step()
         flags = flag(terminated, "terminated"), flag(truncated, "truncated")
         commit(self._stage_step(observation, action, reward, info, extra_model_outputs, flags).write)
+
+    def _refused_step(self) -> EpisodeError:
+        if self.last_obs_unknown and not self.is_done:
+            return EpisodeError(f"episode {self.id_} has an unknown last observation, so no step can follow it")
+        return super()._refused_step()
 
     def _plan_first_observation(self, observation: Any, info: Any) -> tuple[BufferChange, BufferChange]:
         """Check the observation and the info of a reset."""
@@ -612,6 +634,8 @@ class SingleAgentEpisode(Episode):
     def cut(self, len_lookback_buffer: int = 0) -> SingleAgentEpisode:
         """The chunk that goes on from here: no steps yet, the last observation, and that many steps of lookback."""
         self._check_can_cut()
+        if self.last_obs_unknown:
+            raise self._refused_step()
         steps = self.t - self.t_started
         return self._steps_between(steps, steps, integer(len_lookback_buffer, "len_lookback_buffer"), False)
 
@@ -660,6 +684,7 @@ class SingleAgentEpisode(Episode):
         custom_data = copy_value(self.custom_data) if self.custom_data else {}
         result._begin(self.id_, keep_flags and self.is_terminated, keep_flags and self.is_truncated, custom_data)
         result._set_fields(buffers, self._extras, t_started, t)
+        result.last_obs_unknown = keep_flags and self.last_obs_unknown
         result.agent_id = self.agent_id
         result.module_id = self.module_id
         result.multi_agent_episode_id = self.multi_agent_episode_id
@@ -680,6 +705,8 @@ class SingleAgentEpisode(Episode):
         With `replace_last`, the chunk's first observation and info take the place of the episode's last.
         """
         ending = self._plan_ending(chunk, self.t, chunk.t_started, len(chunk))
+        if self.last_obs_unknown and len(chunk):
+            raise self._refused_step()
         meet = self.is_reset and chunk.is_reset
         if meet and not replace_last and not equal(self._observations[-1], chunk._observations[0]):
             raise EpisodeError(f"episode {self.id_}: the chunk's first observation differs from the last one before it")
@@ -695,7 +722,8 @@ class SingleAgentEpisode(Episode):
         changes = [observations, infos, rewards, self._actions._plan_join(chunk._actions, take_space=True)]
         if len(chunk):
             changes += [buffer._plan_join(chunk._extras[key]) for key, buffer in extras.items()]
-        return Join(self, ending, changes, extras, chunk.t, rewards.store)
+        is_unknown = self.last_obs_unknown or chunk.last_obs_unknown
+        return Join(self, ending, changes, extras, chunk.t, is_unknown, rewards.store)
 
     # Copies, comparison and state.
 
@@ -709,7 +737,7 @@ class SingleAgentEpisode(Episode):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SingleAgentEpisode):
             return NotImplemented
-        names = (*LABELS, "t_started", "t", *_FIELDS, "extra_model_outputs")
+        names = (*LABELS, "last_obs_unknown", "t_started", "t", *_FIELDS, "extra_model_outputs")
         return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
 
     def _fork(self, share: bool) -> SingleAgentEpisode:
@@ -722,6 +750,7 @@ class SingleAgentEpisode(Episode):
 
     def _check_state(self) -> None:
         super()._check_state()
+        flag(self.last_obs_unknown, "last_obs_unknown")
         integer(self.t_started, "t_started")
         integer(self.t, "t", self.t_started)
         self.validate()
@@ -731,6 +760,7 @@ class SingleAgentEpisode(Episode):
     def _state(self, copy: bool) -> dict[str, Any]:
         return {
             **self._life_state(),
+            "last_obs_unknown": self.last_obs_unknown,
             "agent_id": self.agent_id,
             "module_id": self.module_id,
             "multi_agent_episode_id": self.multi_agent_episode_id,
@@ -757,6 +787,7 @@ class SingleAgentEpisode(Episode):
             buffer._spec = FieldSpec(name, buffer.space, buffer.finalized)
             buffers.append(buffer)
         self._set_fields(buffers, extras, integer(state["t_started"], "t_started"), integer(state["t"], "t"))
+        self.last_obs_unknown = flag(state.get("last_obs_unknown", False), "last_obs_unknown")
         self._check_state()
 
     @classmethod
@@ -770,12 +801,16 @@ class SingleAgentEpisode(Episode):
         """An episode with a copy of the data of RLlib's, or of a stand-in for one."""
         result = SingleAgentEpisode(**arguments_of(x))
         result.custom_data = copy_value(x.custom_data)
+        result.last_obs_unknown = bool(result.custom_data.pop(UNKNOWN_IN_RLLIB, False))
         return result
 
     # Display.
 
     def __repr__(self) -> str:
         return self._repr_with(self._observations._summary())
+
+    def _status(self) -> str:
+        return status(self.is_terminated, self.is_truncated, self.last_obs_unknown)
 
     def _repr_with(self, obs: str) -> str:
         """The episode's repr. `obs` says what kind of observations it has, so that those need not be at hand."""
@@ -878,7 +913,7 @@ class Join(NamedTuple):
 
     Attributes:
         extras: The buffers of the episode's extras: its own, or new ones if no step had fixed them.
-        t: The episode's `t` after the chunk.
+        t, last_obs_unknown: Those of the episode after the chunk.
         rewards: The store of rewards that the episode will have.
     """
 
@@ -887,6 +922,7 @@ class Join(NamedTuple):
     changes: list[BufferChange]
     extras: dict[Any, InfiniteLookbackBuffer]
     t: int
+    last_obs_unknown: bool
     rewards: BufferStore
 
     def write(self) -> None:
@@ -896,6 +932,7 @@ class Join(NamedTuple):
         for change in self.changes:
             change.write()
         episode.t = self.t
+        episode.last_obs_unknown = self.last_obs_unknown
         if self.extras is not episode._extras:
             episode._extras.clear()
             dict.update(episode._extras, self.extras)

@@ -22,7 +22,7 @@ from lookback.items.values import Array
 from lookback.signals import raise_if_from_handler
 
 FORMAT = "lookback"
-VERSION = 2  # The format that this release writes, and the newest that it reads.
+VERSION = 3  # The format that this release writes, and the newest that it reads.
 MANIFEST = "manifest.json"
 PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 

@@ -16,6 +16,7 @@ from lookback.batches.source import Batch, Source
 from lookback.files.checkpoints import load, save
 from lookback.items.values import Array
 from lookback.replay.buffer import ReplayBuffer
+from lookback.replay.chunks import AddChunks, arrivals_of
 from lookback.replay.ring import Ring
 from lookback.replay.updates import plan_update
 from lookback.storage.fields import FieldStores
@@ -72,8 +73,14 @@ class Shard:
         fields = self._replay._plan_add(episodes).fields
         return _shapes(fields) if "reward" in fields.stores else None
 
-    def add(self, episodes: list[Any]) -> None:
-        self._replay.add(episodes)
+    def add(self, episodes: list[Any], masses: Array | None, highest: float) -> Array:
+        """Store the episodes, and give the ids of their steps. `highest` is the highest mass that any shard gets."""
+        ring = self._replay._ring
+        plan = AddChunks(ring, self._replay._segments, arrivals_of(episodes, None), masses)
+        plan.write()
+        if ring.priorities is not None:
+            ring.priorities.highest = max(ring.priorities.highest, highest)
+        return plan.ids
 
     def draw(self, read: Read, request: Request) -> Drawn:
         """The first `limit` of some draws. They are the same whatever the limit, so the client can ask for more."""

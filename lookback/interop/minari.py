@@ -92,6 +92,7 @@ def _joined(episodes: Any) -> list[SingleAgentEpisode]:
             raise TypeError(
                 "Minari holds single-agent episodes, found a multi-agent one; pass its agent_episodes' values"
             )
+        episode._check_successors_are_true("Minari")
         if episode.id_ in latest and latest[episode.id_].t == episode.t_started:
             latest[episode.id_].concat_episode(episode)
         else:
@@ -146,6 +147,8 @@ def _steps(episode: SingleAgentEpisode, given: Any, is_flat: bool, lost: Lost) -
         raise ValueError(f"rewards: Minari's Arrow formats hold one number per step, found shape {np.shape(rewards)}")
     if episode.t_started:
         lost["the step at which a chunk starts, and its lookback"] = None
+    if episode.last_obs_unknown:
+        lost["the flag last_obs_unknown of terminated episodes"] = None
     is_last = np.arange(len(episode)) == len(episode) - 1
     seed = episode.custom_data.get("seed")
     return {

@@ -24,7 +24,7 @@ from lookback.files.checkpoints import PathLike, load, save
 from lookback.interop._shard import Shard
 from lookback.interop._sharded_draws import ShardedDraw
 from lookback.items.spaces import Space, check_space
-from lookback.items.values import copy_value
+from lookback.items.values import Array, copy_value
 from lookback.replay.priorities import checked_masses
 from lookback.replay.updates import ids_of_any_shape
 from lookback.storage.compressed import lz4_block
@@ -78,17 +78,27 @@ class ShardedReplay:
         vars(self).update(state)
         self._generator = np.random.default_rng()  # Else every task that is handed a copy would make the same draws.
 
-    def add(self, episodes: AnyEpisodes) -> None:
-        """Store the steps of one episode or of many. If any shard refuses its part, none stores anything."""
-        parts: list[list[Any]] = [[] for _ in self._shards]
-        for episode in episode_list(episodes):
-            parts[zlib.crc32(str(episode.id_).encode()) % len(parts)].append(episode)
+    def add(self, episodes: AnyEpisodes, *, priorities: Numbers | None = None) -> Array:
+        """As `ReplayBuffer.add`. If any shard refuses its part, none stores anything."""
+        listed, count = episode_list(episodes), len(self._shards)
+        owners = np.array([zlib.crc32(str(episode.id_).encode()) % count for episode in listed], np.int64)
+        parts = [[listed[place] for place in np.flatnonzero(owners == index)] for index in range(count)]
+        of_steps = owners.repeat(np.array([episode.agent_steps() for episode in listed], np.int64))
+        masses = None if priorities is None else checked_masses(priorities, len(of_steps), self._alpha, "step")
         shared = [_ray().put(part) if part else part for part in parts]
         fields = [found for found in self._call("check_add", [(part,) for part in shared]) if found is not None]
         for other in fields[1:]:
             if other != fields[0]:
                 raise ValueError(f"expected the same fields and shapes in all steps, found {fields[0]} and {other}")
-        self._call("add", [(reference,) if part else None for reference, part in zip(shared, parts, strict=True)])
+        if masses is None:
+            arguments = [(own, None, 0.0) if part else None for own, part in zip(shared, parts, strict=True)]
+        else:
+            arguments = [(own, masses[of_steps == index], masses.max(initial=0)) for index, own in enumerate(shared)]
+        ids = np.full(len(of_steps), -1)
+        for index, own in enumerate(self._call("add", arguments)):
+            if own is not None:
+                ids[of_steps == index] = np.where(own < 0, -1, own * count + index)
+        return ids
 
     def sample(
         self,
@@ -140,7 +150,7 @@ class ShardedReplay:
 
     def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
         """As `ReplayBuffer.update_priorities`."""
-        local, owners = np.divmod(checked_ids(ids), len(self._shards))
+        local, owners = np.divmod(checked_ids(ids), len(self._shards))  # The id -1 stays -1 in the last shard.
         masses = checked_masses(priorities, len(local), self._alpha)
         parts = [(local[owners == index], masses[owners == index]) for index in range(len(self._shards))]
         highest = max(self._call("check_update", parts))

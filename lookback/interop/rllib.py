@@ -9,7 +9,7 @@ from lookback.arguments import optional_module, shown
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.agents import copied_spaces
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.episodes.rllib import settings_of
+from lookback.episodes.rllib import UNKNOWN_IN_RLLIB, settings_of
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.values import copy_value
 from lookback.packed.collection import EpisodeCollection
@@ -27,6 +27,7 @@ def to_rllib(x: Any) -> Any:
         result.lookback = x.lookback  # The constructor would cut it to the number of keys of a dict of arrays.
         return result
     if isinstance(x, SingleAgentEpisode):
+        x._check_successors_are_true("RLlib")
         result = single(
             x.id_,
             **{name: to_rllib(getattr(x, name)) for name in ("observations", "infos", "actions", "rewards")},
@@ -37,6 +38,8 @@ def to_rllib(x: Any) -> Any:
         if x.is_reset:  # RLlib repeats these for an agent that ends with no observation.
             result._last_added_observation, result._last_added_infos = x.get_observations(-1), x.get_infos(-1)
         result.custom_data.update(copy_value(x.custom_data))
+        if x.last_obs_unknown:
+            result.custom_data[UNKNOWN_IN_RLLIB] = True
         return result
     if isinstance(x, MultiAgentEpisode):
         return _multi_to_rllib(x, multi)

@@ -57,7 +57,7 @@ def add_advantages(
     _check_arguments(episodes, values, last_values)
     number(gamma, "gamma")
     number(lam, "lam")
-    read = Transitions(stack=stack if callable(values) else 1, pad=pad)
+    read = Transitions(stack=stack if callable(values) else 1, pad=pad, keys=["obs"])
     needed = [] if values is None else ["obs" if callable(values) else values]
     chosen = chosen_of(episodes, agent_ids, ["reward", *needed], read.stack - 1)
     if chosen.agents is None and any("acted" in episode.extra_model_outputs for episode in chosen.episodes):

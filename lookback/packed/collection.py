@@ -76,6 +76,11 @@ class EpisodeCollection:
         return self._current().steps.chunks.truncated.copy()
 
     @property
+    def last_obs_unknown(self) -> Array:
+        """Whether each episode's last observation was never seen, and only repeats the one before it."""
+        return self._current().steps.chunks.last_obs_unknown.copy()
+
+    @property
     def last_obs(self) -> Any:
         """The last observation of each episode: what a critic bootstraps from."""
         store = self._current().last_obs

@@ -39,10 +39,12 @@ def packed(
         lookback: The most steps of lookback to keep.
         like: An episode that gives the fields and their shapes if there are no others.
     """
-    facts = [(len(e), e.actions.lookback, e.t_started, e.is_terminated, e.is_truncated) for e in episodes]
-    lengths, lookbacks, t_started, terminated, truncated = np.array(facts, np.int64).reshape(-1, 5).T.copy()
+    facts = [
+        (len(e), e.actions.lookback, e.t_started, e.is_terminated, e.is_truncated, e.last_obs_unknown) for e in episodes
+    ]
+    lengths, lookbacks, t_started, *flags = np.array(facts, np.int64).reshape(-1, len(Chunks._fields)).T.copy()
     kept = np.minimum(lookbacks, min(lookback, _LONGEST_LOOKBACK))
-    chunks = Chunks(lengths, kept, t_started, terminated.astype(bool), truncated.astype(bool))
+    chunks = Chunks(lengths, kept, t_started, *[column.astype(bool) for column in flags])
     has_rows = kept + lengths > 0
     filled = list(compress(episodes, has_rows.tolist()))
     examples = filled or [*episodes, SingleAgentEpisode() if like is None else like][:1]
@@ -141,7 +143,7 @@ def unpacked(
     obs, *others = [_Field(key, stores[key], spaces.get(key)) for key in ("obs", "action", "reward", *extras)]
     episodes = []
     facts = zip(ids, rows, obs_rows, *[column.tolist() for column in chunks], strict=True)
-    for index, (id_, own, own_obs, length, lookback, t_started, terminated, truncated) in enumerate(facts):
+    for index, (id_, own, own_obs, length, lookback, t_started, *flags) in enumerate(facts):
         size = lookback + length
         observations = obs.copied(own_obs)
         for leaf, lasts in zip(observations, last_obs):  # noqa: B905
@@ -161,8 +163,7 @@ def unpacked(
                 )
             )
         episode = SingleAgentEpisode._from_buffers(id_, buffers, extras, t_started, length)
-        episode.is_terminated = terminated
-        episode.is_truncated = truncated
+        episode.is_terminated, episode.is_truncated, episode.last_obs_unknown = flags
         episodes.append(episode)
     return episodes
 

@@ -97,6 +97,7 @@ def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpi
     if not values["is_reset"]:
         episode, whole = episode._blank(), episode
         episode.id_, episode.is_terminated, episode.is_truncated = whole.id_, whole.is_terminated, whole.is_truncated
+        episode.last_obs_unknown = whole.last_obs_unknown
         episode.t = episode.t_started = whole.t
     if values["extras"] is not None:
         episode.extra_model_outputs = fields.new_extras(values["extras"], True)

@@ -31,6 +31,8 @@ def transitions(
 ) -> Batch:
     """One row per step: `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and each extra field.
 
+    A step whose next observation is unknown is left out, unless it terminated or `keys` omits `next_obs`.
+
     Args:
         stack: If above 1, each observation is the `window(stack)` that the actor saw.
         pad: What comes before an episode's first observation: "zeros", or "repeat" for that one.
@@ -47,6 +49,8 @@ def transitions(
     named = () if read.offsets is None else read.offsets.by_key
     chosen = _chosen_for(read, episodes, agent_ids, named, read.reach)
     rows = chosen.rows()
+    if (has_successor := read.has_successor(chosen.steps, rows)) is not None:
+        rows = rows[has_successor]
     check_can_read(read, chosen, rows)
     return read.data(chosen.steps, rows) | _agent_index(chosen, rows)
 

@@ -71,11 +71,11 @@ def _own_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unreadable_ids(steps: PackedSteps, read: Transitions) -> Array:
-    """The steps that lack the earlier values that this read needs. They lie at the starts of chunks."""
+    """The steps that lack the earlier values or the successor that this read needs. They lie at the edges of chunks."""
     chunks = steps.chunks
     lacks_history = chunks.lookbacks < chunks.t_started
     counts = np.minimum(chunks.lengths[lacks_history], min(read.reach, steps.longest))
-    rows = ranges(steps.starts[lacks_history], counts)
+    rows = np.union1d(ranges(steps.starts[lacks_history], counts), steps.stops[chunks.without_successor()] - 1)
     allowed = read.allowed(steps, rows)
     return rows[:0] if allowed is None else steps.fact("step_id", rows[~allowed])
 

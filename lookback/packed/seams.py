@@ -50,7 +50,7 @@ def episodes_among(chunks: Chunks, seams: Seams, order: Iterable[int]) -> list[l
     the seam. An agent that is done stays in its team's later chunks with no steps, and those belong to it too.
     """
     starts, stops = chunks.t_started.tolist(), (chunks.t_started + chunks.lengths).tolist()
-    is_done = (chunks.terminated | chunks.truncated).tolist()
+    is_done = np.logical_or.reduce(chunks.flags).tolist()
     episodes: list[list[int]] = []
     by_end: dict[tuple[Any, int], list[list[int]]] = {}  # The episodes so far, by their id and their next t.
     for index in order:
@@ -96,7 +96,7 @@ def _joined_steps(steps: PackedSteps, episodes: list[list[int]]) -> PackedSteps:
     kept = np.zeros_like(parts.lookbacks)
     kept[firsts] = parts.lookbacks[firsts]
     rows = ranges(steps.starts[order] - kept, kept + parts.lengths)
-    flags = [np.logical_or.reduceat(column, firsts) for column in (parts.terminated, parts.truncated)]
+    flags = [np.logical_or.reduceat(column, firsts) for column in parts.flags]
     chunks = Chunks(np.add.reduceat(parts.lengths, firsts), kept[firsts], parts.t_started[firsts], *flags)
     columns: dict[Any, Store] = {key: ArrayStore.taken(store, rows) for key, store in steps.columns.items()}
     last_obs = steps.last_obs and ArrayStore.taken(steps.last_obs, order[firsts + counts - 1])

@@ -59,6 +59,7 @@ def checked_chunks(columns: Mapping[str, Any]) -> Chunks:
         t_started=integer_array(columns["t_started"], "t_started"),
         terminated=np.asarray(columns["terminated"], bool),
         truncated=np.asarray(columns["truncated"], bool),
+        last_obs_unknown=np.asarray(columns.get("last_obs_unknown", np.zeros_like(columns["truncated"])), bool),
     )
     sizes = chunks.lengths, chunks.lookbacks, chunks.t_started
     if any(column.shape != sizes[0].shape for column in chunks) or any((column < 0).any() for column in sizes):
@@ -85,6 +86,7 @@ def _state_of_chunks(chunks: Chunks) -> dict[str, Array]:
         "t_started": chunks.t_started,
         "terminated": chunks.terminated,
         "truncated": chunks.truncated,
+        "last_obs_unknown": chunks.last_obs_unknown,
     }
 
 

@@ -27,6 +27,16 @@ class Chunks(NamedTuple):
     t_started: Array
     terminated: Array
     truncated: Array
+    last_obs_unknown: Array
+
+    @property
+    def flags(self) -> tuple[Array, Array, Array]:
+        return self.terminated, self.truncated, self.last_obs_unknown
+
+    def without_successor(self, terminated_too: bool = False) -> Array:
+        """Which chunks have a last step that leads to an unknown observation."""
+        is_unknown = self.last_obs_unknown & (self.lengths > 0)
+        return is_unknown if terminated_too else is_unknown & ~self.terminated
 
     def chosen(self, indices: Array) -> Chunks:
         return Chunks(*[column[indices] for column in self])
@@ -92,6 +102,16 @@ class PackedSteps:
     def id_stops(self) -> Array:
         """For each chunk, the number of steps up to its end. Lookback does not count."""
         return self.chunks.lengths.cumsum() if self.has_lookback else self.stops
+
+    def unknown_ends(self, terminated_too: bool) -> Store | None:
+        return self._unknown_ends[terminated_too]
+
+    @cached_property
+    def _unknown_ends(self) -> list[Store | None]:
+        if not np.count_nonzero(self.chunks.last_obs_unknown):
+            return [None, None]
+        both = [self.stops[self.chunks.without_successor(terminated_too)] - 1 for terminated_too in (False, True)]
+        return [Marks(rows, self.size) if len(rows) else None for rows in both]
 
     def episode_index(self) -> PackedEpisodeIndex:
         return self._episode_index

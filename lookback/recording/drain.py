@@ -167,7 +167,9 @@ class DrainPlan:
         t_started = undrained.taken[ends.envs]
         t_started[1:][ends.envs[1:] == ends.envs[:-1]] = 0  # Only an env's oldest episode can be drained in part.
         lengths, lookbacks = ends.lengths - t_started, np.minimum(t_started, lookback)
-        self._chunks = Chunks(lengths, lookbacks, t_started, ends.terminated, ends.truncated)
+        self._chunks = Chunks(
+            lengths, lookbacks, t_started, ends.terminated, ends.truncated, np.zeros_like(ends.truncated)
+        )
         self._sizes = lookbacks + lengths
         self._starts = self._index.positions(ends.envs, ends.calls - self._sizes)  # Of each one's first observation.
         self._began = rollout.times[self._index.rows(self._index.positions(ends.envs, ends.calls - lengths))]
@@ -193,7 +195,7 @@ class DrainPlan:
             obs_rows=index.stretches(self._starts, self._sizes + 1),
             ids=map(bytes.decode, self._ids),
             spaces=spaces,
-            infos=infos and [LazyInfos(infos.log, infos.ids_of(chunk).copy()) for chunk in range(len(ends.envs))],
+            infos=infos and [LazyInfos(infos.log, infos.ids_of(chunk)) for chunk in range(len(ends.envs))],
         )
         for episode, env, start, stop in zip(episodes, ends.envs.data, self._began.data, ends.times.data, strict=True):
             episode.custom_data["env_index"] = env
@@ -219,31 +221,41 @@ class DrainPlan:
             "last_step_time": ends.times,
         }
         labels = Labels(count, own)
-        if infos := self._chunk_infos():
+        if infos := self._chunk_infos(obs_rows):
             labels = LazyLabels(labels, infos.of, np.arange(count))
         last_obs = ArrayStore(columns["obs"].layout, ends.last_obs, count)
         return Contents(PackedSteps(columns, last_obs, self._chunks), labels)
 
-    def _chunk_infos(self) -> _ChunkInfos | None:
-        """The infos of the chunks; None if all are empty."""
+    def _chunk_infos(self, obs_rows: Array | None = None) -> _ChunkInfos | None:
+        """The infos of the chunks; None if all are empty. A caller that has worked out `_obs_rows` passes them."""
         if not self._infos:
             return None
-        counts = self._sizes + 1
-        ids = self._rollout.info_ids.take(self._index.rows(ranges(self._starts, counts, self._index.stride)))
-        bounds = np.concatenate([[0], counts.cumsum()])
-        ids[bounds[1:] - 1] = self._ends.info_ids
-        return _ChunkInfos(self._infos.copy(), ids, bounds) if ids.any() else None
+        ids = self._rollout.info_ids.take(self._obs_rows() if obs_rows is None else obs_rows)
+        last_ids = self._ends.info_ids
+        has_any = np.count_nonzero(last_ids) or np.count_nonzero(ids)
+        return _ChunkInfos(self._infos.copy(), ids, self._sizes.cumsum(), last_ids) if has_any else None
+
+    def _obs_rows(self) -> Array:
+        """The rows with the observations that the chunks' steps start from."""
+        return self._index.rows(ranges(self._starts, self._sizes, self._index.stride))
 
 
 class _ChunkInfos(NamedTuple):
-    """The ids of the infos of some chunks, end to end, and the log that has them."""
+    """The ids of the infos of some chunks, and the log that has them.
+
+    Attributes:
+        ids, stops: Those beside the observations that steps start from, end to end, and where each chunk's stop.
+        last_ids: Those beside the last observations.
+    """
 
     log: InfoLog
     ids: Array
-    bounds: Array
+    stops: Array
+    last_ids: Array
 
     def ids_of(self, chunk: int) -> Array:
-        return self.ids[self.bounds[chunk] : self.bounds[chunk + 1]]
+        start = self.stops[chunk - 1] if chunk else 0
+        return np.concatenate([self.ids[start : self.stops[chunk]], self.last_ids[chunk : chunk + 1]])
 
     def of(self, chunk: int) -> list[Any]:
         return self.log.infos(self.ids_of(chunk))

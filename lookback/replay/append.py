@@ -14,6 +14,8 @@ from lookback.batches.source import LOST, START
 from lookback.items.steps import Leaves
 from lookback.items.values import Array
 from lookback.replay.ring import Ring
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import FLAG
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Rows
 
@@ -59,6 +61,9 @@ class Append:
         self._next = ring.next
         self._free_from = len(ring.free)  # The ring's free rows from here on become `_free`.
         self._free = array("q")
+        self._unknown = ring.unknown
+        self._unknown_slots: Array | None = None
+        self._masses: Array | None = None
 
         start = (stop - count) % capacity
         self._slots = np.arange(start, start + count) if stop > capacity else self.ids
@@ -67,6 +72,16 @@ class Append:
             self._where = self._slots = self._slots % capacity
         self._oldest = stop - capacity if stop > capacity else 0
         self._orphans = self._evict() if self._oldest and ring.count else None
+
+    def mark_unknown(self, steps: Array) -> None:
+        """Say which of the steps terminated at an unknown observation."""
+        if len(steps := steps[steps >= self.skipped]):
+            self._unknown = self._unknown or ArrayStore.zeros(FLAG, self._ring.capacity)
+            self._unknown_slots = self._slots[steps - self.skipped]
+
+    def set_masses(self, masses: Array) -> None:
+        """Give each step its priority to the power alpha, in place of the highest so far."""
+        self._masses = masses[self.skipped :]
 
     def write(self) -> None:
         ring, where = self._ring, self._where
@@ -86,8 +101,13 @@ class Append:
         stores["obs"].put(self._last_rows, self._leaves["next_obs"])
         if self._free or self._free_from != len(ring.free):
             ring.free[self._free_from :] = self._free
+        if self._unknown is not None:
+            ring.unknown = self._unknown
+            self._unknown.put(where, [np.zeros((), bool)])
+            if self._unknown_slots is not None:
+                self._unknown.put(self._unknown_slots, [np.ones((), bool)])
         if ring.priorities is not None:
-            ring.priorities.renew(where)
+            ring.priorities.renew(where, self._masses)
         ring.count = self._stop
 
     def slots_of(self, steps: slice) -> Rows:

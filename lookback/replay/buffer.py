@@ -33,7 +33,7 @@ from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator
-from lookback.replay.chunks import AddChunks, arrivals_of
+from lookback.replay.chunks import AddChunks, arrivals_of, masses_of
 from lookback.replay.contents import contents_in, outline_of, ring_view
 from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
@@ -162,9 +162,21 @@ class ReplayBuffer(Stateful):
         return self._ring.nbytes + (0 if expected is None else expected.nbytes)
 
     @_writes
-    def add(self, episodes: AnyEpisodes) -> None:
-        """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id."""
-        commit(self._plan_add(episodes).write)
+    def add(self, episodes: AnyEpisodes, *, priorities: Numbers | None = None) -> Array:
+        """Store the steps of one episode or of many. A chunk continues the earlier chunk with its id.
+
+        Args:
+            priorities: One for each step. By default, each gets the highest so far.
+
+        Returns:
+            The id of each step, in the order given. It is -1 for a step that is not stored: one whose next observation
+            is unknown, unless it terminated, and one that the later steps of this call would evict.
+        """
+        arrivals = arrivals_of(episodes, None)
+        masses = None if priorities is None else masses_of(arrivals, priorities, self._alpha)
+        plan = AddChunks(self._ring, self._segments, arrivals, masses)
+        commit(plan.write)
+        return plan.ids
 
     def add_step(
         self,
@@ -284,14 +296,17 @@ class ReplayBuffer(Stateful):
 
     @_writes
     def update_priorities(self, ids: Ids, priorities: Numbers) -> None:
-        """Set the priorities of these steps, such as their absolute TD errors. Evicted steps are passed over."""
+        """Set the priorities of these steps, such as their absolute TD errors.
+
+        An id of -1 or of an evicted step is passed over.
+        """
         check_ends(ids, self._ring.stored, evicted_too=True)
         checked = checked_ids(ids)
         self._set_masses(checked, checked_masses(priorities, len(checked), self._alpha))
 
     @_writes
     def update(self, ids: int | Numbers, /, **fields: Any) -> None:
-        """Write extra fields of stored steps, such as a recurrent state where `step_id` says.
+        """Write the `reward` or extra fields of stored steps, such as a recurrent state where `step_id` says.
 
         Each value has the shape of `ids`, and then the field's. An id of -1 or of an evicted step is passed over, and
         of one that is repeated the last value counts.

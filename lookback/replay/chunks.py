@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from heapq import merge
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from lookback.packed.contents import Contents
 from lookback.packed.conversion import packed, shared_extras
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.replay.append import PackedAppend
+from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import Ring
 from lookback.replay.segments import Segment, Segments
 from lookback.storage.arrays import ArrayStore
@@ -30,7 +31,12 @@ from lookback.storage.store import Rows, Store
 
 
 class Chunk(NamedTuple):
-    """An episode to add. `late` is the reward of an agent that is done, if its last step lies in an earlier chunk."""
+    """An episode to add, as far as it is stored.
+
+    Attributes:
+        is_shortened: Whether its last step is left out, for want of a successor. `length` and the flags are without it.
+        late: The reward of an agent that is done, if its last step lies in an earlier chunk.
+    """
 
     id_: Any
     length: int
@@ -38,6 +44,8 @@ class Chunk(NamedTuple):
     t_started: int
     terminated: bool
     truncated: bool
+    last_obs_unknown: bool
+    is_shortened: bool
     is_agent: bool
     is_reset: bool
     late: Any = None
@@ -48,7 +56,8 @@ class Chunk(NamedTuple):
 
     @property
     def is_done(self) -> bool:
-        return self.terminated or self.truncated
+        """Whether no chunk may follow it."""
+        return self.terminated or self.truncated or self.is_shortened
 
 
 class Block(NamedTuple):
@@ -69,6 +78,11 @@ class Block(NamedTuple):
             self.store, slice(rows.stop - count, rows.stop) if isinstance(rows, slice) else rows[-count:], count
         )
 
+    def chosen(self, places: Array) -> Block:
+        """A block of only the observations at these places."""
+        rows = self.rows
+        return Block(self.store, rows.start + places if isinstance(rows, slice) else rows[places], len(places))
+
     def read(self) -> list[Array]:
         """Their leaves, to read and not to change."""
         return self.store.view(self.rows) if isinstance(self.rows, slice) else self.store.take(self.rows)
@@ -77,7 +91,7 @@ class Block(NamedTuple):
 class Arrivals(NamedTuple):
     """Chunks to add."""
 
-    chunks: Iterable[Chunk]
+    chunks: list[Chunk]
     steps: PackedSteps  # Of those that have steps, with no lookback and no observations.
     observations: list[Block]  # Those of the steps,
     last_obs: list[Block]  # and the last of each chunk that has steps.
@@ -87,16 +101,30 @@ class Arrivals(NamedTuple):
 def arrivals_of(episodes: Any, agents: Container[Any] | None) -> Arrivals:
     if isinstance(episodes, EpisodeCollection):
         return _of_contents(episodes._current())
-    pairs = list(_with_late_rewards(episodes, agents))
-    filled = [episode for episode, _ in pairs if len(episode)]
+    given = list(_with_late_rewards(episodes, agents))
+    kept = [episode[:-1] if _lacks_successor(episode) else episode for episode, _ in given]
+    filled = [episode for episode in kept if len(episode)]
     stores = [(episode._arrays_at("obs"), episode.actions.lookback) for episode in filled]
     return Arrivals(
-        [_chunk_of(*pair) for pair in pairs],
+        [_chunk_of(own, own is not whole, late) for own, (whole, late) in zip(kept, given, strict=True)],
         packed(filled, ["action", "reward", *shared_extras(filled)], 0),
         [Block(store, slice(lookback, store.size - 1), store.size - 1 - lookback) for store, lookback in stores],
         [Block(store, slice(store.size - 1, store.size), 1) for store, _ in stores],
-        lambda index: pairs[index][0].observations[0],
+        lambda index: kept[index].observations[0],
     )
+
+
+def masses_of(arrivals: Arrivals, priorities: Any, alpha: float) -> Array:
+    """The argument `priorities` of `add`, checked and to the power alpha."""
+    shortened = sum(chunk.is_shortened for chunk in arrivals.chunks)
+    each = "step"
+    if shortened:
+        each += f", even for the {shortened} that have no next observation, which transitions leaves out"
+    return checked_masses(priorities, arrivals.steps.size + shortened, alpha, each)
+
+
+def _lacks_successor(episode: SingleAgentEpisode) -> bool:
+    return episode.last_obs_unknown and not episode.is_terminated and len(episode) > 0
 
 
 def _with_late_rewards(episodes: Any, agents: Container[Any] | None) -> Iterator[tuple[SingleAgentEpisode, Any]]:
@@ -111,39 +139,63 @@ def _with_late_rewards(episodes: Any, agents: Container[Any] | None) -> Iterator
             yield track.episode, track.hanging_total() if is_late else None
 
 
-def _chunk_of(e: SingleAgentEpisode, late: Any) -> Chunk:
-    flags = e.is_terminated, e.is_truncated, e.multi_agent_episode_id is not None, e.is_reset
-    return Chunk(e.id_, len(e), e.actions.lookback, e.t_started, *flags, late)
+def _chunk_of(e: SingleAgentEpisode, is_shortened: bool, late: Any) -> Chunk:
+    flags = e.is_terminated, e.is_truncated, e.last_obs_unknown, is_shortened
+    is_agent = e.multi_agent_episode_id is not None
+    return Chunk(e.id_, len(e), e.actions.lookback, e.t_started, *flags, is_agent, e.is_reset, late)
 
 
 def _of_contents(contents: Contents) -> Arrivals:
     steps, labels = contents.steps, contents.labels
     labels.check_whole()
+    is_shortened = steps.chunks.without_successor()
+    stored = steps.chunks._replace(
+        lengths=steps.chunks.lengths - is_shortened,
+        truncated=steps.chunks.truncated & ~is_shortened,
+        last_obs_unknown=steps.chunks.last_obs_unknown & ~is_shortened,
+    )
     is_agent = [team is not None for team in labels.values("multi_agent_episode_id")]
-    facts = [column.tolist() for column in steps.chunks]
-    chunks = map(Chunk, labels.values("id"), *facts, is_agent, labels.values("is_reset"))
-    filled, size = steps.chunks.lengths.nonzero()[0], len(steps.stored)
+    facts = [column.tolist() for column in (*stored, is_shortened)]
+    chunks = list(map(Chunk, labels.values("id"), *facts, is_agent, labels.values("is_reset")))
+
+    filled, size = stored.lengths.nonzero()[0], int(stored.lengths.sum())
+    rows = None if size == steps.size else ranges(steps.starts, stored.lengths)
     own: dict[Any, Store] = {
-        key: ArrayStore(store.layout, steps.own_leaves(key), size, True)
+        key: ArrayStore(store.layout, store.view(slice(size)) if rows is None else store.take(rows), size, True)
         for key, store in steps.columns.items()
         if key != "obs"
     }
-    kept: Chunks = steps.chunks.chosen(filled)._replace(lookbacks=np.zeros_like(filled))
-    obs, rows = steps.columns["obs"], steps.own_rows() if steps.has_lookback else None
-    parts = [slice(part.start, part.stop) for part in blocks_of(steps.stored, obs.layout.leaves)]
+    obs = steps.columns["obs"]
+    parts = [slice(part.start, part.stop) for part in blocks_of(range(size), obs.layout.leaves)]
     blocks = [Block(obs, part if rows is None else rows[part], part.stop - part.start) for part in parts]
-    last_obs = [Block(contents.last_obs, filled, len(filled))]
-    return Arrivals(chunks, PackedSteps(own, None, kept), blocks, last_obs, steps.first_observation)
+    last_obs = Block(contents.last_obs, filled, len(filled))
+    if np.count_nonzero(is_shortened):
+        last_rows = np.where(is_shortened[filled], steps.stops[filled] - 1, steps.size + filled)
+        last_obs = Block(steps.stores["obs"], last_rows, len(filled))
+    kept: Chunks = stored.chosen(filled)._replace(lookbacks=np.zeros_like(filled))
+    return Arrivals(chunks, PackedSteps(own, None, kept), blocks, [last_obs], steps.first_observation)
+
+
+class Seam(NamedTuple):
+    """Where a chunk goes on from a step: the chunk, the row of its first step, and the id of the step before that."""
+
+    chunk: Chunk
+    row: int
+    before: int
 
 
 class AddChunks:
     """The plan of one call of `add`. Making it changes nothing; `write` carries it out.
 
+    Args:
+        masses: The priorities, to the power alpha, of all steps that were given. By default, the highest so far.
+
     Attributes:
         fields: The ring's fields as they will be.
+        ids: Of all steps that were given, with -1 for those that are not stored.
     """
 
-    def __init__(self, ring: Ring, segments: Segments, arrivals: Arrivals) -> None:
+    def __init__(self, ring: Ring, segments: Segments, arrivals: Arrivals, masses: Array | None = None) -> None:
         segments.prune(ring.oldest)
         self._ring = ring
         self._segments = segments
@@ -160,13 +212,22 @@ class AddChunks:
         self._episodes: list[int] = []  # Likewise, the number of its episode.
         self._numbers: dict[int, int] = {}  # From the id of such a chunk's last step to the chunk's number.
         self._amended: dict[int, Leaves] = {}  # By id, the new values of a step that a chunk of no steps changes.
+        self._seams: list[Seam] = []
         for index, chunk in enumerate(arrivals.chunks):
             if chunk.length:
-                self._place(chunk, index)
+                self._place(chunk)
             else:
                 self._amend(chunk, index)
-        self._append = self._planned_append() if self._steps.size else None
-        self._blocks = [] if self._append is None else self._placed_blocks(self._append)
+        self._check_seams()
+
+        is_kept = _kept_among(arrivals.chunks)
+        self.ids = np.full(len(is_kept), -1)
+        self._append = append = self._planned_append() if self._steps.size else None
+        self._blocks = [] if append is None else self._placed_blocks(append)
+        if append is not None:
+            self.ids[is_kept.nonzero()[0][append.skipped :]] = append.ids[append.skipped :]
+            if masses is not None:
+                append.set_masses(masses[is_kept])
 
     def write(self) -> None:
         self._ring.fields = self.fields
@@ -211,7 +272,7 @@ class AddChunks:
         first, second = [*islice(both, 2), None, None][:2]
         return (first, second) if first is not None and first.stop == chunk.t_started else (None, first)
 
-    def _place(self, chunk: Chunk, index: int) -> None:
+    def _place(self, chunk: Chunk) -> None:
         earlier, later = self._nearby(chunk)
         if later is not None and chunk.t > later.start and chunk.t > (oldest := self._oldest_step(later)):
             raise EpisodeError(
@@ -226,7 +287,8 @@ class AddChunks:
         else:
             if earlier.is_done:
                 raise EpisodeError(f"episode {chunk.id_} ended at step {earlier.stop}, found a chunk that goes on")
-            self._check_meets(earlier, chunk, self._first_observation(index))
+            if not chunk.is_agent:  # An agent's second observation replaces its first.
+                self._seams.append(Seam(chunk, row, earlier.last))
             self._before.append(earlier.last)
             self._supersede(earlier)
             self._new.remove(earlier)
@@ -242,6 +304,11 @@ class AddChunks:
         earlier = self._nearby(chunk)[0]
         if earlier is None:
             return
+        if chunk.last_obs_unknown:
+            raise EpisodeError(
+                f"episode {chunk.id_}: expected last_obs_unknown on the chunk that has the last step, found it on a "
+                "later chunk with no steps"
+            )
         late = earlier.late if chunk.late is None else chunk.late
         values = {
             "terminated": [self._value("terminated", earlier.last)[0] | chunk.terminated],
@@ -250,7 +317,8 @@ class AddChunks:
         }
         if chunk.is_reset:
             values["next_obs"] = self._first_observation(index)
-            self._check_meets(earlier, chunk, values["next_obs"])
+            if not chunk.is_agent:
+                self._check_meet([chunk], self._value("next_obs", earlier.last), values["next_obs"])
         self._amended[earlier.last] = self._amended.get(earlier.last, {}) | values
         self._supersede(earlier)
         self._new.put(earlier._replace(is_done=earlier.is_done or chunk.is_done, late=late))
@@ -286,14 +354,36 @@ class AddChunks:
         slot = np.array([id_ % ring.capacity])
         return ring.stores["obs"].take(ring.after(slot)) if name == "next_obs" else ring.stores[name].take(slot)
 
-    def _check_meets(self, earlier: Segment, chunk: Chunk, first: list[Array]) -> None:
-        """`first` holds the chunk's first observation, as one row."""
-        if chunk.is_agent:
-            return  # An agent's second observation replaces its first.
-        dtypes = self.fields.stores["obs"].layout.dtypes
-        for given, stored, dtype in zip(first, self._value("next_obs", earlier.last), dtypes, strict=True):
-            if not equal(stored.astype(dtype), given.astype(dtype)):
-                raise EpisodeError(f"episode {chunk.id_}: the chunk's first observation differs from the one stored")
+    def _check_seams(self) -> None:
+        """Refuse chunks whose first observations are not those that the steps before them lead to."""
+        ring = self._ring
+        stored = [seam for seam in self._seams if seam.before < ring.count]
+        if stored:
+            chunks, rows, ids = zip(*stored, strict=True)
+            last_obs = ring.stores["obs"].take(ring.after(ring.rows_of(np.array(ids))))
+            self._check_meet(chunks, last_obs, self._observations_at(np.array(rows)))
+        if len(stored) < len(self._seams):
+            chunks, rows, ids = zip(*[seam for seam in self._seams if seam.before >= ring.count], strict=True)
+            last_obs = [leaf[[self._numbers[id_] for id_ in ids]] for leaf in self._leaves["next_obs"]]
+            self._check_meet(chunks, last_obs, self._observations_at(np.array(rows)))
+
+    def _observations_at(self, rows: Array) -> list[Array]:
+        """Those of the steps in these ascending rows."""
+        parts, start = [], 0
+        for block in self._observations:
+            first, stop = rows.searchsorted([start, start + block.size])
+            if first < stop:
+                parts.append(self._leaves_of(block.chosen(rows[first:stop] - start)))
+            start += block.size
+        return self.fields.stores["obs"].layout.concatenated(parts)
+
+    def _check_meet(self, chunks: Sequence[Chunk], last_obs: list[Array], first_obs: list[Array]) -> None:
+        """The two observations have a row for each chunk."""
+        for *both, dtype in zip(last_obs, first_obs, self.fields.stores["obs"].layout.dtypes, strict=True):
+            last, first = (leaf.astype(dtype, copy=False) for leaf in both)
+            if not equal(last, first):
+                id_ = next(chunk.id_ for row, chunk in enumerate(chunks) if not equal(last[[row]], first[[row]]))
+                raise EpisodeError(f"episode {id_}: the chunk's first observation differs from the one stored")
 
     def _oldest_step(self, segment: Segment) -> int:
         """The time of the first step of a segment that is still stored."""
@@ -314,7 +404,9 @@ class AddChunks:
         leaves = self._leaves | {"next_obs": [leaf.take(ending, 0) for leaf in self._leaves["next_obs"]]}
         t = ranges(steps.chunks.t_started, steps.chunks.lengths)
         episodes = np.repeat(self._episodes, steps.chunks.lengths)
-        return PackedAppend(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
+        append = PackedAppend(ring, self.fields, leaves, before, t, episodes, steps.stops[ending] - 1)
+        append.mark_unknown(steps.stops[steps.chunks.last_obs_unknown] - 1)
+        return append
 
     def _placed_blocks(self, append: PackedAppend) -> list[tuple[Block, Rows, list[Array] | None]]:
         """The observations that stay, with their slots. Unless they are compressed, the write reads them."""
@@ -338,3 +430,9 @@ class AddChunks:
             is_still_last = ring.after(slot)[0] >= ring.capacity
             if "next_obs" in values and is_still_last:
                 ring.stores["obs"].put(ring.after(slot), values["next_obs"])
+
+
+def _kept_among(chunks: list[Chunk]) -> Array:
+    """For each step that was given, whether it is among those to store."""
+    counts = [count for chunk in chunks for count in (chunk.length, chunk.is_shortened)]
+    return np.resize([True, False], len(counts)).repeat(np.array(counts, np.int64))

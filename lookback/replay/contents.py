@@ -42,8 +42,11 @@ def contents_in(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]
         return contents_of([])
     slots = ring.rows_of(np.arange(ring.oldest, ring.count))
     rows = slots[np.argsort(outline.owners(slots), kind="stable")]
-    t_started = ring.t[rows[outline.lengths.cumsum() - outline.lengths]]
-    chunks = Chunks(outline.lengths, np.zeros_like(t_started), t_started, outline.terminated, outline.truncated)
+    stops = outline.lengths.cumsum()
+    t_started = ring.t[rows[stops - outline.lengths]]
+    is_unknown = np.zeros(len(stops), bool) if ring.unknown is None else ring.unknown.gather(rows[stops - 1])
+    flags = outline.terminated, outline.truncated, is_unknown
+    chunks = Chunks(outline.lengths, np.zeros_like(t_started), t_started, *flags)
     keys = ["obs", "action", "reward", *extra_names(ring.stores)]
     columns: dict[Any, Store] = {key: Picked(ring.stores[key], rows) for key in keys}
     steps, count = PackedSteps(columns, Picked(ring.stores["obs"], outline.last_rows), chunks), len(t_started)

@@ -37,12 +37,13 @@ class Priorities:
     def total(self) -> float:
         return float(self.levels[-1].sum())
 
-    def renew(self, slots: slice | Array) -> None:
-        """Give new steps the highest mass so far."""
-        if isinstance(slots, slice):
-            self.fill(slots.start, slots.stop, self.highest)
-        else:
-            self.set(slots, np.full(len(slots), self.highest))
+    def renew(self, slots: slice | Array, masses: Array | None = None) -> None:
+        """Give new steps these masses, or by default the highest so far."""
+        if not isinstance(slots, slice):
+            return self.set(slots, np.full(len(slots), self.highest) if masses is None else masses)
+        self.fill(slots.start, slots.stop, self.highest if masses is None else masses)
+        if masses is not None:
+            self.highest = max(self.highest, float(masses.max()))
 
     def fill(self, start: int, stop: int, masses: Any) -> None:
         """Set the masses of a range of slots. Like `set`, it can be repeated, so a write may call it."""
@@ -70,13 +71,13 @@ class Priorities:
         return slots
 
 
-def checked_masses(priorities: Any, count: int, alpha: float) -> Array:
-    """Priorities to the power alpha."""
+def checked_masses(priorities: Any, count: int, alpha: float, each: str = "id") -> Array:
+    """Priorities to the power alpha. `each` says what there must be one for."""
     array = numbers_in(priorities)
     if array is None or array.dtype.kind == "c":
         raise TypeError(f"priorities: expected numbers, found {shown(priorities)}")
     if array.shape != (count,):
-        raise ValueError(f"priorities: expected shape ({count},), one for each id, found {array.shape}")
+        raise ValueError(f"priorities: expected shape ({count},), one for each {each}, found {array.shape}")
     array = array.astype(np.float64, copy=False)
     if not count:
         return array

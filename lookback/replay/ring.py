@@ -48,6 +48,7 @@ class Ring:
         prev: For each slot, that of the step before it, or START or LOST.
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
+        unknown: For each slot, whether its step terminated at an unknown observation. None until one has.
         compress: Whether large leaves of observations are to be kept compressed.
         heirs: For the newest steps of episodes that were resumed, the one writer that may go on from each.
         free: The last-observation rows that are not in use.
@@ -68,6 +69,7 @@ class Ring:
         self.prev[capacity:] = NO_ROWS
         self.t = np.zeros(capacity, np.int64)
         self.episodes = np.zeros(capacity, np.int64)
+        self.unknown: ArrayStore | None = None
         self.free = array("q", range(capacity + last_rows - 1, capacity - 1, -1))
         self.priorities = Priorities(capacity, alpha) if alpha else None
         flags: dict[Any, Store] = {name: ArrayStore.zeros(FLAG, capacity) for name in FLAGS}
@@ -90,8 +92,8 @@ class Ring:
     @property
     def nbytes(self) -> int:
         arrays = [self.next, self.prev, self.t, self.episodes, *(self.priorities.levels if self.priorities else ())]
-        parts: list[Any] = [self.fields, *arrays, *([] if self._episode_index is None else [self._episode_index])]
-        return sum(part.nbytes for part in parts)
+        parts: list[Any] = [self.fields, *arrays, self.unknown, self._episode_index]
+        return sum(part.nbytes for part in parts if part is not None)
 
     def next_with(self, last_rows: int) -> Array:
         """A copy of `next` for that many last observations. Slots that were never used take no memory."""
@@ -159,6 +161,9 @@ class Ring:
 
     def after(self, rows: Array) -> Array:
         return self.next[rows]
+
+    def unknown_ends(self, terminated_too: bool) -> Store | None:
+        return self.unknown if terminated_too else None  # Any other such step is not stored.
 
     def episode_index(self) -> RingEpisodeIndex:
         episode_index, self._episode_index = self._episode_index, None  # One that is interrupted is not used again.

@@ -20,6 +20,7 @@ from lookback.replay.compressed_state import layout_with, restored_leaves, state
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import CompressedStore
+from lookback.storage.derived import FLAG
 from lookback.storage.fields import FieldStores
 from lookback.storage.store import Store
 
@@ -36,6 +37,7 @@ def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
         "t": ring.t[:size],
         "episodes": ring.episodes[:size],
         "free": np.array(ring.free, np.int64),
+        "last_obs_unknown": np.flatnonzero([] if ring.unknown is None else ring.unknown.view(slice(size))[0]),
         "fields": {
             name: _field_state(ring, name, store) for name, store in ring.stores.items() if with_obs or name != "obs"
         },
@@ -92,6 +94,7 @@ def check_ring_state(capacity: int, state: Mapping[str, Any]) -> dict[Any, Layou
     after, before = (_filled(np.zeros(_length(state, name, size), np.int64), state[name]) for name in ("next", "prev"))
     last_rows = _check_links(capacity, count, after, before, _integers(state["free"]))
     _length(state, "t", size)
+    _unknown_slots(state, size)
     layouts = {name: _checked_field(name, part, capacity, size, last_rows) for name, part in _fields_of(state).items()}
     if "compressed" in state["fields"].get("obs", ()):
         layouts["obs"] = layout_with(state["fields"]["obs"]["compressed"], layouts["obs"])
@@ -107,6 +110,9 @@ def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: b
     if "compressed" in fields.get("obs", ()):
         stores["obs"] = restored_leaves(fields["obs"]["compressed"], stores["obs"])
     ring.fields = FieldStores(stores, ring.fields.declared | declared)
+    if len(slots := _unknown_slots(state, ring.size)):
+        ring.unknown = ArrayStore.zeros(FLAG, capacity)
+        ring.unknown.put(slots, [np.ones(len(slots), bool)])
     if ring.priorities is not None:
         if ring.size:
             ring.priorities.fill(0, ring.size, _filled(ring.priorities.masses[: ring.size], state["masses"]))
@@ -149,6 +155,13 @@ def _check_links(capacity: int, count: int, after: Array, before: Array, free: A
     if linked or not np.array_equal(rows, np.arange(capacity, capacity + len(rows))):
         raise ValueError("expected each link and each last observation to be used once, found one that is not")
     return len(rows)
+
+
+def _unknown_slots(state: Mapping[str, Any], size: int) -> Array:
+    slots = integer_array(as_read(state.get("last_obs_unknown", [])), "last_obs_unknown")
+    if ((slots < 0) | (slots >= size)).any():
+        raise ValueError(f"last_obs_unknown: expected slots among {size} steps, found others")
+    return slots
 
 
 def _fields_of(state: Mapping[str, Any]) -> Mapping[Any, Any]:

@@ -1,4 +1,4 @@
-"""`update`: new values for extras of stored steps."""
+"""`update`: new values for the rewards and extras of stored steps."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ def plan_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
     """Check new values for these steps, and give the write that sets them."""
     extras = extra_names(ring.stores)
     for name in fields:
-        if name not in extras:
-            raise ValueError(f"update: expected extra fields, of which there are {extras}; found {name!r}")
+        if name not in extras and (name != "reward" or name not in ring.stores):
+            raise ValueError(f"update: expected 'reward' or extra fields, of which there are {extras}; found {name!r}")
     flat = ids.ravel()
-    check_known(flat[flat != -1], ring.stored, evicted_too=True)
+    check_known(flat, ring.stored, evicted_too=True)
     distinct, from_end = np.unique(flat[::-1], return_index=True)
     is_stored = distinct >= ring.oldest
     layouts = {name: ring.stores[name].layout for name in fields}

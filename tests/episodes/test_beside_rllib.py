@@ -12,6 +12,7 @@ from tests.strategies import FIXED, multi_played, multi_trace, played, traces
 
 RllibSingle = pytest.importorskip("ray.rllib.env.single_agent_episode").SingleAgentEpisode
 RllibMulti = pytest.importorskip("ray.rllib.env.multi_agent_episode").MultiAgentEpisode
+OURS = {"copy", "last_obs_unknown"}  # Arguments that RLlib lacks.
 LEFT_OUT = {"get_sample_batch", "print", "add_temporary_timestep_data", "get_temporary_timestep_data"}
 
 
@@ -22,7 +23,7 @@ def test_every_public_name_and_default_is_there(theirs):
         assert hasattr(ours(), name), name
         if inspect.isfunction(getattr(theirs, name)):
             signatures = [inspect.signature(getattr(cls, name)).parameters.values() for cls in (theirs, ours)]
-            expected, found = ([(p.name, p.kind, p.default) for p in ps if p.name != "copy"] for ps in signatures)
+            expected, found = ([(p.name, p.kind, p.default) for p in ps if p.name not in OURS] for ps in signatures)
             assert found == expected, name
 
 

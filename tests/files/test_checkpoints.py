@@ -191,7 +191,7 @@ def test_plain_numpy_opens_it_and_many_episodes_are_few_aligned_members(tmp_path
     ]
     lookback.save(tmp_path / "a.npz", dict(enumerate(episodes)))
     with np.load(tmp_path / "a.npz") as file:
-        assert (len(file.files), json.loads(file["manifest.json"])["version"]) == (7, 2)
+        assert (len(file.files), json.loads(file["manifest.json"])["version"]) == (7, 3)
         assert file["0.observations.data"].shape == (1500, 2)
     assert lookback.load(tmp_path / "a.npz", mmap=True)[0].observations.data.ctypes.data % 64 == 0
 

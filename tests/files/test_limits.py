@@ -154,7 +154,7 @@ def test_an_integer_box_keeps_whether_it_is_bounded(tmp_path, bounds):
     by_state = InfiniteLookbackBuffer.from_state(InfiniteLookbackBuffer(space=box).get_state()).space
     for found in (lookback.load(tmp_path / "a")["a"], by_state):
         assert [found.is_bounded(side) for side in ("below", "above")] == list(np.isfinite(bounds))
-    assert version_of(tmp_path / "a") == 2
+    assert version_of(tmp_path / "a") == 3
 
 
 def test_only_the_part_of_a_space_that_has_no_plain_form_is_named_and_left_out(tmp_path):
@@ -175,7 +175,7 @@ def test_only_the_part_of_a_space_that_has_no_plain_form_is_named_and_left_out(t
         two,
         two,
     )
-    assert version_of(tmp_path / "a") == 2
+    assert version_of(tmp_path / "a") == 3
 
 
 def test_every_file_has_the_newest_version(tmp_path):
@@ -184,4 +184,4 @@ def test_every_file_has_the_newest_version(tmp_path):
     common = MultiAgentEpisode(observations=[{"a": 0}], infos=[{"__common__": {"x": 1}}])
     for value in (replay, MultiAgentEpisode(observations=[{"a": 0}]), [1, common]):
         lookback.save(tmp_path / "a", value)
-        assert version_of(tmp_path / "a") == 2
+        assert version_of(tmp_path / "a") == 3

@@ -185,7 +185,7 @@ def sampling(*functions, **options):
         (lambda r: r.sample(9, hindsight=Hindsight(np.equal), offsets={"t": [0]}), ValueError, "one of the two"),
         (lambda r: r.sample_sequences(9, 2, across=True, full=True), ValueError, "full: expected False"),
         (lambda r: r.sample_sequences(9, 10**9, across=True), ValueError, "may pad at most"),
-        (lambda r: r.update([0], v=[1], reward=[1]), ValueError, r"there are \['v', 'small'\]; found 'reward'"),
+        (lambda r: r.update([0], v=[1], action=[1]), ValueError, r"there are \['v', 'small'\]; found 'action'"),
         (lambda r: r.update([0, 3], v=[1, 1]), KeyError, "step 3 is not stored"),
         (lambda r: r.update([-2], v=[1]), KeyError, "step -2 is not stored"),
         (lambda r: r.update([0.0], v=[1]), TypeError, "ids: expected integers"),

@@ -58,6 +58,7 @@ class Addition:
             fields.check_extras(extra_names(steps.columns))
         sizes = {file.name: before.sizes.get(file.name, 0) for file in fields.files}
         fields.check_sizes(self._folder, sizes)
+        index.upgrade(connection)
         cells = labels.numbered(connection, self._cells)
         for part in self._contents.parts():
             self._write_episodes(fields, sizes, part)
@@ -70,7 +71,7 @@ class Addition:
             sync_folder(self._folder)
         count = before.episodes + self._contents.labels.count
         index.set_summary(connection, index.Summary(before.name, count, before.rows + steps.size, sizes, fields))
-        _commit(connection, self._folder, last, afterwards(index.Identity(before.name, count, last[-1])))
+        _commit(connection, self._folder, last, afterwards(index.Identity(before.name, count, last[-2])))
 
     def _write_episodes(self, fields: Fields, sizes: dict[str, int], part: Array) -> None:
         """Append the rows of these episodes to the files, a few megabytes at a time."""
@@ -100,7 +101,7 @@ class Addition:
         """Enter these episodes in the index, and give the row of the last."""
         steps = self._contents.steps
         chunks, stops = steps.chunks.chosen(part), steps.stops[part] + before.rows
-        facts = [  # In the order of `index.EPISODE_COLUMNS`.
+        facts = [  # In the order of the table `episodes`.
             part + before.episodes,
             stops - chunks.lengths - chunks.lookbacks,
             chunks.lengths,
@@ -111,9 +112,10 @@ class Addition:
         ]
         rows = zip(*[column.astype("int64").tolist() for column in facts], strict=True)
         episodes, labelled = [], []
-        for row, stop, place in zip(rows, stops.tolist(), part.tolist(), strict=True):
-            checksum = before.fields.checksum(arrays, row[0], row[1], stop, index.checksum_of(row + cells[place]))
-            episodes.append((*row, checksum))
+        flags = chunks.last_obs_unknown.astype(int).tolist()
+        for row, is_unknown, stop, place in zip(rows, flags, stops.tolist(), part.tolist(), strict=True):
+            listed = index.checksum_of_episode(row, is_unknown, cells[place])
+            episodes.append((*row, before.fields.checksum(arrays, row[0], row[1], stop, listed), is_unknown))
             labelled.append((row[0], *cells[place]))
         index.insert(connection, "episodes", episodes)
         index.insert(connection, "labels", labelled)

@@ -65,7 +65,7 @@ def compared(
 
     def entries(part: Array, connection: Connection) -> list[tuple[Any, Any]]:
         index.checked_summary(connection, folder, identity)
-        rows = index.rows_at(connection, "episodes", index.EPISODE_COLUMNS, part)
+        rows = index.episode_rows(connection, part)
         return list(zip(rows, index.rows_at(connection, "labels", ", ".join(index.LABELS), part), strict=True))
 
     for start in range(0, len(numbers), _EPISODES_AT_ONCE):
@@ -85,6 +85,7 @@ def refuse_damaged(folder: str, hit: list[str], remark: str = "") -> None:
 def _is_whole(fields: Fields, arrays: Arrays, row: tuple[Any, ...], cells: tuple[Any, ...]) -> bool:
     if not all(isinstance(value, int) for value in row):
         return False
-    number, first_row, length, lookback = row[:4]
-    before = index.checksum_of(row[:-1] + cells)
-    return bool(fields.checksum(arrays, number, first_row, first_row + lookback + length, before) == row[-1])
+    facts, (checksum, last_obs_unknown) = row[:-2], row[-2:]
+    number, first_row, length, lookback = facts[:4]
+    before = index.checksum_of_episode(facts, last_obs_unknown, cells)
+    return bool(fields.checksum(arrays, number, first_row, first_row + lookback + length, before) == checksum)

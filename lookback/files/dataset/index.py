@@ -21,20 +21,20 @@ from lookback.packed.steps import Chunks
 from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
-VERSION = 1
+VERSION = 2
 LABELS = (
     *("id", "agent_id", "module_id", "multi_agent_episode_id", "observation_space", "action_space", "in_team"),
     *("is_reset", "env_index", "start_time", "last_step_time", "extras", "custom_data", "infos"),
 )
 _APPLICATION = int.from_bytes(b"lkbk", "big")
 _CHUNKS = "length, lookback, t_started, terminated, truncated"
-_CHUNK_COLUMNS = ("lengths", "lookbacks", "t_started", "terminated", "truncated")  # What `checked_chunks` calls those.
-EPISODE_COLUMNS = f"number, first_row, {_CHUNKS}, checksum"
+_UNKNOWN = "last_obs_unknown"  # Format 1 lacks this column.
+_CHUNK_COLUMNS = ("lengths", "lookbacks", "t_started", "terminated", "truncated", _UNKNOWN)  # For `checked_chunks`.
 _ROWS_AT_ONCE = 1 << 12
 _SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
 _TABLES = {
     "summary": "name, episodes, rows, sizes, fields, checksum",
-    "episodes": f"number INTEGER PRIMARY KEY, first_row, {_CHUNKS}, checksum",
+    "episodes": f"number INTEGER PRIMARY KEY, first_row, {_CHUNKS}, checksum, {_UNKNOWN} DEFAULT 0",
     "labels": f"number INTEGER PRIMARY KEY, {', '.join(LABELS)}",
     "spaces": "number INTEGER PRIMARY KEY, packet, checksum",
 }
@@ -61,6 +61,11 @@ class Identity(NamedTuple):
 def checksum_of(row: Any) -> int:
     """Of values from a table: the CRC-32 of their JSON, in which a blob stands as its own CRC-32."""
     return zlib.crc32(_JSON.encode(row).encode())
+
+
+def checksum_of_episode(facts: tuple[Any, ...], last_obs_unknown: int, cells: tuple[Any, ...]) -> int:
+    """Of what the index has of an episode. The flag counts only if it is set, so format 1 has the same checksums."""
+    return checksum_of(facts + cells + ((last_obs_unknown,) if last_obs_unknown else ()))
 
 
 def files_in(folder: str) -> list[str]:
@@ -118,6 +123,27 @@ def create(connection: Connection, folder: str, compress: bool) -> None:
     finish(connection, folder)
 
 
+def upgrade(connection: Connection) -> None:
+    """Bring the index to the newest format, as part of the transaction that is about to write to it."""
+    if _version(connection) == 1:
+        connection.execute(f"ALTER TABLE episodes ADD COLUMN {_UNKNOWN} DEFAULT 0")
+        connection.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def episode_rows(connection: Connection, numbers: Array) -> list[tuple[Any, ...]]:
+    """The whole rows of these episodes, as the newest format has them."""
+    return rows_at(connection, "episodes", f"number, first_row, {_CHUNKS}, checksum, {_unknown(connection)}", numbers)
+
+
+def _version(connection: Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _unknown(connection: Connection) -> str:
+    """What to select for the flag `last_obs_unknown`."""
+    return "0" if _version(connection) == 1 else _UNKNOWN
+
+
 def set_summary(connection: Connection, summary: Summary) -> None:
     row = (summary.name, summary.episodes, summary.rows, json.dumps(summary.sizes), summary.fields.packet)
     connection.execute("DELETE FROM summary")
@@ -144,10 +170,10 @@ def rows_at(connection: Connection, table: str, columns: str, numbers: Array) ->
 
 
 def chunks_in(connection: Connection, numbers: range) -> Chunks:
-    parts = [np.zeros(0, np.int64)]
+    parts, names = [np.zeros(0, np.int64)], f"{_CHUNKS}, {_unknown(connection)}"
     try:
         for start in numbers[::_ROWS_AT_ONCE]:
-            rows = selected(connection, "episodes", _CHUNKS, range(start, min(start + _ROWS_AT_ONCE, numbers.stop)))
+            rows = selected(connection, "episodes", names, range(start, min(start + _ROWS_AT_ONCE, numbers.stop)))
             parts.append(np.fromiter(chain.from_iterable(rows), np.int64))
         columns = np.concatenate(parts).reshape(-1, len(_CHUNK_COLUMNS)).T.copy()
         return checked_chunks(dict(zip(_CHUNK_COLUMNS, columns, strict=True)))

@@ -124,7 +124,7 @@ def _chunks(stores: dict[str, ArrayStore], known: dict[str, Any], last: str) -> 
                 "pass last='repeat' to keep such rows, or last='drop' to leave them out"
             )
         warn(f"dropped {found}: with last='drop', that is an observation and no step")
-    chunks = Chunks(lengths, np.zeros_like(lengths), t_started, terminated, truncated)
+    chunks = Chunks(lengths, np.zeros_like(lengths), t_started, terminated, truncated, np.zeros_like(terminated))
     return chunks.chosen(kept), firsts[kept], ends[kept]
 
 

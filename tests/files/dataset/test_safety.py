@@ -215,8 +215,8 @@ def test_foreign_newer_and_emptied_indices_are_left_alone(tmp_path, stored, mode
 
     index = tmp_path / "index.sqlite"
     with contextlib.closing(sqlite3.connect(index)) as connection:
-        connection.execute("PRAGMA user_version = 2")
-        refused("format version 2.*upgrade")
+        connection.execute("PRAGMA user_version = 3")
+        refused("format version 3.*upgrade")
         connection.execute("PRAGMA application_id = 5")
         refused("someone else's")
     index.write_bytes(b"")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ def minibatches(
 
     def shuffled() -> Iterator[Batch]:
         for _ in range(epochs if parts else 0):
-            for chosen in np.array_split(generator.permutation(rows)[:used], parts):
+            order, (least, longer) = generator.permutation(rows), divmod(used, parts)
+            for start, stop in pairwise(part * least + min(part, longer) for part in range(parts + 1)):
+                chosen = order[start:stop]
                 yield build([take(chosen) for take in takers])
 
     return shuffled()

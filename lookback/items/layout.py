@@ -68,7 +68,7 @@ class Layout:
 
     def allocate(self, rows: int) -> list[Array]:
         """Zero leaves for `rows` items."""
-        return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+        return [np.zeros((rows, *shape), dtype) for dtype, shape, _ in self.leaves]
 
     def concatenated(self, parts: Sequence[Sequence[Array]]) -> list[Array]:
         """The leaves of several runs of items end to end, in this layout's dtypes, which must hold them."""

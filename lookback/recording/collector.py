@@ -35,7 +35,7 @@ from lookback.recording.rollout import Rollout
 from lookback.recording.settings import ENDED, NOT_RESET, ModeName, Settings, needs_reset
 from lookback.recording.stager import Stager
 from lookback.recording.state import checked_recording, recording_of, upgraded
-from lookback.recording.windows import last_values
+from lookback.recording.windows import WindowShape, last_values
 from lookback.replay.buffer import ReplayBuffer
 from lookback.storage.fields import FieldStores
 
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BYTES_PER_ENV = 256
-_ONE = np.ones((), np.int64)  # NumPy adds it in half the time that it takes for a Python integer.
 
 
 Call: TypeAlias = tuple[float, int, Finals | None]  # What a call has beside its rows: its time, info id and ends.
@@ -128,6 +127,7 @@ class Collector(Engine[SingleAgentEpisode]):
         self._unstarted: Array | None = None  # A mask of the envs that have had no reset, if others have.
         self._undrained: Undrained = Undrained.empty(rollout.num_envs)
         self._stats = Stats()
+        self._windows: dict[Any, tuple[WindowShape, FieldSpec]] = {}  # By the arguments that have passed the check.
         self._overwrites: OverwriteCheck | None = OverwriteCheck()  # None if last observations are known to be true.
         self._replay_writer = (
             None if settings.into is None else ReplayWriter(settings.into, rollout.num_envs, settings.info_fields)
@@ -280,10 +280,10 @@ class Collector(Engine[SingleAgentEpisode]):
         blocked = finals = None
         if not rollout.has_env_axis:
             blocked = ENDED if terminated or truncated else None
-        elif self._resets_in_step and len(ended := self._staged_ends(staged, rows)):
+        elif self._resets_in_step and len(ended := self._stager.ends(staged, rows)):
             staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
         call = time(), self._infos.add(info, rows) if self._keeps_infos else 0, finals
-        has_episodes = settings.dataset is not None and len(self._staged_ends(staged, rows)) > 0
+        has_episodes = settings.dataset is not None and len(self._stager.ends(staged, rows)) > 0
         writer = self._replay_writer
         if rollout.links is not None:
             self._accept(staged, [call], envs, blocked)
@@ -293,7 +293,8 @@ class Collector(Engine[SingleAgentEpisode]):
             rollout.fields, rollout.end, self._blocked = staged, rollout.end + rows, blocked
         else:
             # `_stage_decision` has seen that no call of the buffer is interrupted.
-            with writer.replay._guard.lock: is_added = self._accept_in_lockstep(writer, staged, call[0])  # fmt: skip  # noqa: E701
+            lock = writer.replay._guard.lock
+            with lock: is_added = self._accept_in_lockstep(writer, staged, call, blocked)  # fmt: skip  # noqa: E701
             if not is_added:
                 self._accept(staged, [call], None, blocked)
         return has_episodes
@@ -322,7 +323,7 @@ class Collector(Engine[SingleAgentEpisode]):
         staged = stager.decision(rows, values.pop("action"), extras)
         staged = stager.outcome(staged, rows, info_fields=fields, **values)
 
-        ended, finals = self._staged_ends(staged, rows), None
+        ended, finals = stager.ends(staged, rows), None
         if len(ended) and self._mode is AutoresetMode.DISABLED and ended[0] < rows - rollout.num_envs:
             call, env = divmod(int(ended[0]), rollout.num_envs)
             raise needs_reset(f"env {env} ends its episode in step {call} of the {calls} that extend was given")
@@ -407,21 +408,24 @@ class Collector(Engine[SingleAgentEpisode]):
             calls = self._pending[: (rollout.end - rollout.size) // rollout.num_envs]
             self._accept(rollout.fields, calls, None, self._blocked)
 
-    def _accept_in_lockstep(self, writer: ReplayWriter, staged: FieldStores, now: float) -> bool:
-        """`_accept` for a call in which all envs just go on. If it is another kind of call, this says False."""
-        rollout, progress, lockstep = self._rollout, self._progress, writer.lockstep_for(staged)
-        start = rollout.size
-        add = None if lockstep is None else lockstep.plan(start, progress.t)
-        if lockstep is None or add is None:
+    def _accept_in_lockstep(self, writer: ReplayWriter, staged: FieldStores, call: Call, blocked: str | None) -> bool:
+        """`_accept` for one call of all envs into replay. It says False if the fast path does not take the call."""
+        rollout, lockstep = self._rollout, writer.lockstep_for(staged)
+        if lockstep is None:
             return False
-        stop = start + rollout.num_envs
-        t, returns = progress.t + _ONE, progress.returns + lockstep.rewards[start:stop]
+        now, _, finals = call
+        start, stop, stats = rollout.size, rollout.size + rollout.num_envs, self._stats
+        advance = lockstep.advance(start, self._progress, finals is not None)
+        add = lockstep.plan(start, self._progress.t, advance, finals and finals.last_obs)
+        if add is None:
+            return False
+        if advance.returns is not None:
+            stats = stats.with_episodes(advance.returns, advance.lengths[advance.ends], advance.ends)
         rollout.times[start:stop] = now
 
         def write() -> None:
-            progress.t, progress.returns = t, returns
             rollout.size = rollout.end = stop
-            self._blocked = None
+            self._progress, self._stats, self._blocked = advance.progress, stats, blocked
 
         commit(add, write)
         return True
@@ -605,11 +609,6 @@ class Collector(Engine[SingleAgentEpisode]):
         packed = vector_infos.packed(vector_infos.checked(info, rows))
         return vector_infos.info_fields(self._settings.info_fields, packed, is_running, is_final, staged)
 
-    def _staged_ends(self, staged: FieldStores, rows: int) -> Array:
-        """Which of the staged rows have a flag."""
-        where, stores = slice(self._rollout.end, self._rollout.end + rows), staged.stores
-        return (stores["terminated"].view(where)[0] | stores["truncated"].view(where)[0]).nonzero()[0]
-
     def _finals(
         self, staged: FieldStores, ended: Array, rows: int, obs: Any, info: Any, final_obs: Any
     ) -> tuple[FieldStores, Finals, Any]:
@@ -634,10 +633,10 @@ class Collector(Engine[SingleAgentEpisode]):
     def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:
         """The fields that can hold the last observations in these rows of `given`, and copies of those."""
         layout = staged.stores["obs"].layout
-        last = final_observations(given, ended, rows, layout, self._spaces["obs"])
-        if last.layout is layout:
-            return staged, last.leaves()
-        staged, leaves = self._rollout.fitted(staged, Steps((("obs", last.layout),), {"obs": last.leaves()}))
+        own, last_obs = final_observations(given, ended, rows, layout, self._spaces["obs"])
+        if own is layout:
+            return staged, last_obs
+        staged, leaves = self._rollout.fitted(staged, Steps((("obs", own),), {"obs": last_obs}))
         return staged, leaves["obs"]
 
     def _check_not_overwritten(
@@ -681,11 +680,16 @@ class Collector(Engine[SingleAgentEpisode]):
         rollout, stores = self._rollout, self._rollout.fields.stores
         if not stores:
             raise needs_reset(NOT_RESET)
-        shape = self._settings.check_window(k, field, pad, one_hot, stores)
+        arguments = k, field, pad, one_hot
+        is_usual = type(k) is int and type(field) is type(pad) is str and type(one_hot) is bool
+        window = self._windows.get(arguments) if is_usual else None
+        if window is None:
+            shape = self._settings.check_window(k, field, pad, one_hot, stores)
+            window = shape, FieldSpec(field_name(field), self._spaces.get(field), True)
+            if is_usual:
+                self._windows[arguments] = window
         t = self._progress_of(None).t
-        spec = FieldSpec(field_name(field), self._spaces.get(field), True)
-        counts = t + 1 if field == "obs" else t
-        return last_values(stores.get(field), rollout.recent_rows, counts, shape, spec, rollout.has_env_axis)
+        return last_values(stores.get(field), rollout.recent_rows, t, field == "obs", *window, rollout.has_env_axis)
 
     def _take_stats(self) -> dict[str, Array]:
         reward_shape = self._progress_of(None).returns.shape[1:]

@@ -32,26 +32,36 @@ class Finals(NamedTuple):
     info_id: int
 
 
-def final_observations(given: Any, ended: Array, rows: int, layout: Layout, space: Space | None) -> ArrayStore:
-    """Copies of some of the last observations in `final_obs`, which has so many rows, in a layout like this one."""
+def final_observations(
+    given: Any, ended: Array, rows: int, layout: Layout, space: Space | None
+) -> tuple[Layout, list[Array]]:
+    """Copies of some of the last observations in `final_obs`, which has so many rows, and their layout.
+
+    That is the given layout, or a wider one.
+    """
     if not _is_by_env(given):
         leaves = layout.split_batch(given, "final_obs", space)
         for leaf in leaves:
             _check_count(len(leaf), rows)
         leaves = rounded(layout, [leaf.take(ended, 0) for leaf in leaves], given, space, is_batch=True)
-        return ArrayStore(layout, layout.allocate(len(ended)), 0).extended(leaves, len(ended))
-    _check_count(len(given), rows)
-    places, leaves = ended.tolist(), layout.allocate(len(ended))
+        if [leaf.dtype for leaf in leaves] == layout.dtypes:
+            return layout, leaves
+        store = ArrayStore(layout, layout.allocate(len(ended)), 0).extended(leaves, len(ended))
+        return store.layout, store.leaves()
+    if len(given) != rows:
+        _check_count(len(given), rows)
+    places, leaves, write = ended.tolist(), layout.allocate(len(ended)), layout.write
     for place, row in enumerate(places):
-        if not layout.write(leaves, place, given[row]):
+        if not write(leaves, place, given[row]):
             break
     else:
-        return ArrayStore(layout, leaves, len(places))
+        return layout, leaves
     items = [given[row] for row in places]
     for row, item in zip(places, items, strict=True):
         if item is None:
             raise ValueError(f"final_obs: expected one in row {row}, which has ended; found None")
-    return cast(ArrayStore, extended(ArrayStore.zeros(layout, 0), items, FieldSpec("final_obs", space, True)))
+    store = cast(ArrayStore, extended(ArrayStore.zeros(layout, 0), items, FieldSpec("final_obs", space, True)))
+    return store.layout, store.leaves()
 
 
 class OverwriteCheck:
@@ -128,7 +138,7 @@ def _check_count(found: int, rows: int) -> None:
 
 def _is_by_env(final: Any) -> bool:
     """Whether `final_obs` has an object for each env, and is no batch."""
-    return isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+    return final.dtype.hasobject if isinstance(final, np.ndarray) else isinstance(final, list)
 
 
 def _same_rows(a: Array, b: Array) -> Array:

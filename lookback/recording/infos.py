@@ -109,7 +109,7 @@ class InfoLog:
 
     def copy(self) -> InfoLog:
         result = InfoLog(self._num_envs if self._has_env_axis else None)
-        result._calls, result._count = self._calls.copy(), self._count
+        vars(result).update(vars(self), _calls=self._calls.copy())
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> InfoLog:

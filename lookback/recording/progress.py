@@ -11,6 +11,8 @@ from lookback.items.values import Array
 MOST_EPISODES = 1_000_000  # `stats` keeps only the newest so many.
 _LOOSE_ENTRIES = 256
 _MERGED_EPISODES = 1 << 14
+_ONE = np.ones((), np.int64)  # NumPy adds it in half the time that it takes for a Python integer.
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 class Progress:
@@ -96,8 +98,14 @@ def advanced(progress: Progress, is_done: Array, rewards: Array, resets_in_step:
     return advance
 
 
+def going_on(progress: Progress, rewards: Array) -> Advance:
+    """What one call does in which no env is waiting, and none ends its episode."""
+    t = progress.t + _ONE
+    return Advance(Progress(t, progress.returns + rewards, progress.is_waiting), t, False, _NO_ROWS, None)
+
+
 def _by_one_call(progress: Progress, is_done: Array, rewards: Array) -> Advance:
-    t = progress.t + 1
+    t = progress.t + _ONE
     returns = progress.returns + rewards
     resets = progress.is_waiting.nonzero()[0]
     if len(resets):  # For these envs the call was a reset, whatever its flags say.
@@ -117,7 +125,7 @@ def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in
     is_first = np.ones((envs, calls + 1), bool)
     is_first[:, 1:] = follows_end.T
     firsts = is_first.ravel().nonzero()[0]
-    sizes = np.diff(firsts, append=is_first.size)
+    sizes = np.concatenate([firsts[1:], [is_first.size]]) - firsts
     is_old = firsts % (calls + 1) == 0
     first_lengths = np.full(len(firsts), int(resets_in_step))
     first_lengths[is_old] = progress.t
@@ -129,7 +137,7 @@ def _by_many_calls(progress: Progress, is_done: Array, rewards: Array, resets_in
     if not resets_in_step:
         paid[firsts[~is_old]] = 0
     episodes = np.arange(len(firsts)).repeat(sizes)
-    totals = np.stack([np.bincount(episodes, column) for column in paid.T], 1).reshape(-1, *rewards.shape[2:])
+    totals = np.array([np.bincount(episodes, column) for column in paid.T]).T.reshape(-1, *rewards.shape[2:])
     episodes = episodes.reshape(is_first.shape)
 
     ends = is_done.ravel().nonzero()[0]

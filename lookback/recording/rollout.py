@@ -104,6 +104,7 @@ class Rollout:
         self.first_call = 0
         self.links: Links | None = None
         self.full_at = 0
+        self._recent = np.zeros((self.num_envs, 0), np.int64)  # The rows of the last window, counted from `size`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -124,7 +125,9 @@ class Rollout:
     def recent_rows(self, k: int, longest: int) -> Array:
         """For each env, its last `k` rows, oldest first. Only the last `longest` of them need be right."""
         if self.links is None:
-            return np.arange(self.size - k * self.num_envs, self.size).reshape(k, -1).T.copy()
+            if self._recent.shape[1] != k:
+                self._recent = np.arange(-k * self.num_envs, 0).reshape(k, -1).T.copy()
+            return self._recent + self.size
         rows = np.zeros((self.num_envs, k), np.int64)
         rows[:, -1] = self.links.newest
         for back in range(1, min(k, longest)):

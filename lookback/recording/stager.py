@@ -44,6 +44,7 @@ class Stager:
         self._fields: FieldStores | None = None  # Those that the two generated functions write to.
         self._write_decision: Callable[..., bool | None]
         self._write_outcome: Callable[..., bool | None]
+        self._flags: list[Array]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stager, (self._rollout, self._spaces, self._settings, self._has_rows)
@@ -87,6 +88,12 @@ class Stager:
             raise TypeError(f"rewards: expected a number for each env, found {shown(reward)}")
         return staged
 
+    def ends(self, staged: FieldStores, rows: int) -> Array:
+        """Which of the rows that `outcome` has staged have a flag."""
+        where = slice(self._rollout.end, self._rollout.end + rows)
+        terminated, truncated = self._flags if staged is self._fields else _flags_in(staged)
+        return (terminated[where] | truncated[where]).nonzero()[0]
+
     def observations(self, obs: Any, rows: int) -> Steps:
         """Observations that come alone, as from a reset. A single env may have other shapes in each episode."""
         stored = self._rollout.fields if self._has_rows else FieldStores({})
@@ -124,4 +131,9 @@ class Stager:
             self._fields = None
             self._write_decision = rollout.writer(["action"], self._given_extras())
             self._write_outcome = rollout.writer(["obs", "reward", *FLAGS], list(self._settings.info_fields))
+            self._flags = _flags_in(rollout.fields)
             self._fields = rollout.fields
+
+
+def _flags_in(fields: FieldStores) -> list[Array]:
+    return [fields.stores[name].view(slice(None))[0] for name in FLAGS]

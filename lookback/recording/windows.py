@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lookback.batches.source import START
-from lookback.batches.windows import check_reach, window
+from lookback.batches.windows import check_reach, padded, window
 from lookback.buffers.store import FieldSpec, one_hot_leaves
 from lookback.items.layout import layout_before_items
 from lookback.items.values import Array, own_objects
@@ -27,7 +27,8 @@ class WindowShape(NamedTuple):
 def last_values(
     store: Store | None,
     recent_rows: Callable[[int, int], Array],
-    counts: Array,
+    t: Array,
+    has_one_more: bool,
     shape: WindowShape,
     spec: FieldSpec,
     has_env_axis: bool,
@@ -37,32 +38,34 @@ def last_values(
     Args:
         store: The field's store, if it exists yet.
         recent_rows: As the method of `Rollout`.
-        counts: How many of each env's rows belong to its running episode.
+        t: The steps of each env's running episode.
+        has_one_more: Whether the field has a value more than there are steps, as observations do.
     """
     k = shape.k
     if store is None or not store.size:
         store = ArrayStore.zeros(layout_before_items(spec.space) if store is None else store.layout, 1)
-    short = (counts < k).nonzero()[0]
-    longest = k if len(short) < len(counts) else counts.item(counts.argmax())
-    check_reach(store.layout, len(counts), k, longest)
+    least = t.item(t.argmin()) + has_one_more
+    if least >= k and not shape.one_hot:
+        rows = recent_rows(k, k)
+        return store.gather(rows if has_env_axis else rows[0])
+    longest = t.item(t.argmax()) + has_one_more
+    check_reach(store.layout, len(t), k, longest)
     rows = recent_rows(k, longest)
-    if len(short):
-        rows[short] = _padded(rows[short], counts[short], shape.repeat)
-    if not has_env_axis:
-        rows = rows[0]
-    if shape.one_hot:
-        return _one_hot_window(store, rows, spec)
-    return window(store, rows) if len(short) else store.gather(rows)
+    short = (t < k - has_one_more).nonzero()[0]
+    missing = (k - has_one_more) - t[short]  # For each of those envs, how many rows lie before its episode.
+    places, columns = (np.arange(k) < missing[:, None]).nonzero()
+    blanks = short[places] * k + columns
+    if not (shape.repeat or shape.one_hot):
+        return padded(store, rows if has_env_axis else rows[0], blanks)
+    rows.put(blanks, _first_rows(rows[short], missing)[places] if shape.repeat else START)
+    rows = rows if has_env_axis else rows[0]
+    return _one_hot_window(store, rows, spec) if shape.one_hot else window(store, rows)
 
 
-def _padded(rows: Array, counts: Array, repeat: bool) -> Array:
-    """The rows, with START or the episode's first row in place of those before it."""
+def _first_rows(rows: Array, missing: Array) -> Array:
+    """Of each window, the row that follows so many missing ones; START if all are missing."""
     k = rows.shape[1]
-    fill: Any = START
-    if repeat:
-        firsts = np.take_along_axis(rows, np.minimum(k - counts, k - 1)[:, None], 1)
-        fill = np.where(counts[:, None] > 0, firsts, START)
-    return np.where(np.arange(k, 0, -1) > counts[:, None], fill, rows)
+    return np.where(missing < k, rows[np.arange(len(rows)), np.minimum(missing, k - 1)], START)
 
 
 def _one_hot_window(store: Store, rows: Array, spec: FieldSpec) -> Any:

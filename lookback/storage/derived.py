@@ -43,7 +43,7 @@ class Marks(ReadOnlyStore):
     def __init__(self, marked: Array, size: int) -> None:
         self.layout = FLAG
         self.size = size
-        self._marked = np.append(marked, size)
+        self._marked = np.concatenate([marked, [size]])
 
     def take(self, rows: Array) -> list[Array]:
         if 16 * rows.size < self.size:

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,7 +12,7 @@ from lookback.recording.lockstep import Lockstep
 from tests.plain import plain
 
 
-def filled(seed, envs, capacity, mode):
+def filled(seed, envs, capacity, mode, chance=0.02):
     """A buffer that two collectors have shared, and what they know."""
     rng, replay = np.random.default_rng(seed), lookback.ReplayBuffer(capacity, alpha=1, seed=0)
     collectors = [lookback.Collector(envs, autoreset_mode=mode, lookback=1, into=replay) for _ in range(2)]
@@ -26,7 +27,7 @@ def filled(seed, envs, capacity, mode):
         if rng.random() < 0.03:
             collector.reset(observations())
         final_obs = observations() if mode == "SameStep" else None
-        flags = rng.random((2, envs)) < 0.02
+        flags = rng.random((2, envs)) < chance
         value = np.full(envs, 0.5 if call == 90 else call)  # It widens the field.
         collector.step(rng.random(envs), observations(), rng.random(envs), *flags, final_obs=final_obs, value=value)
         if len(replay) and call % 7 == 0:
@@ -36,15 +37,23 @@ def filled(seed, envs, capacity, mode):
     return plain([replay[:], links, [[own.t, own.window(2), own.stats()] for own in collectors]])
 
 
-@given(st.integers(0, 999), st.integers(1, 3), st.sampled_from([1, 3, 7, 40, 999]), st.booleans())
-def test_it_equals_the_general_way(seed, envs, capacity, resets_in_step):
-    arguments = seed, envs, capacity, "SameStep" if resets_in_step else "NextStep"
+@given(
+    st.integers(0, 999),
+    st.sampled_from([1, 2, 3, 40]),
+    st.sampled_from([1, 3, 7, 40, 999]),
+    st.sampled_from(["SameStep", "NextStep"]),
+    st.sampled_from([0.02, 0.2, 0.8]),
+)
+def test_it_equals_the_general_way(seed, envs, capacity, mode, chance):
+    arguments = seed, envs, capacity, mode, chance
     with mock.patch.object(Lockstep, "can_serve", return_value=False):
         expected = filled(*arguments)
     assert filled(*arguments) == expected
 
 
-def test_that_comparison_has_many_calls_on_the_fast_path():
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+@pytest.mark.parametrize("envs", [1, 3])
+def test_that_comparison_has_most_calls_on_the_fast_path_even_with_many_ends(envs, mode):
     taken, plan = [], Lockstep.plan
 
     def counting(*arguments):
@@ -52,5 +61,5 @@ def test_that_comparison_has_many_calls_on_the_fast_path():
         return write
 
     with mock.patch.object(Lockstep, "plan", counting):
-        filled(0, 2, 40, "NextStep")
-    assert sum(write is not None for write in taken) > 40
+        filled(0, envs, 999, mode, 0.1)
+    assert sum(write is not None for write in taken) > 80

@@ -296,7 +296,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
             if field in values:
                 store = appended(store, values[field], spec)
         arrays = store if isinstance(store, ArrayStore) else None
-        return last_values(arrays, partial(_last_rows, store.size), np.array([store.size]), shape, spec, False)
+        return last_values(arrays, partial(_last_rows, store.size), np.array([store.size]), False, shape, spec, False)
 
     def _buffer_of(self, agent: Any, track: Track, field: str) -> InfiniteLookbackBuffer:
         """An agent's field. For an extra that it has yet to give, an empty one like that of an earlier step."""

@@ -18,7 +18,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.checkpoints import load, save, verify
 from lookback.packed.advantages import add_advantages
 from lookback.packed.episodes import Episodes
-from lookback.packed.reads import sequences, transitions
+from lookback.packed.reads import sequences, transitions, unroll
 from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
@@ -60,6 +60,7 @@ __all__ = [
     "save",
     "sequences",
     "transitions",
+    "unroll",
     "verify",
 ]
 

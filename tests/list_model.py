@@ -19,6 +19,8 @@ class Model:
     def __init__(self, episode, number, first_id, blank):
         back, self.start, self.stop, self.blank = episode.actions.lookback, episode.t_started, episode.t, blank
         self.earliest = self.start - back
+        # The time of the step whose successor is unknown, if there is one and that matters.
+        self.blind = self.stop - 1 if episode.last_obs_unknown and not episode.is_terminated else None
         buffers = {"obs": episode.observations, "action": episode.actions, "reward": episode.rewards}
         self.fields = {
             key: dict(enumerate(rows(buffer.get(slice(-back, None), neg_index_as_lookback=True)), self.earliest))
@@ -34,8 +36,17 @@ class Model:
     def zero(self, key):
         return self.blank if key == "obs" else -1 if key == "step_id" else 0
 
+    def nothing(self, stack):
+        """The observation of a step that is padding."""
+        return self.blank if stack == 1 else stacked([self.blank] * stack, self.blank)
+
+    def real(self, key):
+        """A field less the observation that only repeats the one before."""
+        is_cut = key == "obs" and self.blind is not None
+        return {t: value for t, value in self.fields[key].items() if not (is_cut and t == self.stop)}
+
     def value(self, key, t, pad):
-        known = self.fields[key]
+        known = self.real(key)
         if t < self.earliest and self.earliest > 0 and (t >= 0 or pad == "repeat"):
             return GONE
         if t in known or pad == "repeat":
@@ -49,12 +60,17 @@ class Model:
         return (
             self.fields["obs"][t]
             if stack == 1
-            else stacked([self.value("obs", t - k, pad) for k in range(stack)][::-1], self.blank)
+            else stacked(
+                [*(self.value("obs", s, pad) for s in range(t + 1 - stack, t)), self.fields["obs"][t]], self.blank
+            )
         )
 
     def transition(self, t, n_step=1, gamma=0.5, summed=(), stack=1, pad="zeros", keys=None, offsets=None):
         """None if the step cannot be read."""
-        m = min(n_step, self.stop - t)
+        needs_successor = self.blind is not None and (n_step > 1 or keys is None or "next_obs" in keys)
+        m = min(n_step, self.stop - needs_successor - t)
+        if not m:
+            return None
         row = {key: values[t] for key, values in self.fields.items()}
         row |= {key: self.fields[key][t + m - 1] for key in ("terminated", "truncated")}
         row |= {key: sum(gamma**k * self.fields[key][t + k] for k in range(m)) for key in ("reward", *summed)}
@@ -65,7 +81,7 @@ class Model:
         given = {"discount": 0 if row["terminated"] else gamma**m, "id": row["step_id"]}
         if offsets:
             given |= {key: stacked(own, self.zero(key)) for key, own in around.items()}
-            given["valid"] = {key: [t + k in self.fields[key] for k in own] for key, own in offsets.items()}
+            given["valid"] = {key: [t + k in self.real(key) for k in own] for key, own in offsets.items()}
         return {key: row[key] for key in ([*KEYS[:6], "next_obs"] if keys is None else keys)} | given
 
     def sequence(self, t, length, burn_in=0, stack=1, pad="zeros", keys=None):
@@ -75,13 +91,13 @@ class Model:
         times = range(t - burn_in, t + length + 1)
         seen = [s for s in times if s in self.fields["obs"] and self.frames(s, stack, pad) is not GONE]
         valid = [s in seen and s < self.stop for s in times[:-1]]
-        nothing = self.blank if stack == 1 else stacked([self.blank] * stack, self.blank)
+        nothing = self.nothing(stack)
         row = {
             key: [values[s] if is_real else self.zero(key) for s, is_real in zip(times, valid, strict=False)]
             for key, values in self.fields.items()
         }
         row["obs"] = stacked([self.frames(s, stack, pad) if s in seen else nothing for s in times], self.blank)
-        mask = [is_real and s >= t for s, is_real in zip(times, valid, strict=False)]
+        mask = [is_real and s >= t and s != self.blind for s, is_real in zip(times, valid, strict=False)]
         given = {"valid": valid, "mask": mask, "id": self.fields["step_id"][t]}
         return {key: row[key] for key in (KEYS[:6] if keys is None else keys)} | given
 
@@ -115,8 +131,11 @@ def steps_in(episodes):
 
 
 @st.composite
-def episode_lists(draw, whole=False, leaves=(*FIXED, *VARYING, LARGE)):
-    """Episodes of one space, some empty. Unless `whole`, they may be chunks with any lookback."""
+def episode_lists(draw, whole=False, leaves=(*FIXED, *VARYING, LARGE), unknown=True):
+    """Episodes of one space, some empty. Unless `whole`, they may be chunks with any lookback.
+
+    With `unknown`, some have an unknown last observation. The first always has a step that replay stores.
+    """
     space, episodes = draw(nested_spaces(leaves)), []
     for _ in range(draw(st.integers(1, 4))):
         episode, steps = SingleAgentEpisode(observation_space=space), draw(st.integers(int(not episodes), 6))
@@ -127,6 +146,9 @@ def episode_lists(draw, whole=False, leaves=(*FIXED, *VARYING, LARGE)):
                 space.sample(), t + 1, draw(st.sampled_from([1, -0.5, 4.0])), extra_model_outputs=extras
             )
         episode.is_terminated, episode.is_truncated = draw(ENDS)
+        if unknown and steps > (not episodes) and draw(st.booleans()):
+            episode.set_observations(new_data=episode.get_observations(-2), at_indices=-1)
+            episode.last_obs_unknown = True
         episode.custom_data.update(draw(st.sampled_from([{}, {"env_index": 3}, {"env_index": "x", 1: [2]}])))
         if not whole:
             start = draw(st.integers(0, steps - (not episodes)))

@@ -26,7 +26,7 @@ def episode(phase):
     )
 
 
-@given(episode_lists())
+@given(episode_lists(unknown=False))
 def test_columns_and_steps_are_those_of_transitions(episodes):
     episode = episodes[0]
     batch = lookback.transitions(episode)

@@ -11,7 +11,7 @@ from torch import nn
 import lookback
 from lookback.interop.torch import to_torch
 
-ENVS, ROLLOUT, BURN_IN, LENGTH, WIDTH = 32, 64, 4, 8, 64
+ENVS, ROLLOUT, WIDTH = 64, 16, 64
 
 
 class Agent(nn.Module):
@@ -27,27 +27,24 @@ class Agent(nn.Module):
         return torch.distributions.Categorical(logits=self.actor(state)), 10 * self.critic(state)[..., 0]
 
 
-def unroll(agent, batch):
-    """The states at the steps after the burn-in, from the state that was stored at each row's first real step."""
-    first = batch["valid"].int().argmax(1)
-    state, states = batch["state"][torch.arange(len(first)), first], []
-    for t in range(BURN_IN + LENGTH):
-        with torch.set_grad_enabled(t >= BURN_IN):
-            state = torch.where(batch["valid"][:, t, None], agent.remember(batch["obs"][:, t], state), state)
+def remembered(agent, batch):
+    """The memory at each step of a [T, N] batch. It starts from the stored one, and is wiped where episodes start."""
+    state, states = batch["state"][0], []
+    for obs, first in zip(batch["obs"], batch["first"], strict=True):
+        state = agent.remember(obs, state * ~first[:, None])
         states.append(state)
-    return torch.stack(states, 1)
+    return torch.stack(states)
 
 
 def train(seed=0, steps=1_500_000, target=475):
     torch.manual_seed(seed)
-    rng = np.random.default_rng(seed)
     agent = Agent()
     optimizer = torch.optim.Adam(agent.parameters(), lr=1e-3)
     env, positions = gym.make_vec("CartPole-v1", ENVS), gym.spaces.Box(-np.inf, np.inf, (2,))
     env = gym.wrappers.vector.TransformObservation(
         env, lambda obs: obs[:, ::2].copy(), gym.vector.utils.batch_space(positions, ENVS), positions
     )
-    env = lookback.record(env, lookback=BURN_IN)
+    env = lookback.record(env)
     obs, _ = env.reset(seed=seed)
     state, returns = torch.zeros(ENVS, WIDTH), deque(maxlen=100)
 
@@ -59,24 +56,26 @@ def train(seed=0, steps=1_500_000, target=475):
                 policy, value = agent.heads(state)
                 action = policy.sample()
                 obs, *_ = env.step(action.numpy(), state=before, value=value, logp=policy.log_prob(action))
-            episodes = env.drain(packed=True)
+            episodes = env.drain()
             # The value of each last observation takes two steps of the memory from the last stored state.
-            last = to_torch(episodes.get(episodes.lengths.cumsum() - 1))
+            last = to_torch(lookback.transitions([episode[-1:] for episode in episodes]))
             last_values = agent.heads(agent.remember(last["next_obs"], agent.remember(last["obs"], last["state"])))[1]
         lookback.add_advantages(episodes, "value", last_values=last_values, gamma=0.98, lam=0.9)
 
-        data = to_torch(lookback.sequences(episodes, LENGTH, burn_in=BURN_IN))
-        real = data["advantage"][data["mask"]]
+        data = to_torch(lookback.unroll(episodes))  # A column for each env, with its autoresets left out.
+        real = data["advantage"][data["valid"]]
         data["advantage"] = (data["advantage"] - real.mean()) / (real.std() + 1e-8)
-        for batch in lookback.minibatches(data, 80, epochs=6, rng=rng):
-            policy, value = agent.heads(unroll(agent, batch))
-            ratio = (policy.log_prob(batch["action"]) - batch["logp"]).exp()
-            gain = torch.min(ratio * batch["advantage"], ratio.clamp(0.8, 1.2) * batch["advantage"])
-            loss = 0.01 * (value - batch["value_target"]).square() - gain
-            optimizer.zero_grad()
-            loss[batch["mask"]].mean().backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
-            optimizer.step()
+        for _ in range(6):
+            for envs in torch.randperm(ENVS).chunk(2):
+                batch = {key: values[:, envs] for key, values in data.items()}
+                policy, value = agent.heads(remembered(agent, batch))
+                ratio = (policy.log_prob(batch["action"]) - batch["logp"]).exp()
+                gain = torch.min(ratio * batch["advantage"], ratio.clamp(0.8, 1.2) * batch["advantage"])
+                loss = 0.01 * (value - batch["value_target"]).square() - gain
+                optimizer.zero_grad()
+                loss[batch["valid"]].mean().backward()
+                nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+                optimizer.step()
 
         returns.extend(env.stats()["return"])
         print(f"step {step}: mean return of the last {len(returns)} episodes {np.mean(returns):.1f}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.arguments import integer, integer_array
 from lookback.episodes.fields import ATTRIBUTES
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import agent_places, episode_list, own_episodes, with_late_rewards
@@ -19,6 +20,7 @@ from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
 from lookback.packed.conversion import packed
+from lookback.packed.labels import Labels
 from lookback.packed.seams import Seams, episodes_among, has_repeated_ids
 from lookback.packed.steps import Numbering, PackedSteps, ranges
 
@@ -31,7 +33,8 @@ class Chosen(NamedTuple):
     has_steps: Array  # For each chosen episode, whether it is among those.
     agents: Array | None  # For each chunk of `steps`, its `agent_index`.
     seams: Callable[[], Seams]  # Those of the chunks of `steps`.
-    episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list.
+    episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list,
+    labels: Labels | None = None  # and else the labels of all.
 
     @property
     def is_all(self) -> bool:
@@ -39,6 +42,16 @@ class Chosen(NamedTuple):
 
     def id_of(self, chunk: int) -> Any:
         return self.seams().ids[chunk]
+
+    def env_indices(self) -> Array:
+        """The `env_index` of each episode, and 0 for one that has none. All episodes must be chosen."""
+        if self.labels is None:
+            given = [episode.custom_data.get("env_index", 0) for episode in self.episodes]
+        else:
+            others = (own or {} for own in self.labels.values("custom_data"))
+            indices = self.labels.values("env_index")
+            given = [own.get("env_index", max(index, 0)) for own, index in zip(others, indices, strict=True)]
+        return integer_array([integer(index, "env_index") for index in given], "env_index")
 
     def rows(self) -> Array:
         """Those of their steps."""
@@ -95,7 +108,7 @@ def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
         indices = _indices(agents, agent_places(agents, labels.values("in_team"), agent_ids))
     if indices is not None:
         chunks, has_steps = chunks[indices[chunks] >= 0], has_steps[indices >= 0]
-    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [])
+    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [], labels)
 
 
 def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:

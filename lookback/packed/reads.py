@@ -1,10 +1,14 @@
-"""Episodes as batches: a row per step, or rows of consecutive steps."""
+"""Episodes as batches: a row per step, rows of consecutive steps, or a column per env."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from lookback.batches.keys import key_list
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch, Offsets, Pad
@@ -14,8 +18,10 @@ from lookback.errors import EpisodeError
 from lookback.items.columns import FACTS
 from lookback.items.layout import layout_of_item
 from lookback.items.steps import RESERVED
+from lookback.items.trees import map_leaves
 from lookback.items.values import Array
 from lookback.packed.choice import Chosen, chosen_of
+from lookback.packed.grid import Grid
 from lookback.packed.steps import ranges
 from lookback.storage.arrays import ArrayStore
 
@@ -86,6 +92,52 @@ def sequences(
     rows = ranges(steps.starts[chosen.chunks], counts, read.length)
     check_can_read(read, chosen, rows)
     return read.batch(steps, rows) | _agent_index(chosen, rows)
+
+
+def unroll(episodes: AnyEpisodes, *, keys: Iterable[str] | None = None, stack: int = 1, pad: Pad = "zeros") -> Batch:
+    """The keys of `transitions` with leading axes [T, N], for V-trace and for recurrent PPO.
+
+    Column i has the steps of the episodes whose `env_index` is i, in their order and with no gaps; an episode with none
+    counts as env 0. T is the most steps that any env has, and shorter columns end in zeros.
+
+    `valid` is false there, and on a step whose `next_obs` is asked for and is unknown. `first` is true on an episode's
+    first step: where a recurrent state starts afresh, and where nothing flows back to the row before.
+
+    >>> from lookback import Collector
+    >>> collector = Collector(2, autoreset_mode="NextStep")
+    >>> collector.reset([0, 10])
+    >>> for obs, ended in ([1, 11], [True, False]), ([0, 12], [False, False]), ([1, 13], [False, False]):
+    ...     collector.step([0, 0], obs, [1.0, 1.0], ended, [False, False])
+    >>> batch = unroll(collector.drain())
+    >>> batch["obs"].T.tolist(), batch["first"].T.astype(int).tolist()
+    ([[0, 0, 0], [10, 11, 12]], [[1, 1, 0], [1, 0, 0]])
+    >>> batch["valid"][:, 0].tolist()
+    [True, True, False]
+    """
+    read = Transitions(stack=stack, pad=pad, keys=None if keys is None else _less_own_keys(keys))
+    chosen = _chosen_for(read, episodes, None, (), read.reach)
+    if chosen.agents is not None:
+        raise TypeError("unroll: expected single-agent episodes, found multi-agent ones; record with joint=True")
+    steps, rows = chosen.steps, chosen.rows()
+    has_successor = read.has_successor(steps, rows)
+    check_can_read(Transitions(stack=stack, keys=()), chosen, rows)  # Only their frames could be lacking.
+    grid = Grid.of(chosen)
+    read.check(steps, grid.size)
+    data = read.data(steps, rows)
+    if has_successor is not None:
+        data["next_obs"] = map_leaves(partial(_zero_unless, has_successor), data["next_obs"])
+    batch = {key: grid.laid_out(values, -1 if key == "step_id" else 0) for key, values in data.items()}
+    valid = np.ones(len(rows), bool) if has_successor is None else has_successor
+    return batch | {"valid": grid.laid_out(valid, 0), "first": grid.first}
+
+
+def _less_own_keys(keys: Any) -> list[Any]:
+    return [key for key in key_list(keys, "keys") if key not in ("valid", "first")]
+
+
+def _zero_unless(is_kept: Array, leaf: Array) -> Array:
+    leaf[~is_kept] = 0
+    return leaf
 
 
 def check_can_read(read: Read, chosen: Chosen, rows: Array) -> None:

@@ -32,7 +32,7 @@ from lookback.recording.infos import InfoLog
 from lookback.recording.progress import Advance, Progress, Stats, advanced
 from lookback.recording.replay_writer import ReplayWriter
 from lookback.recording.rollout import Rollout
-from lookback.recording.settings import ENDED, NOT_RESET, ModeName, Settings, needs_reset
+from lookback.recording.settings import ENDED, NOT_RESET, UNDECLARED, ModeName, Settings, needs_reset
 from lookback.recording.stager import Stager
 from lookback.recording.state import checked_recording, recording_of, upgraded
 from lookback.recording.windows import WindowShape, last_values
@@ -59,6 +59,8 @@ class Collector(Engine[SingleAgentEpisode]):
         num_envs: With it, each value has a leading env axis. Without it there is one env, and no such axis.
         observation_space, action_space: Those of one env. They are optional.
         autoreset_mode: How the envs start their next episodes. It is required with `num_envs`.
+        final_obs: False says that the envs never show an episode's last observation. It then repeats the one before,
+            and the episode has the flag `last_obs_unknown`.
         lookback: The steps of history that a chunk starts with, and that `window` can reach.
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
@@ -82,13 +84,15 @@ class Collector(Engine[SingleAgentEpisode]):
         action_space: Space | None = None,
         *,
         autoreset_mode: AutoresetMode | ModeName | None = None,
+        final_obs: bool = True,
         lookback: int = 0,
         infos: bool = True,
         info_fields: Iterable[str] = (),
         into: ReplayBuffer | Dataset | None = None,
     ) -> None:
-        settings = Settings(lookback, infos, info_fields, into, autoreset_mode, owner="collector")
+        settings = Settings(lookback, infos, info_fields, into, autoreset_mode, final_obs=final_obs, owner="collector")
         settings.check_kind(is_single=num_envs is None)
+        settings.check_mode(settings.autoreset_mode)
         if num_envs is not None:
             num_envs = integer(num_envs, "num_envs", 1)
             check_memory(num_envs * _BYTES_PER_ENV, f"num_envs={num_envs:,}")
@@ -112,11 +116,17 @@ class Collector(Engine[SingleAgentEpisode]):
     def _start(
         self, num_envs: int | None, spaces: dict[str, Any], settings: Settings, mode: AutoresetMode | None
     ) -> None:
+        """Set a new collector up.
+
+        With no `mode`, several envs have reset themselves if an end comes with `final_obs`, and else await a reset.
+        """
         Engine.__init__(self, settings)
         self._spaces = spaces
         self._mode = mode or AutoresetMode.DISABLED
         self._resets_in_step = mode is AutoresetMode.SAME_STEP
-        self._waits_for_resets = mode is AutoresetMode.DISABLED and num_envs is not None
+        self._infers_mode = mode is None and num_envs is not None
+        self._may_reset_in_step = self._resets_in_step or self._infers_mode
+        self._waits_for_resets = self._mode is AutoresetMode.DISABLED and num_envs is not None
         self._keeps_infos = settings.infos and settings.into is None
         self._rollout = rollout = Rollout(num_envs)
         self._stager = Stager(rollout, spaces, settings, rollout.has_env_axis)
@@ -280,8 +290,11 @@ class Collector(Engine[SingleAgentEpisode]):
         blocked = finals = None
         if not rollout.has_env_axis:
             blocked = ENDED if terminated or truncated else None
-        elif self._resets_in_step and len(ended := self._stager.ends(staged, rows)):
-            staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
+        elif self._may_reset_in_step:
+            if len(ended := self._stager.ends(staged, rows)):
+                staged, finals, info = self._finals(staged, ended, rows, obs, info, final_obs)
+            else:
+                info = vector_infos.without_finals(info)
         call = time(), self._infos.add(info, rows) if self._keeps_infos else 0, finals
         has_episodes = settings.dataset is not None and len(self._stager.ends(staged, rows)) > 0
         writer = self._replay_writer
@@ -328,9 +341,11 @@ class Collector(Engine[SingleAgentEpisode]):
             call, env = divmod(int(ended[0]), rollout.num_envs)
             raise needs_reset(f"env {env} ends its episode in step {call} of the {calls} that extend was given")
         if len(ended) and self._resets_in_step:
-            if final_obs is None:
-                raise ValueError("final_obs: expected it when an episode ends in same-step mode, found None")
-            staged, last_obs = self._last_rows(staged, _as_rows(final_obs, axes, "final_obs"), ended, rows)
+            last_obs: list[Array] = []
+            if final_obs is not None:
+                staged, last_obs = self._last_rows(staged, _as_rows(final_obs, axes, "final_obs"), ended, rows)
+            elif self._settings.final_obs:
+                raise self._missing_final_obs("as an argument", None)
             finals = Finals(last_obs, 0)
         self._accept(staged, [(time(), 0, finals)], None, None, calls)
         if len(ended):
@@ -366,6 +381,7 @@ class Collector(Engine[SingleAgentEpisode]):
             undrained = self._with_all_held(undrained)
             fields = FieldStores({name: store for name, store in fields.stores.items() if name != "obs"})
         fields, leaves = rollout.fitted(fields, first)
+        info = vector_infos.without_finals(info) if self._may_reset_in_step else info
         info_id = self._infos.add(info, count) if self._keeps_infos else 0
         rows, now = rollout.newest_rows(envs), time()
         progress = Progress.at_start(len(envs), self._progress.returns.shape[1:])
@@ -416,6 +432,8 @@ class Collector(Engine[SingleAgentEpisode]):
         now, _, finals = call
         start, stop, stats = rollout.size, rollout.size + rollout.num_envs, self._stats
         advance = lockstep.advance(start, self._progress, finals is not None)
+        if advance.returns is not None and not self._settings.final_obs:
+            return False
         add = lockstep.plan(start, self._progress.t, advance, finals and finals.last_obs)
         if add is None:
             return False
@@ -448,7 +466,8 @@ class Collector(Engine[SingleAgentEpisode]):
         if progress.returns.ndim != rewards.ndim:  # The first rewards show that there are several objectives.
             progress = Progress(progress.t, np.zeros((rollout.num_envs, *rewards.shape[1:])), progress.is_waiting)
         is_done = leaves["terminated"][0] | leaves["truncated"][0]
-        advance = advanced(progress if envs is None else progress.of(envs), is_done, rewards, self._resets_in_step)
+        resets_in_step = self._resets_in_step or calls[0][2] is not None
+        advance = advanced(progress if envs is None else progress.of(envs), is_done, rewards, resets_in_step)
         self._stage_notes(calls, start, stop, len(moved))
         links, stats = rollout.links, self._stats
         if links is not None:
@@ -458,10 +477,15 @@ class Collector(Engine[SingleAgentEpisode]):
         if advance.returns is not None:
             ends = advance.ends
             stats = stats.with_episodes(advance.returns, advance.lengths[ends], moved[ends % len(moved)])
+            last_obs = None  # Unless they are in the rows of the ends.
+            if not self._settings.final_obs:
+                last_obs = [leaf.take(ends, 0) for leaf in rollout.observations_before(staged, start, stop)]
+            elif resets_in_step:
+                last_obs = _last_observations(calls, next_obs)
             if writer is None:
-                new_endings = [self._endings_in(advance, leaves, calls, moved)]
-            elif self._resets_in_step:
-                next_obs = _with_rows(next_obs, ends, _last_observations(calls, next_obs))
+                new_endings = [self._endings_in(advance, leaves, calls if resets_in_step else None, last_obs, moved)]
+            elif last_obs is not None:
+                next_obs = _with_rows(next_obs, ends, last_obs)
         if not rollout.has_env_axis and blocked is None and advance.progress.is_waiting[0]:
             blocked = ENDED
 
@@ -479,7 +503,7 @@ class Collector(Engine[SingleAgentEpisode]):
         if writer is None:
             return commit(write)
         leaves["obs"], leaves["next_obs"] = rollout.observations_before(staged, start, stop), next_obs
-        writer.replay._guard.write(writer.add, staged, leaves, advance, envs, write)
+        writer.replay._guard.write(writer.add, staged, leaves, advance, envs, self._settings.final_obs, write)
 
     def _stage_notes(self, calls: list[Call], start: int, stop: int, width: int) -> None:
         """Write the times and the info ids of the calls in these rows, which each moved `width` envs."""
@@ -494,26 +518,32 @@ class Collector(Engine[SingleAgentEpisode]):
         firsts = np.array(info_ids)[:, None]
         rollout.info_ids[start:stop].reshape(-1, width)[:] = np.where(firsts, firsts + rollout.all_envs, 0)
 
-    def _endings_in(self, advance: Advance, leaves: Leaves, calls: list[Call], envs: Array) -> Endings:
-        """The episodes that ended in the rows after the rollout's `size`, which have these leaves."""
+    def _endings_in(
+        self, advance: Advance, leaves: Leaves, calls: list[Call] | None, last_obs: list[Array] | None, envs: Array
+    ) -> Endings:
+        """The episodes that ended in the rows after the rollout's `size`, which have these leaves.
+
+        Args:
+            calls, last_obs: Where their last infos are, and their last observations, unless those rows have them.
+        """
         rollout, ends = self._rollout, advance.ends
         later, places = np.divmod(ends, len(envs))
         rows, ended = rollout.size + ends, envs[places]
-        if self._resets_in_step:
-            last_obs = _last_observations(calls, leaves["obs"])
+        if calls is None:
+            info_ids = rollout.info_ids[rows]
+        else:
             firsts = np.array([0 if own is None else own.info_id for _, _, own in calls]).take(later, mode="clip")
             info_ids = np.where(firsts, firsts + places, 0)
-        else:
-            last_obs, info_ids = [leaf.take(ends, 0) for leaf in leaves["obs"]], rollout.info_ids[rows]
         return Endings(
             envs=ended,
             calls=rollout.newest_calls(ended) + later + 1,
             lengths=advance.lengths[ends],
             terminated=leaves["terminated"][0][ends],
             truncated=leaves["truncated"][0][ends],
+            last_obs_unknown=np.full(len(ends), not self._settings.final_obs),
             times=rollout.times[rows],
             info_ids=info_ids,
-            last_obs=last_obs,
+            last_obs=[leaf.take(ends, 0) for leaf in leaves["obs"]] if last_obs is None else last_obs,
         )
 
     def _truncation(self, envs: Array) -> tuple[Array, Undrained, Stats]:
@@ -577,10 +607,16 @@ class Collector(Engine[SingleAgentEpisode]):
         if self._waits_for_resets:
             self._settle()
             if len(ended := envs[self._progress.is_waiting[envs]]):
+                if self._infers_mode:
+                    raise needs_reset(
+                        f"envs {ended.tolist()} have ended, and no final_obs came with that. {UNDECLARED}"
+                    )
                 how = "envs=" if self._settings.owner == "collector" else "options={'reset_mask': ...}"
                 raise needs_reset(f"envs {ended.tolist()} have ended; pass {how}")
 
     def _check_takes_final_obs(self) -> None:
+        if not self._settings.final_obs:
+            raise ValueError("final_obs: expected none, as this collector was made with final_obs=False; found some")
         if not self._resets_in_step:
             raise ValueError(
                 "final_obs: expected it only with autoreset_mode='SameStep'; in any other, obs has the last observation"
@@ -602,7 +638,7 @@ class Collector(Engine[SingleAgentEpisode]):
         self._settle()
         is_running = ~self._progress_of(envs).is_waiting
         rows, is_final = len(is_running), None
-        if self._resets_in_step:
+        if self._may_reset_in_step:
             flags = self._stager.flags
             is_done = np.asarray(flags(terminated, "terminated", rows) | flags(truncated, "truncated", rows))
             is_final = is_done if is_done.any() else None
@@ -611,24 +647,41 @@ class Collector(Engine[SingleAgentEpisode]):
 
     def _finals(
         self, staged: FieldStores, ended: Array, rows: int, obs: Any, info: Any, final_obs: Any
-    ) -> tuple[FieldStores, Finals, Any]:
-        """The ends of the staged rows that `ended`; the fields that can hold those; and what is left of the info."""
+    ) -> tuple[FieldStores, Finals | None, Any]:
+        """The fields that can hold the ends of the staged rows that `ended`; those ends; and the rest of the info.
+
+        The ends are None if the envs turn out not to have reset themselves.
+        """
         if type(info) is not dict:
             info = vector_infos.checked(info, rows)
+        key = None
+        last_obs: list[Array] = []
         if final_obs is not None:
             staged, last_obs = self._last_rows(staged, final_obs, ended, rows)
-        elif (given := vector_infos.final_obs_in(info, ended)) is not None:
+        elif not self._settings.final_obs:
+            pass
+        elif (key := vector_infos.final_obs_key(info)) is not None:
+            given = vector_infos.final_obs_in(info, key, ended)
             staged, last_obs = self._last_rows(staged, given, ended, rows)
             if self._overwrites is not None and not self._overwrites.is_cleared:
                 self._check_not_overwritten(self._overwrites, staged, ended, last_obs, given, obs)
+        elif self._infers_mode:
+            return staged, None, info
         else:
             where = "in the info" if self._settings.owner == "recorder" else "as an argument or in the info"
-            found = list(vector_infos.packed(info))
-            raise ValueError(f"expected 'final_obs' {where} when an episode ends in same-step mode, found {found}")
+            raise self._missing_final_obs(where, list(vector_infos.packed(info)))
         if not self._keeps_infos:
             return staged, Finals(last_obs, 0), None
-        info, last_infos = vector_infos.without_ends(info, rows)
+        # Beside its own name for last observations, Gymnasium has the next episode's info.
+        info, last_infos = vector_infos.without_ends(info, rows, is_of_step=key != "final_obs")
         return staged, Finals(last_obs, self._infos.add(last_infos, rows)), info
+
+    def _missing_final_obs(self, where: str, found: Any) -> ValueError:
+        maker = "record" if self._settings.owner == "recorder" else "Collector"
+        return ValueError(
+            f"expected 'final_obs' {where} when an episode ends in same-step mode, found {found}; if the envs never "
+            f"show it, pass final_obs=False to {maker}, and if they reset in another way, autoreset_mode="
+        )
 
     def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:
         """The fields that can hold the last observations in these rows of `given`, and copies of those."""
@@ -762,8 +815,8 @@ class Collector(Engine[SingleAgentEpisode]):
         }
 
     def _plan_restore(self, state: Mapping[str, Any]) -> Write:
-        state = upgraded(state)
-        other = Collector._for_recorder(self.num_envs, self._spaces, self._settings, self._mode)
+        state, mode = upgraded(state), None if self._infers_mode else self._mode
+        other = Collector._for_recorder(self.num_envs, self._spaces, self._settings, mode)
         rows, stats, progress = state["rollout"], state["stats"], state["progress"]
         other._rollout.restore(rows, other._infos.add_each(rows["infos"] or [NO_INFO] * len(rows["times"])))
         other._progress = Progress(progress["t"], progress["returns"], progress["is_waiting"])

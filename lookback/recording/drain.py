@@ -38,6 +38,7 @@ class Endings(NamedTuple):
     lengths: Array
     terminated: Array
     truncated: Array
+    last_obs_unknown: Array
     times: Array
     info_ids: Array
     last_obs: list[Array]
@@ -52,6 +53,7 @@ class Endings(NamedTuple):
             lengths=lengths,
             terminated=np.zeros(len(envs), bool),
             truncated=np.full(len(envs), truncated),
+            last_obs_unknown=np.zeros(len(envs), bool),
             times=rollout.times[rows],
             info_ids=rollout.info_ids[rows],
             last_obs=rollout.fields.stores["obs"].take(rows),
@@ -64,6 +66,7 @@ class Endings(NamedTuple):
             "lengths": self.lengths,
             "terminated": self.terminated,
             "truncated": self.truncated,
+            "last_obs_unknown": self.last_obs_unknown,
             "times": self.times,
             "infos": infos.infos(self.info_ids),
             "last_obs": self.last_obs,
@@ -77,6 +80,7 @@ class Endings(NamedTuple):
             lengths=state["lengths"],
             terminated=state["terminated"],
             truncated=state["truncated"],
+            last_obs_unknown=state.get("last_obs_unknown", np.zeros_like(state["truncated"])),
             times=state["times"],
             info_ids=infos.add_each(state["infos"]),
             last_obs=state["last_obs"],
@@ -167,9 +171,7 @@ class DrainPlan:
         t_started = undrained.taken[ends.envs]
         t_started[1:][ends.envs[1:] == ends.envs[:-1]] = 0  # Only an env's oldest episode can be drained in part.
         lengths, lookbacks = ends.lengths - t_started, np.minimum(t_started, lookback)
-        self._chunks = Chunks(
-            lengths, lookbacks, t_started, ends.terminated, ends.truncated, np.zeros_like(ends.truncated)
-        )
+        self._chunks = Chunks(lengths, lookbacks, t_started, ends.terminated, ends.truncated, ends.last_obs_unknown)
         self._sizes = lookbacks + lengths
         self._starts = self._index.positions(ends.envs, ends.calls - self._sizes)  # Of each one's first observation.
         self._began = rollout.times[self._index.rows(self._index.positions(ends.envs, ends.calls - lengths))]

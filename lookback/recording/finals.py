@@ -24,7 +24,7 @@ class Finals(NamedTuple):
     """The ends of the episodes whose envs have reset themselves within a call.
 
     Attributes:
-        last_obs: The leaves of their last observations, in the order of their rows.
+        last_obs: The leaves of their last observations, in the order of their rows; none with `final_obs=False`.
         info_id: The first id of the call's `final_info` in the `InfoLog`.
     """
 
@@ -114,7 +114,8 @@ class OverwriteCheck:
             if is_suspect[:, place].any() and self._is_proven(given, returned, env, layout, is_suspect[:, place]):
                 raise ValueError(
                     f"env {env}: final_obs is the next episode's first observation, because the env reuses its array, "
-                    "and the true last one is lost; make the env return a copy, or use next-step autoreset"
+                    "and the true last one is lost; make the env return a copy, use next-step autoreset, or pass "
+                    "final_obs=False"
                 )
         self._has_differed = self._has_differed | ~is_first.all(1)
         self.is_cleared = self._makers is None and bool(self._has_differed.all())  # Made envs may each be different.

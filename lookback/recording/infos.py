@@ -24,7 +24,9 @@ from lookback.storage.fields import FieldStores
 from lookback.storage.objects import ObjectList
 from lookback.text import printable
 
-_OTHER_FINAL_KEYS = ("final_obs", "_final_obs", "_final_info")
+# As Gymnasium names it, as its versions before 1 and ManiSkill do, and as Stable-Baselines3 and SuperSuit do.
+FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_FINAL_KEYS = frozenset(f"{mask}{key}" for key in (*FINAL_OBS_KEYS, "final_info") for mask in ("", "_"))
 _STATISTICS = frozenset("rlt")  # The keys in the entry that Gymnasium's `RecordEpisodeStatistics` adds.
 _TYPE_OF_ARRAY = attrgetter("__class__", "dtype", "shape")
 
@@ -179,36 +181,57 @@ def checked(infos: Any, count: int) -> Any:
     return list(infos)
 
 
-def final_obs_in(infos: Any, ended: Array) -> Any:
-    """The `final_obs` in infos, packed or as a list, which must have it in these rows; None if there is none at all."""
+def final_obs_key(infos: Any) -> str | None:
+    """The key under which infos, packed or as a list, have last observations; None if they have none."""
+    for key in FINAL_OBS_KEYS:
+        if any(key in info for info in infos) if isinstance(infos, list) else key in infos:
+            return key
+    return None
+
+
+def final_obs_in(infos: Any, key: str, ended: Array) -> Any:
+    """The last observations under that key. There must be one in each of these rows."""
     if isinstance(infos, list):
-        given = [info.get("final_obs") for info in infos]
-        return given if any("final_obs" in info for info in infos) else None
-    given, mask = infos.get("final_obs"), infos.get("_final_obs")
-    has_own_gaps = type(given) is np.ndarray and given.dtype.hasobject  # It then has None where the mask is false.
-    if not has_own_gaps and _is_mask(mask) and not (is_given := np.asarray(mask)[ended]).all():
+        return [info.get(key) for info in infos]
+    given = infos[key]
+    if type(given) is np.ndarray and given.dtype.hasobject:  # It has None where its mask is false.
+        return given
+    mask = infos.get(f"_{key}")
+    if _is_mask(mask) and not (is_given := _flags_of(mask)[ended]).all():
         raise ValueError(f"final_obs: expected one in row {ended[is_given.argmin()]}, which has ended; found none")
     return given
 
 
-def without_ends(infos: Any, count: int) -> tuple[Any, Any]:
+def without_finals(infos: Any) -> Any:
+    """The packed infos of a call that ended no episode. An env that reuses its dict may have left finals there."""
+    if type(infos) is not dict or _FINAL_KEYS.isdisjoint(infos):
+        return infos
+    return {key: value for key, value in infos.items() if key not in _FINAL_KEYS}
+
+
+def without_ends(infos: Any, count: int, is_of_step: bool) -> tuple[Any, Any]:
     """The infos of a same-step reset less all that is of the episodes that ended; and that part.
 
     It is `final_info`, and the entries that `RecordEpisodeStatistics` puts beside it. Both are packed, or lists.
+
+    Args:
+        is_of_step: Whether infos that have no `final_info` are the step's own, and so belong to both.
     """
     if isinstance(infos, list):
-        rests, lasts = zip(*[without_ends(info, 1) for info in infos], strict=True)
+        rests, lasts = zip(*[without_ends(info, 1, is_of_step) for info in infos], strict=True)
         return list(rests), list(lasts)
     rest = dict(infos)
-    last = rest.pop("final_info", None)
-    for key in _OTHER_FINAL_KEYS:
-        rest.pop(key, None)
+    last = rest.get("final_info")
+    for key in _FINAL_KEYS.intersection(rest):
+        del rest[key]
     statistics = {}
     if dict in map(type, rest.values()):
         keys = [key for key, value in rest.items() if type(value) is dict and value.keys() >= _STATISTICS]
         statistics = {own: rest.pop(own) for key in keys for own in (key, f"_{key}") if own in rest}
-    if type(last) is dict or last is None or isinstance(last, Mapping):
-        return rest, {**(last or {}), **statistics} if statistics or last is None else last
+    if last is None:
+        last = rest if is_of_step else {}
+    if type(last) is dict or isinstance(last, Mapping):
+        return rest, {**last, **statistics} if statistics else last
     pairs = zip(_by_env(last, count), unpacked(statistics, count), strict=True)
     return rest, [{**own, **more} for own, more in pairs]
 
@@ -222,7 +245,7 @@ def packed(infos: Any) -> Mapping[str, Any]:
     for key in {key: None for info in infos for key in info}:
         has_key = [info.get(key) is not None for info in infos]
         given = [info[key] for info, has in zip(infos, has_key, strict=True) if has]
-        is_nested = key != "final_obs" and all(isinstance(value, Mapping) for value in given)
+        is_nested = key not in FINAL_OBS_KEYS and all(isinstance(value, Mapping) for value in given)
         values: list[Any] = [
             info[key] if has else {} if is_nested else next(iter(given), None)
             for info, has in zip(infos, has_key, strict=True)
@@ -260,7 +283,7 @@ def info_fields(
 def _values_of(info: Mapping[str, Any], name: str, needed: Array) -> Any:
     """The entry `name` with a row per env. The envs in the mask `needed` must have given it."""
     values, mask = entry_of(info, name), info.get(f"_{name}")
-    if mask is not None and (missing := np.flatnonzero(needed & ~np.asarray(mask))).size:
+    if mask is not None and (missing := np.flatnonzero(needed & ~_flags_of(mask))).size:
         raise ValueError(f"info_fields: expected {name!r} in the info of every step, found none in env {missing[0]}")
     if isinstance(values, dict):
         return {key: _values_of(values, key, needed) for key in values if not (key[:1] == "_" and key[1:] in values)}
@@ -268,7 +291,9 @@ def _values_of(info: Mapping[str, Any], name: str, needed: Array) -> Any:
         present = values[needed.argmax()]
         values = [value if is_needed else present for value, is_needed in zip(values, needed, strict=True)]
     numbers = as_numbers(values)
-    return values if numbers is None else numbers
+    if numbers is None:
+        return [values] * len(needed) if isinstance(values, str) else values
+    return numbers if numbers.ndim else numbers.repeat(len(needed))  # One value belongs to every env.
 
 
 def _merged(mask: Array, chosen: Any, others: Any) -> Any:
@@ -320,6 +345,11 @@ def _from_bytes(data: bytes, schema: tuple[Any, ...]) -> dict[Any, Array]:
         infos[key] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
         offset += infos[key].nbytes
     return infos
+
+
+def _flags_of(mask: Any) -> Array:
+    """A mask as an array. It may be a tensor on a GPU."""
+    return np.asarray(as_numbers(mask), bool)
 
 
 def _is_mask(value: Any) -> bool:

@@ -98,7 +98,7 @@ class Recorder(ForksItself, Generic[E, T]):
         try:
             self._collector.close()
         finally:
-            super().close(**options)  # type: ignore[misc]
+            self._close_env(**options)
 
     def fork(self: R) -> R:
         """An exact, independent copy of the env and the recording, or a `ForkError`.
@@ -125,9 +125,9 @@ class Recorder(ForksItself, Generic[E, T]):
 
     # Calling the env. From then on recording is blocked, until the collector has taken the result.
 
-    def _reset_env(self, seed: Any, options: Any) -> Any:
+    def _reset_env(self, seed: Any, options: Any, **more: Any) -> Any:
         self._begin_call()
-        return self._call("reset", seed=seed, options=options)
+        return self._call("reset", seed=seed, options=options, **more)
 
     def _step_env(self, action: Any) -> Any:
         blocked = self._begin_call()
@@ -137,6 +137,9 @@ class Recorder(ForksItself, Generic[E, T]):
             if self._is_outside_space(action):
                 self._collector._blocked = blocked
             raise
+
+    def _close_env(self, **options: Any) -> None:
+        super().close(**options)  # type: ignore[misc]
 
     def _begin_call(self) -> str | None:
         """Block recording, and give what blocked it before."""

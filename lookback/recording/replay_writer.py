@@ -77,35 +77,46 @@ class ReplayWriter:
         decision = Steps(schema, {name: staged.stores[name].view(rows) for name in names})
         ring.fitted(decision.chosen((~progress.is_waiting).nonzero()[0]), self._later)
 
-    def add(self, staged: FieldStores, leaves: Leaves, advance: Advance, envs: Array | None, afterwards: Write) -> None:
+    def add(
+        self,
+        staged: FieldStores,
+        leaves: Leaves,
+        advance: Advance,
+        envs: Array | None,
+        knows_last_obs: bool,
+        afterwards: Write,
+    ) -> None:
         """Add the steps among the rows of some calls. The caller holds the buffer's guard.
 
         Args:
             leaves: Of each field, and of `next_obs`, a row for each call and env.
             envs: The envs that the calls moved; None for all.
+            knows_last_obs: Whether `next_obs` is true where an episode ends. If not, only a termination is stored.
         """
         ring, writer = self.replay._ring, self._writer
         if ring is not self._ring or ring.heirs is not self._heirs:
             self._current_ring()
         if staged is not self._staged:
             self._schema, self._staged = _schema_of(staged), staged
-        steps, lengths = Steps(self._schema, leaves), advance.lengths
-        places = lengths.nonzero()[0] if advance.has_resets else None
+        steps, lengths, ends = Steps(self._schema, leaves), advance.lengths, advance.ends
+        has_unknown_ends = len(ends) > 0 and not knows_last_obs
+        if has_unknown_ends:
+            is_terminated, lengths = leaves["terminated"][0][ends], lengths.copy()
+            lengths[ends[~is_terminated]], ends = 0, ends[is_terminated]
+        places = lengths.nonzero()[0] if advance.has_resets or has_unknown_ends else None
         if places is not None:
             if not len(places):
-                return commit(afterwards)
-            steps = steps.chosen(places)
+                return commit(writer.plan_no_steps(envs), afterwards)
+            steps, ends = steps.chosen(places), places.searchsorted(ends)
         fields, leaves = ring.fitted(steps)
-        if len(lengths) > len(advance.progress.t):
+        if len(lengths) > len(advance.progress.t) or has_unknown_ends:
             plan = writer.plan_calls(ring, fields, leaves, envs, lengths.reshape(-1, len(advance.progress.t)))
-        elif places is None:
-            plan = writer.plan_step(
-                ring, fields, leaves, envs, lengths - 1, advance.ends if len(advance.ends) else None
-            )
         else:
-            ends = places.searchsorted(advance.ends) if len(advance.ends) else None
-            envs = places if envs is None else envs[places]
-            plan = writer.plan_step(ring, fields, leaves, envs, lengths[places] - 1, ends)
+            if places is not None:
+                envs, lengths = places if envs is None else envs[places], lengths[places]
+            plan = writer.plan_step(ring, fields, leaves, envs, lengths - 1, ends if len(ends) else None)
+        if has_unknown_ends:
+            plan.append.mark_unknown(ends)
         commit(plan.write, afterwards)
         if self.lockstep_for(staged) is None:
             can_serve = Lockstep.can_serve(ring, self._schema)

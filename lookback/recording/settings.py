@@ -42,6 +42,7 @@ class GymnasiumArguments(CommonArguments, total=False):
 
     into: ReplayBuffer | Dataset | None
     autoreset_mode: AutoresetMode | ModeName | None
+    final_obs: bool
 
 
 class ZooArguments(CommonArguments, total=False):
@@ -70,6 +71,7 @@ class Settings:
         joint: bool = False,
         state: bool = False,
         *,
+        final_obs: bool = True,
         owner: str = "recorder",
     ) -> None:
         self.owner = owner
@@ -78,6 +80,7 @@ class Settings:
         self.info_fields = tuple(dict.fromkeys(key_list(info_fields, "info_fields")))
         self._set_into(into)
         self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
+        self.final_obs = flag(final_obs, "final_obs")
         self.keep_history = flag(keep_history, "keep_history")
         self.joint = flag(joint, "joint")
         self.state = flag(state, "state")
@@ -121,7 +124,7 @@ class Settings:
         into: Any = "a dataset" if self.dataset is not None else None if self.into is None else "a replay buffer"
         if self.by_agent:
             into = {frozenset(agents or ()) for _, agents in self.replays()}
-        names = "lookback", "infos", "info_fields", "keep_history", "joint", "state"
+        names = "lookback", "infos", "info_fields", "final_obs", "keep_history", "joint", "state"
         return {name: getattr(self, name) for name in names} | {"into": into}
 
     def check_kind(self, is_zoo: bool = False, is_parallel: bool = False, is_single: bool = False) -> None:
@@ -133,10 +136,20 @@ class Settings:
             raise TypeError("into: expected one ReplayBuffer or Dataset for a Gymnasium env, found a dict")
         if self.autoreset_mode is not None and is_zoo:
             raise ValueError("autoreset_mode: only Gymnasium envs have one, found a PettingZoo env")
+        if not self.final_obs and is_zoo:
+            raise ValueError("final_obs=False: a PettingZoo env shows its agents' last observations, so leave it out")
         if self.autoreset_mode is AutoresetMode.SAME_STEP and is_single:
             hint = "; pass num_envs=1" if self.owner == "collector" else ""
             raise ValueError(
                 f"autoreset_mode: a single env resets on the next step or not at all, found SameStep{hint}"
+            )
+
+    def check_mode(self, mode: AutoresetMode | None) -> None:
+        """Refuse `final_obs=False` for envs that reset on the next step, as those do show their last observations."""
+        if not self.final_obs and mode is AutoresetMode.NEXT_STEP:
+            raise ValueError(
+                "final_obs=False: an env that resets on the next step shows its last observations, so leave it out; "
+                "if this one resets within the step, pass autoreset_mode='SameStep' too"
             )
 
     def check_dataset(self) -> None:
@@ -221,3 +234,7 @@ REMADE = (
 )
 RESUMED = "the recording was set without the env's history, which keep_history=True would have kept"
 PAUSED = "check_fork is stepping the env"
+UNDECLARED = (
+    "If the env resets itself within the step and never shows last observations, pass final_obs=False to record; "
+    "if it does so on the next step, pass autoreset_mode='NextStep'"
+)

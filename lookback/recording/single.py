@@ -27,11 +27,13 @@ class EnvRecorder(
         checked = Settings(**settings)
         checked.check_kind(is_single=True)
         remade = {name: getattr(checked, name) for name in ("lookback", "infos", "info_fields", "keep_history")}
+        remade |= {} if checked.final_obs else {"final_obs": False}
         gymnasium.utils.RecordConstructorArgs.__init__(self, **remade)
         gymnasium.Wrapper.__init__(self, env)
         spaces = {"obs": env.observation_space, "action": env.action_space}
         self._start(checked, Collector._for_recorder(None, spaces, checked))
         self._autoresets = checked.autoreset_mode is AutoresetMode.NEXT_STEP or _has_autoreset(env)
+        checked.check_mode(AutoresetMode.NEXT_STEP if self._autoresets else None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset the env. An episode that was running ends as truncated."""

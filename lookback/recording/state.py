@@ -18,6 +18,7 @@ from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET
 from lookback.text import printable
 
 VERSION = 2
+_LATER_SETTINGS = {"final_obs": True}  # Those that version 1 lacks, as they then were.
 _BLOCKS = {None: None, "not reset": NOT_RESET, "ended": ENDED, "interrupted": INTERRUPTED}  # As a state names them.
 
 
@@ -115,7 +116,7 @@ def upgraded(own: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _check_alike(engine: Engine[Any], settings: dict[str, Any], state: Mapping[str, Any]) -> None:
     for name, value in settings.items():
-        if (saved := state["settings"].get(name)) != value:
+        if (saved := state["settings"].get(name, _LATER_SETTINGS.get(name))) != value:
             raise ValueError(printable(f"expected a recording made with {name}={value!r}, found {name}={saved!r}"))
     for name, space in engine._described_spaces().items():
         if not equal(saved := state["spaces"].get(name), _described(space)):

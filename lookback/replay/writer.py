@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lookback.arguments import integer, integer_array, shown
 from lookback.batches.source import LOST, START
-from lookback.commits import commit
+from lookback.commits import Write, commit
 from lookback.items.layout import Layout
 from lookback.items.spaces import Space
 from lookback.items.steps import Leaves, StepCheck
@@ -71,11 +72,17 @@ class Writer:
         goes_on = is_step[-1].copy()
         newest = ids[-1, goes_on] - ring.count
         goes_on[goes_on] = ~is_end[newest]
-        is_end[newest] = True
-        ends = is_end.nonzero()[0]
+        is_followed = np.concatenate([lengths[1:] > 1, np.zeros_like(is_step[:1])])
+        ends = (~is_followed[is_step]).nonzero()[0]
         leaves = leaves | {"next_obs": [leaf.take(ends, 0) for leaf in leaves["next_obs"]]}
         append = PackedAppend(ring, fields, leaves, before[is_step], lengths[is_step] - 1, episodes[is_step], ends)
         return WriterPlan(self, append, envs, np.where(goes_on, ids[-1], START), episodes[-1])
+
+    def plan_no_steps(self, envs: Array | None) -> Write:
+        """Calls of these envs that leave nothing to store, and leave each with no running episode."""
+        last = self.last.copy()
+        last[_ALL if envs is None else envs] = START
+        return partial(setattr, self, "last", last)
 
     def lose_links(self, envs: Array | bool = True) -> None:
         """The running episodes of the envs in this mask go on without the steps that `last` names."""

@@ -278,6 +278,36 @@ def parallel_agents():
     row("200 steps of 8 parallel agents through `into=`", race(jobs), 0.6)
 
 
+def packed_add():
+    """What a learner pays for a rollout that an actor has sent, beside what `into=` costs for the same steps."""
+    played = Played(16, 17, 200, 1000, spaces.Box(-1, 1, (6,)))
+    replay, sender = lookback.ReplayBuffer(SIZE, alpha=0.6), lookback.record(played)
+    direct = lookback.record(Played(16, 17, 200, 1000, played.single_action_space), into=replay.fork())
+    sender.reset(), direct.reset()
+
+    def rollouts():
+        found = []
+        for _ in range(25):
+            for _ in range(20):
+                sender.step(played.actions)
+            episodes = sender.drain(packed=True)
+            found.append((episodes, np.abs(episodes["reward"])))
+        return found
+
+    def ours(sent):
+        for episodes, priorities in sent:
+            replay.add(episodes, priorities=priorities)
+
+    def theirs(_):
+        for _ in range(25 * 20):
+            direct.step(played.actions)
+
+    for _ in range(14):  # Both buffers are full.
+        ours(rollouts()), theirs(None)
+    jobs = {"ours": (rollouts, ours), "those steps through `into=`": (lambda: None, theirs)}
+    row("`add` of 20 packed steps of 16 envs, with priorities", race(jobs, per=25), 1)
+
+
 def scan():
     rng, shape = np.random.default_rng(0), (128, 1024)
     done = rng.random(shape) < 1 / 100
@@ -331,5 +361,6 @@ def main():
     for envs in (1, 16, 256):
         frame_stack(envs)
     parallel_agents()
+    packed_add()
     scan()
     columns()

@@ -15,7 +15,7 @@ def outline(columns, **options):
     return [(plain(e.get_observations()), "T" * e.is_terminated + "t" * e.is_truncated) for e in episodes]
 
 
-@given(episode_lists())
+@given(episode_lists(unknown=False))
 def test_a_batch_of_transitions_gives_its_episodes(episodes):
     episodes = Episodes(episode for episode in episodes if len(episode))
     batch = transitions(episodes)

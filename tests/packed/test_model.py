@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import lookback
 from lookback import Dataset, Episodes, ReplayBuffer
 from lookback.errors import EpisodeError
+from lookback.items.trees import map_leaves
 from tests.list_model import GONE, KEYS, SEQUENCES, episode_lists, stacked, steps_in, transition_options
 from tests.plain import plain, rows, scramble
 from tests.strategies import FIXED, multi_played, multi_trace
@@ -26,11 +27,15 @@ def sources(episodes, whole):
     for given_as in (list, Episodes) if whole else ():
         replay = ReplayBuffer(99, compress=given_as is list)
         replay.add(given_as(episodes))
-        yield replay, np.cumsum([0, *map(len, episodes)]).tolist()
+        yield replay, np.cumsum([0, *map(len, as_replay_has(episodes))]).tolist()
+
+
+def as_replay_has(episodes):
+    return [e[:-1] if e.last_obs_unknown and not e.is_terminated else e for e in episodes]
 
 
 def expected_steps(episodes, numbers):
-    steps = steps_in(episodes)
+    steps = steps_in(as_replay_has(episodes) if numbers else episodes)
     for model in {model for model, _ in steps} if numbers else ():
         model.fields["episode"] = {t: numbers[number] for t, number in model.fields["episode"].items()}
     return steps
@@ -59,7 +64,7 @@ def test_get_and_sample(given_list, options):
 def test_sample_sequences(given_list, options, full):
     for source, numbers in sources(*given_list):
         expected = [model.sequence(t, **options) for model, t in expected_steps(given_list[0], numbers)]
-        expected = {row["id"]: row | {"weight": 1} for row in expected if row and (row["mask"][-1] or not full)}
+        expected = {row["id"]: row | {"weight": 1} for row in expected if row and (row["valid"][-1] or not full)}
         if not expected:
             with pytest.raises(ValueError, match="can be drawn"):
                 source.sample_sequences(9, **options, full=full)
@@ -86,6 +91,8 @@ def test_rows_across_episodes(given_list, options):
             assert row["valid"] == [
                 t < m.stop and own is not GONE for (m, t), own in zip(positions, frames[:-1], strict=False)
             ]
+            triples = zip(positions, row["valid"], range(-back, options["length"]), strict=False)
+            assert row["mask"] == [is_real and k >= 0 and t != model.blind for (model, t), is_real, k in triples]
             for key in KEYS[1:]:
                 pairs = zip(positions, row["valid"], strict=False)
                 assert row[key] == [
@@ -97,8 +104,9 @@ def test_rows_across_episodes(given_list, options):
 def test_the_batch_functions(episodes, options, sequence_options):
     steps, length = steps_in(episodes), sequence_options["length"]
     starts = [(model, t) for model, t in steps if (t - model.start) % length == 0]
+    kept = [(model, t) for model, t in steps if t != model.blind or "next_obs" not in options.get("keys", ["next_obs"])]
     cases = [
-        (lookback.transitions, options, [model.transition(t, **options) for model, t in steps]),
+        (lookback.transitions, options, [model.transition(t, **options) for model, t in kept]),
         (lookback.sequences, sequence_options, [model.sequence(t, **sequence_options) for model, t in starts]),
     ]
     for function, arguments, expected in cases:
@@ -111,6 +119,36 @@ def test_the_batch_functions(episodes, options, sequence_options):
             assert rows(function(source, **arguments)) == less_ids
 
 
+@given(episode_lists(), transition_options(one_step=True), st.data())
+def test_unroll(episodes, options, data):
+    options.pop("offsets", None)
+    for episode in episodes:
+        episode.custom_data = data.draw(st.sampled_from([{}, {"env_index": 1}, {"env_index": np.int64(2)}]))
+    names = options.get("keys", [*KEYS[:6], "next_obs"])
+    columns = [[] for _ in range(max(episode.custom_data.get("env_index", 0) for episode in episodes) + 1)]
+    for model, t in steps_in(episodes):
+        row = model.transition(t, **options)
+        is_valid = row is not None
+        if t == model.blind and not is_valid:
+            row = model.transition(t, **options | {"keys": KEYS})
+            row = row and row | {"next_obs": model.nothing(options.get("stack", 1))}
+        column = columns[episodes[model.fields["episode"][t]].custom_data.get("env_index", 0)]
+        is_first = t == 0 or (t == model.start and bool(column))
+        column.append(row and {key: row[key] for key in names} | {"valid": is_valid, "first": is_first})
+    zeros = {key: model.nothing(options.get("stack", 1)) if "obs" in key else model.zero(key) for key in names}
+    height, padding = max(map(len, columns)), zeros | {"valid": False, "first": False}
+    for source in (episodes, Episodes(episodes)):
+        if not all(row for column in columns for row in column):
+            with pytest.raises(EpisodeError, match="needs a lookback of"):
+                lookback.unroll(source, **options)
+            continue
+        batch = lookback.unroll(source, **options)
+        assert batch["valid"].shape == (height, len(columns))
+        for env, column in enumerate(columns):
+            found = rows(map_leaves(lambda leaf, env=env: leaf[:, env], batch))
+            assert found == column + [padding] * (height - len(column))
+
+
 @given(LISTS)
 def test_columns_and_tables(given_list):
     for source, numbers in sources(*given_list):
@@ -120,7 +158,7 @@ def test_columns_and_tables(given_list):
         assert rows(source["next_obs"]) == [model.fields["obs"][t + 1] for model, t in steps]
         table = source.table()
         assert all(plain(table[key]) == plain(source[key]) for key in KEYS[1:-1])
-        episodes = [episode for episode in given_list[0] if len(episode) or not numbers]
+        episodes = [episode for episode in as_replay_has(given_list[0]) if len(episode)] if numbers else given_list[0]
         facts = [(e.id_, len(e), e.get_return(), e.is_terminated, e.is_truncated, True) for e in episodes]
         assert rows(tuple(source.table(per="episode").values())[1:]) == facts
 
@@ -137,6 +175,7 @@ def test_episodes_come_back_as_they_went_in(episodes, data):
     assert list(packed[packed.lengths > 2]) == [episode for episode in expected if len(episode) > 2]
     assert packed[:split] + packed[split:] == packed[:split] + expected[split:] == packed != packed + packed
     assert list(packed[:split] + packed[split:]) == expected
+    assert packed.last_obs_unknown.tolist() == [episode.last_obs_unknown for episode in expected]
     assert rows(packed.last_obs) == [plain(episode.get_observations(-1)) for episode in expected]
     for other in (pickle.loads(pickle.dumps(packed)), copy.deepcopy(packed), Episodes.from_state(packed.get_state())):
         assert list(other) == expected

@@ -30,7 +30,7 @@ def chunk_of(episode):
         name: plain(getattr(episode, name).get(everything, neg_index_as_lookback=True))
         for name in ("observations", "actions", "infos")
     }
-    return steps_of(episode), with_lookback, episode.t_started, episode.custom_data
+    return steps_of(episode), with_lookback, episode.t_started, episode.custom_data, episode.last_obs_unknown
 
 
 def stored(replay):

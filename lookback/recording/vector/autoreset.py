@@ -12,13 +12,22 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lookback.items.values import Array
-from lookback.recording.settings import mode_of
+from lookback.recording.settings import Settings, mode_of
 
 
-def autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | None) -> AutoresetMode:
-    """How the env resets itself. It is never guessed."""
-    declared = _declared_mode(env)
+def autoreset_mode(env: Any, settings: Settings, may_be_inferred: bool) -> AutoresetMode | None:
+    """How the env resets itself. It is never guessed.
+
+    Args:
+        may_be_inferred: Whether it is a kind of env that never resets on the next step unless it says so. The result
+            is then None if nothing is said, and each end shows whether the env has reset itself.
+    """
+    given, declared = settings.autoreset_mode, _declared_mode(env)
     if given is None and declared is None:
+        if not settings.final_obs:
+            return AutoresetMode.SAME_STEP
+        if may_be_inferred:
+            return None
         raise ValueError(f"{type(env.unwrapped).__name__} does not say how it resets; pass autoreset_mode= to record")
     is_certain = type(env) in (SyncVectorEnv, AsyncVectorEnv)
     if given is not None and is_certain and mode_of(declared) is not given:
@@ -26,7 +35,8 @@ def autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | None) -
             f"autoreset_mode: expected {mode_of(declared).value}, which is how this {type(env).__name__} resets, found "
             f"{given.value}; leave it out, or give it to the env"
         )
-    return given or mode_of(declared)
+    settings.check_mode(mode := given or mode_of(declared))
+    return mode
 
 
 def _declared_mode(env: Any) -> Any:
@@ -34,13 +44,19 @@ def _declared_mode(env: Any) -> Any:
     if isinstance(env, VectorWrapper):
         own = env.metadata.get("autoreset_mode")
         return own if own not in (None, env.env.metadata.get("autoreset_mode")) else _declared_mode(env.env)
-    is_inherited = env.metadata is VectorEnv.metadata  # ale-py writes its mode there.
-    return getattr(env, "autoreset_mode", None) or (None if is_inherited else env.metadata.get("autoreset_mode"))
+    metadata = getattr(env, "metadata", None) or {}
+    is_inherited = metadata is VectorEnv.metadata  # ale-py writes its mode there.
+    return getattr(env, "autoreset_mode", None) or (None if is_inherited else metadata.get("autoreset_mode"))
 
 
-def has_taken_mask(env: Any, options: dict[str, Any]) -> bool:
-    """Whether it is certain that a reset with these options left the other envs alone."""
-    return isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) and "reset_mask" not in options
+def has_taken_mask(env: Any, options: dict[str, Any] | None) -> bool:
+    """Whether it is certain that a reset with a `reset_mask` among these options left the other envs alone."""
+    is_gymnasiums = isinstance(getattr(env, "unwrapped", env), (SyncVectorEnv, AsyncVectorEnv))
+    return is_gymnasiums and "reset_mask" not in (options or {})
+
+
+def is_envpool(env: Any) -> bool:
+    return any(cls.__name__ == "EnvPoolMixin" for cls in type(getattr(env, "unwrapped", env)).__mro__)
 
 
 def is_ale(env: Any) -> bool:
@@ -52,12 +68,12 @@ def frames_at_start(info: Mapping[str, Any]) -> Array:
     return np.subtract(info["frame_number"], info["episode_frame_number"])  # type: ignore[no-any-return]
 
 
-def resets_again(env: Any, mode: AutoresetMode) -> bool:
+def resets_again(env: Any, mode: AutoresetMode | None) -> bool:
     """Whether an env that has ended and is then reset by hand still spends its next step on a reset.
 
     The workers of an `AsyncVectorEnv` without shared memory do so in Gymnasium 1.1 to 1.4.
     """
-    env = env.unwrapped
+    env = getattr(env, "unwrapped", env)
     is_suspect = mode is AutoresetMode.NEXT_STEP and isinstance(env, AsyncVectorEnv) and not env.shared_memory
     return is_suspect and _workers_reset_again(getattr(env, "context", None))
 

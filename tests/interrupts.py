@@ -8,6 +8,7 @@ from pathlib import Path
 import lookback
 from lookback.commits import commit
 
+IS_DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 PACKAGE = (str(Path(lookback.__file__).parent), "<lookback accessor>")
 
 
@@ -49,7 +50,7 @@ def moments(call):
         last[line] = turn
         while frame is not None and frame.f_code is not commit.__code__:
             frame = frame.f_back
-        if frame is not None or os.environ.get("HYPOTHESIS_PROFILE") == "deep":
+        if frame is not None or IS_DEEP:
             always.append(turn)
 
     traced(call, note)

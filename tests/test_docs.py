@@ -106,6 +106,13 @@ def test_the_dqn_example_is_killed_and_resumes_bit_for_bit(tmp_path):
     assert resumed["replay"] == whole["replay"] and plain(resumed["q"]) == plain(whole["q"])
 
 
+def test_the_impala_example_learns():
+    pytest.importorskip("torch")
+    command = [sys.executable, ROOT / "docs/examples/impala.py", "0", "20000"]
+    lines = subprocess.run(command, capture_output=True, check=True, text=True).stdout.splitlines()
+    assert max(float(line.split()[-1]) for line in lines) > 35  # At random: 22.
+
+
 def test_the_mappo_example_runs(capsys):
     """It needs a minute to pull ahead of chance, so this does not check that it does."""
     pytest.importorskip("mpe2"), pytest.importorskip("torch")

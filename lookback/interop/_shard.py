@@ -73,14 +73,16 @@ class Shard:
         fields = self._replay._plan_add(episodes).fields
         return _shapes(fields) if "reward" in fields.stores else None
 
-    def add(self, episodes: list[Any], masses: Array | None, highest: float) -> Array:
-        """Store the episodes, and give the ids of their steps. `highest` is the highest mass that any shard gets."""
-        ring = self._replay._ring
-        plan = AddChunks(ring, self._replay._segments, arrivals_of(episodes, None), masses)
+    def add(self, episodes: list[Any], masses: Array | None) -> Array:
+        plan = AddChunks(self._replay._ring, self._replay._segments, arrivals_of(episodes, None), masses)
         plan.write()
-        if ring.priorities is not None:
-            ring.priorities.highest = max(ring.priorities.highest, highest)
         return plan.ids
+
+    def raise_highest(self, highest: float) -> None:
+        """Take note of the highest mass that any shard has been given."""
+        priorities = self._replay._ring.priorities
+        if priorities is not None:
+            priorities.highest = max(priorities.highest, highest)
 
     def draw(self, read: Read, request: Request) -> Drawn:
         """The first `limit` of some draws. They are the same whatever the limit, so the client can ask for more."""
@@ -115,10 +117,8 @@ class Shard:
         return float(masses[ids >= ring.oldest].max(initial=ring.priorities.highest if ring.priorities else 1.0))
 
     def update(self, ids: Array, masses: Array, highest: float) -> None:
-        ring = self._replay._ring
         self._replay._set_masses(ids, masses)
-        if ring.priorities is not None:
-            ring.priorities.highest = max(ring.priorities.highest, highest)
+        self.raise_highest(highest)
 
     def save(self, path: str) -> None:
         save(path, self._replay)

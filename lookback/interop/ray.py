@@ -90,14 +90,16 @@ class ShardedReplay:
         for other in fields[1:]:
             if other != fields[0]:
                 raise ValueError(f"expected the same fields and shapes in all steps, found {fields[0]} and {other}")
-        if masses is None:
-            arguments = [(own, None, 0.0) if part else None for own, part in zip(shared, parts, strict=True)]
-        else:
-            arguments = [(own, masses[of_steps == index], masses.max(initial=0)) for index, own in enumerate(shared)]
+        arguments = [
+            (shared[index], None if masses is None else masses[of_steps == index]) if parts[index] else None
+            for index in range(count)
+        ]
         ids = np.full(len(of_steps), -1)
         for index, own in enumerate(self._call("add", arguments)):
             if own is not None:
                 ids[of_steps == index] = np.where(own < 0, -1, own * count + index)
+        if masses is not None:
+            self._call("raise_highest", [(float(masses[ids >= 0].max(initial=0)),)] * count)
         return ids
 
     def sample(

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from itertools import count
+from itertools import count, cycle, product
 
 import numpy as np
 import pytest
@@ -10,15 +10,18 @@ import pytest
 import lookback
 from lookback.errors import CorruptFileError
 from tests.files import release_0_2_values as release
-from tests.interrupts import moments, traced
+from tests.interrupts import IS_DEEP, moments, traced
 
 
 class Preempted(Exception):
     pass
 
 
-def signalled_at_each_line(call, kind):
-    """What reaches the caller when a real handler raises, at each line of the call in turn."""
+def signalled_at_each_line(call, *kinds):
+    """What reaches the caller when a real handler raises, at each line of the call in turn.
+
+    The kinds of error take turns. The deep profile raises each at each line.
+    """
     raised = []
 
     def handler(*_):
@@ -28,7 +31,8 @@ def signalled_at_each_line(call, kind):
     call()
     previous = signal.signal(signal.SIGTERM, handler)
     try:
-        for moment in moments(call):
+        chosen = moments(call)
+        for moment, kind in product(chosen, kinds) if IS_DEEP else zip(chosen, cycle(kinds)):
             turns = count()
             with pytest.raises(kind) as caught:
                 traced(call, lambda frame: next(turns) == moment and signal.raise_signal(signal.SIGTERM))  # noqa: B023
@@ -37,11 +41,11 @@ def signalled_at_each_line(call, kind):
         signal.signal(signal.SIGTERM, previous)
 
 
-@pytest.mark.parametrize("kind", [TimeoutError, Preempted, ValueError])
 @pytest.mark.parametrize("call", [lookback.load, lookback.verify])
-def test_an_interrupt_of_a_load_is_not_taken_for_damage(tmp_path, call, kind):
+def test_an_interrupt_of_a_load_is_not_taken_for_damage(tmp_path, call):
     lookback.save(tmp_path / "good", [release.filmed(0, 2), np.ones(3)])
-    assert all(found is raised for found, raised in signalled_at_each_line(lambda: call(tmp_path / "good"), kind))
+    outcomes = signalled_at_each_line(lambda: call(tmp_path / "good"), TimeoutError, Preempted, ValueError)
+    assert all(found is raised for found, raised in outcomes)
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, ValueError, Preempted])
@@ -91,10 +95,10 @@ def test_an_interrupt_of_a_save_is_not_taken_for_an_error_of_the_disk(tmp_path):
     assert all(found is raised for found, raised in outcomes)
 
 
-@pytest.mark.parametrize("kind", [TimeoutError, Preempted])
-def test_an_interrupt_of_reading_a_dataset_is_not_taken_for_damage(tmp_path, kind):
+def test_an_interrupt_of_reading_a_dataset_is_not_taken_for_damage(tmp_path):
     lookback.Dataset(tmp_path, "a").add(release.filmed(0, 2))
-    assert all(found is raised for found, raised in signalled_at_each_line(lambda: lookback.load(tmp_path)[0], kind))
+    outcomes = signalled_at_each_line(lambda: lookback.load(tmp_path)[0], TimeoutError, Preempted)
+    assert all(found is raised for found, raised in outcomes)
 
 
 def test_damage_is_still_damage_while_a_handlers_error_is_being_handled(tmp_path):

@@ -77,6 +77,21 @@ def test_priorities_weights_and_checkpoints(tmp_path):
     assert len(sharded) == 38
 
 
+def test_add_gives_ids_and_takes_priorities():
+    sharded = ShardedReplay(100, shards=2, alpha=1, seed=0)
+    episodes = [numbered(IDS[1][0], 0, 2), numbered(IDS[0][0], 2, 2, last_obs_unknown=True), numbered(IDS[1][1], 4, 1)]
+    with pytest.raises(ValueError, match=r"priorities: expected shape \(5,\), one for each step"):
+        sharded.add(episodes, priorities=[1, 2])
+    ids = sharded.add(episodes, priorities=[1, 2, 3, 99, 4])
+    assert ids.tolist() == [1, 3, 0, -1, 5]
+    sharded.add(numbered(IDS[0][1], 5, 1))  # It gets the highest priority that was stored, which the other shard has.
+    assert_drawn_as(sharded.sample(20_000)["action"], {0: 1, 1: 2, 2: 3, 4: 4, 5: 4})
+    sharded.update(ids, reward=[10, 11, 12, 13, 14])
+    sharded.update_priorities(ids, np.ones(5))
+    batch = sharded.sample(200)
+    assert plain(batch["reward"]) == plain(np.where(batch["action"] < 5, batch["action"] + 10, 5))
+
+
 def test_bad_input_changes_no_shard_and_a_dead_shard_is_an_error():
     sharded = ShardedReplay(100, shards=2)
     with pytest.raises(ValueError, match="empty"):
@@ -165,7 +180,7 @@ def test_the_new_reads_and_update():
     with pytest.raises(KeyError, match="not stored"):
         sharded.update([0, 999], v=[1, 1])
     with pytest.raises(ValueError, match="extra fields"):
-        sharded.update([0, 1], reward=[1, 1])
+        sharded.update([0, 1], action=[1, 1])
     batch = sharded.sample(50, keys=["v"], offsets={"action": [0, 9]})
     assert plain(batch["v"]) == plain(batch["action"][:, 0] + 0.5) and plain(batch["valid"]["action"][0]) == [
         True,

@@ -103,6 +103,29 @@ def test_every_row_is_real_and_earlier_steps_are_kept(call, kind, into):
         assert rows_of(run.transitions(), kind == "turns") >= earlier
 
 
+@pytest.mark.parametrize("into", [False, True], ids=["drain", "into"])
+def test_so_it_is_for_a_vec_env(into):
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+
+    def play(env, steps):
+        for _ in range(steps):
+            try:
+                env.step(np.array([2, 3]), v=[2, 3])
+            except EpisodeError:
+                env.reset()
+
+    def make():
+        replay = lookback.ReplayBuffer(99) if into else None
+        env = lookback.record(vec_env.DummyVecEnv([Adding, partial(Adding, 5)]), into=replay)
+        play(env, 3)  # A reset, and two steps.
+        return env, replay
+
+    for env, replay in interrupted(make, lambda run: run[0].step(np.array([1, 1]), v=[1, 1])):
+        play(env, 2)
+        assert len(rows_of(lookback.transitions(replay.episodes() if into else env.drain()))) >= 5
+        assert type(env.venv.envs[0]) is Adding
+
+
 @pytest.mark.parametrize("kind", ["single", MODES[0]], ids=str)
 def test_the_first_step_and_one_that_makes_room(kind):
     def after_a_drain():

@@ -161,7 +161,7 @@ class StepWriter(Writer):
         if starts is not None:
             before, t = np.where(starts, START, before), np.where(starts, 0, t)
 
-        ended = leaves["terminated"][0] | leaves["truncated"][0]
+        ended = np.logical_or(leaves["terminated"][0], leaves["truncated"][0])  # They may be 0 and 1 of any dtype.
         ends = ended if np.count_nonzero(ended) else None
         append = StepAppend(ring, fields, leaves, before, t, self.episodes[rows])
         plan = WriterPlan(self, append, envs, _with_ends(append.ids, ends), append.episodes)

@@ -91,3 +91,12 @@ def test_new_rewards_reach_n_step_returns():
     assert replay["reward"].dtype == np.float32
     with pytest.raises(ValueError, match="reward: expected a value that float32 holds"):
         replay.update(ids[:1], reward=[1e300])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+def test_the_flags_of_add_step_may_be_zeros_and_ones(dtype):
+    replay, obs, no = ReplayBuffer(9, num_envs=3), np.zeros(3), np.zeros(3, dtype)
+    replay.add_step(obs, obs, obs + 1, obs, np.array([0, 0, 1], dtype), no)
+    replay.add_step(obs, obs, obs + 1, obs, no, no)
+    assert plain(replay["t"]) == [0, 0, 0, 1, 1, 0]
+    assert plain(replay["terminated"]) == [False, False, True, False, False, False]

@@ -12,6 +12,7 @@ from lookback import moved as _moved  # noqa: F401
 from lookback.batches.advantages import gae
 from lookback.batches.hindsight import Hindsight
 from lookback.batches.minibatches import minibatches
+from lookback.batches.padding import pad_ragged
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
@@ -19,6 +20,7 @@ from lookback.files.checkpoints import load, save, verify
 from lookback.packed.advantages import add_advantages
 from lookback.packed.episodes import Episodes
 from lookback.packed.reads import sequences, transitions, unroll
+from lookback.packed.tokens import tokens
 from lookback.replay.buffer import ReplayBuffer
 
 if _TYPE_CHECKING:
@@ -54,11 +56,13 @@ __all__ = [
     "gae",
     "load",
     "minibatches",
+    "pad_ragged",
     "plot",
     "record",
     "register_fork",
     "save",
     "sequences",
+    "tokens",
     "transitions",
     "unroll",
     "verify",

@@ -10,7 +10,6 @@ import numpy as np
 from lookback.arguments import flag
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import END, LOST, Batch, EpisodeIndex, Source
-from lookback.batches.windows import window
 from lookback.items.values import Array
 from lookback.memory import check_padding
 
@@ -33,7 +32,7 @@ class SequencesAcross(Sequences):
         observed = self._observed(source, steps, is_step)
         valid = is_step & (observed.reshape(*steps.shape, -1)[..., -1] >= 0)
         valid = np.ascontiguousarray(valid[:, :-1])
-        batch = self._fields(source, steps, valid, lambda: window(source.stores["obs"], observed))
+        batch = self._fields(source, steps, valid, lambda: observed, None)
         return batch | {"valid": valid, "mask": self._mask(source, steps, valid), "first": indices == 0}
 
     def _further_keys(self) -> tuple[str, ...]:
@@ -42,7 +41,7 @@ class SequencesAcross(Sequences):
     def _check_padding(self, source: Source, count: int, steps: int) -> None:
         """Refuse rows far longer than all stored steps. Their repeats take as much memory as padding."""
         repeated = max(steps - 2 * len(source.stored), 0)
-        check_padding(count * self.stack * repeated, source.stores["obs"].layout.item_bytes)
+        check_padding(count * self.stack * repeated, self._observed_layout(source).item_bytes)
 
     def _observed(self, source: Source, steps: Array, is_step: Array) -> Array:
         """The row of the observation at each position, or those of its stack."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.batches.keys import check_keys
+from lookback.batches.keys import check_keys, part_in, store_named
 from lookback.batches.source import Source
 from lookback.items.accessors import Leaf
 from lookback.items.layout import Layout, layout_of_item
@@ -19,13 +19,13 @@ _FACT = layout_of_item(np.int64(0))
 
 
 class Column:
-    """A field, a fact or `next_obs`, in its stored precision."""
+    """A field or a part of one, a fact or `next_obs`, in its stored precision."""
 
     def __init__(self, source: Source, key: Any) -> None:
         check_keys(source, [key], ("next_obs",), "key", KeyError)
         self._source = source
-        self._key = key
-        self._store = source.stores.get("obs" if key == "next_obs" else key)
+        self._key = part_in(source, key).key
+        self._store = store_named(source, key)
         self.layout: Layout = _FACT if self._store is None else self._store.layout
 
     def at(self, rows: Array) -> list[Array]:

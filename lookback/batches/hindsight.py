@@ -162,7 +162,10 @@ class Relabelled(Transitions):
     def _put_goals(self, source: Source, batch: Batch, chosen: Array, goals: list[Array]) -> None:
         for path, values in zip(self._goal_leaves(source).paths, goals, strict=True):
             for key in batch.keys() & {"obs", "next_obs"}:
-                target = reduce(getitem, path, batch[key])
+                try:
+                    target = reduce(getitem, path, batch[key])
+                except KeyError:  # `keys` names only other parts.
+                    continue
                 if not dtypes.holds(target.dtype, values):
                     found = dtypes.first_not_held(target.dtype, values)
                     raise ValueError(

@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.arguments import integer_array, shown
-from lookback.batches.keys import check_keys, values_at
-from lookback.batches.source import END, LOST, Batch, Source
+from lookback.batches.keys import check_keys, part_in, store_named
+from lookback.batches.source import END, LOST, Source
 from lookback.batches.windows import check_reach
+from lookback.items.paths import Part
 from lookback.items.values import Array
 from lookback.memory import MAX_PADDING_ITEMS, check_padding
+from lookback.storage.store import Blanks
 
 _FAR = 1 << 60  # Beyond any episode, with room to add a row.
+
+
+class Shift(NamedTuple):
+    """Where the values of one key or part lie at its offsets, with a row for each step and a column for each offset.
+
+    Attributes:
+        blanks: The places that are padded with zeros.
+    """
+
+    part: Part
+    rows: Array
+    blanks: Blanks
+    valid: Array
 
 
 class OffsetRead:
@@ -34,9 +49,13 @@ class OffsetRead:
 
     def check(self, source: Source, count: int) -> None:
         check_keys(source, self.by_key, (), "offsets")
-        for key, offsets in self.by_key.items():
-            layout = source.stores.get(key, source.stores["terminated"]).layout
-            check_reach(layout, count, len(offsets), source.longest + 1)
+        parts: dict[Any, Part] = {}
+        for name, offsets in self.by_key.items():
+            store, part = store_named(source, name) or source.stores["terminated"], part_in(source, name)
+            check_reach(store.layout, count, len(offsets), source.longest + 1)
+            for other in (other for other, own in parts.items() if own.overlaps(part)):
+                raise ValueError(f"offsets: expected each part of a field once, found both {other!r} and {name!r}")
+            parts[name] = part
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
         """Which of these steps still have all the earlier values that the offsets need."""
@@ -49,23 +68,22 @@ class OffsetRead:
             is_gone &= source.fact("t", rows)[:, None] + self._earlier >= 0
         return ~is_gone.any(1)  # type: ignore[no-any-return]
 
-    def batch(self, source: Source, rows: Array) -> Batch:
-        """The values of each named key at its offsets, and `valid`."""
-        batch, valid = {}, {}
-        for key, offsets in self.by_key.items():
-            found = _around(source, rows, offsets)
-            if key == "obs":
-                found = _without_unknown(source, rows, offsets, found)
-            # As unsigned numbers, negative rows lie beyond all others.
-            valid[key] = found >= 0 if key == "obs" else found.view(np.uint64) < source.border
-            blanks: Array | None = (~valid[key]).ravel().nonzero()[0]
-            if blanks is None or not len(blanks):
-                blanks = None
-            elif self._repeat:
-                found = np.where(valid[key], found, _edges(source, rows, offsets, key == "obs"))
-                blanks = None
-            batch[key] = values_at(source, key, found, blanks)
-        return batch | {"valid": valid}
+    def shifts(self, source: Source, rows: Array) -> dict[Any, Shift]:
+        """By the name that was given, where the values of these steps lie."""
+        return {name: self._shift(source, rows, part_in(source, name), own) for name, own in self.by_key.items()}
+
+    def _shift(self, source: Source, rows: Array, part: Part, offsets: list[int]) -> Shift:
+        found, is_obs = _around(source, rows, offsets), part.key == "obs"
+        if is_obs:
+            found = _without_unknown(source, rows, offsets, found)
+        # As unsigned numbers, negative rows lie beyond all others.
+        valid = found >= 0 if is_obs else found.view(np.uint64) < source.border
+        blanks = (~valid).ravel().nonzero()[0]
+        if not len(blanks):
+            return Shift(part, found, None, valid)
+        if self._repeat:
+            return Shift(part, np.where(valid, found, _edges(source, rows, offsets, is_obs)), None, valid)
+        return Shift(part, found, blanks, valid)
 
 
 def _checked(offsets: Any, name: str) -> list[int]:

@@ -8,11 +8,14 @@ from typing import Any
 from numpy.random import Generator
 
 from lookback.arguments import integer, repeats
-from lookback.batches.keys import check_keys, key_list
+from lookback.batches.keys import check_keys, key_list, parted, store_named
 from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import blanks_in, check_reach, repeating_first
+from lookback.items.layout import Layout
+from lookback.items.paths import is_path
 from lookback.items.values import Array
 from lookback.memory import check_memory
+from lookback.storage.derived import with_only
 from lookback.storage.store import Store
 
 SMALL_BATCH = 1024  # Up to so many steps, working out the size of a batch would slow a training loop down.
@@ -26,6 +29,7 @@ class Read:
     Attributes:
         takes_any_step: Whether it needs nothing around a step but its successor, and pads nothing.
         is_local: Whether it does not even look at other steps.
+        has_paths: Whether it may name parts of fields.
     """
 
     takes_any_step = False
@@ -33,6 +37,7 @@ class Read:
 
     def __init__(self, stack: int, pad: str, keys: Any) -> None:
         self.keys = None if keys is None else key_list(keys, "keys")
+        self.has_paths = self.keys is not None and any(map(is_path, self.keys))
         self.stack = integer(stack, "stack", 1)
         self.repeat = repeats(pad)
 
@@ -41,7 +46,12 @@ class Read:
         if self.keys is not None:
             check_keys(source, self.keys, self._further_keys(), "keys")
         if self.stack > 1 and "obs" in source.stores:
-            check_reach(source.stores["obs"].layout, count, self.stack, source.longest + 1)
+            check_reach(self._observed_layout(source), count, self.stack, source.longest + 1)
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        """All keys and paths that it was given."""
+        return self.keys or ()
 
     def allowed(self, source: Source, rows: Array) -> Array | None:
         """Which of these steps can be read; None if all can."""
@@ -78,14 +88,19 @@ class Read:
         """What `keys` may list beside the fields and facts of the source."""
         raise NotImplementedError
 
+    def _observed_layout(self, source: Source) -> Layout:
+        """That of as much of an observation as it reads."""
+        paths = parted(source, self.keys or ()).get("obs", ((),)) if self.has_paths else ((),)
+        return with_only(source.stores["obs"], paths).layout
+
     def _items_per_row(self, source: Source) -> dict[Any, int]:
-        """For each key of the batch, how many of its items one row holds."""
+        """For each key or path of the batch, how many of its items one row holds."""
         raise NotImplementedError
 
     def _check_memory(self, source: Source, count: int) -> None:
         """Refuse a batch of so many rows if it cannot fit in memory."""
-        counts, stores = self._items_per_row(source), source.stores
-        fields = {key: stores.get("obs" if key == "next_obs" else key) for key in counts}
+        counts = self._items_per_row(source)
+        fields = {name: store_named(source, name) for name in counts}
         data = sum(counts[key] * store.layout.item_bytes for key, store in fields.items() if store is not None)
         working = _ROW_BYTES * max([1, *counts.values()]) + self._working_bytes(source, count)
         check_memory(count * (data + working), f"a batch of {count:,} rows")

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lookback.arguments import flag, integer
-from lookback.batches.keys import data_keys, values_at
+from lookback.batches.keys import data_keys, part_in, parted, values_at
 from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import END, LOST, Batch, Source
-from lookback.batches.windows import check_reach, window
+from lookback.batches.windows import check_reach, padded, window
 from lookback.items.steps import CORE, extra_names
 from lookback.items.values import Array
+from lookback.storage.derived import PerEpisode, with_only
 
 
 class Sequences(Read):
@@ -53,7 +54,7 @@ class Sequences(Read):
             observed = np.where(frames[:, :-depth] == LOST, LOST, observed)
         is_real = observed >= 0
         valid = is_real[:, :-1] & is_real[:, 1:]
-        batch = self._fields(source, observed, valid, lambda: self._observations(source, rows, frames, observed))
+        batch = self._fields(source, observed, valid, lambda: self._observed_rows(source, rows, frames, observed), rows)
         return batch | {"valid": valid, "mask": self._mask(source, observed, valid)}
 
     def _further_keys(self) -> tuple[str, ...]:
@@ -62,10 +63,10 @@ class Sequences(Read):
     def _items_per_row(self, source: Source) -> dict[Any, int]:
         steps = self.burn_in + self.length
         counts = dict.fromkeys([*(source.stores if self.keys is None else self.keys), "valid"], steps)
-        return counts | {"obs": (steps + 1) * self.stack} if "obs" in counts else counts
+        return counts | {name: (steps + 1) * self.stack for name in counts if part_in(source, name).key == "obs"}
 
     def _check_padding(self, source: Source, count: int, steps: int) -> None:
-        layout = source.stores.get("obs", source.stores["terminated"]).layout
+        layout = self._observed_layout(source) if "obs" in source.stores else source.stores["terminated"].layout
         check_reach(layout, count * self.stack, steps, source.longest)
 
     def _mask(self, source: Source, rows: Array, valid: Array) -> Array:
@@ -75,19 +76,35 @@ class Sequences(Read):
         mask[:, : self.burn_in] = False
         return mask
 
-    def _fields(self, source: Source, observed: Array, valid: Array, observations: Callable[[], Any]) -> Batch:
-        """The data at these rows, of which only `obs` has the last column."""
+    def _fields(
+        self, source: Source, observed: Array, valid: Array, obs_rows: Callable[[], Array], drawn: Array | None
+    ) -> Batch:
+        """The data at these rows, of which only `obs` has the last column.
+
+        Args:
+            drawn: A step of each sequence, if that lies within one episode. Labels then have one value for each.
+        """
         steps = np.ascontiguousarray(observed[:, :-1])
         blanks = (~valid).ravel().nonzero()[0]
-        names = (*CORE, *extra_names(source.stores)) if self.keys is None else data_keys(source, self.keys)
-        return {
-            name: observations() if name == "obs" else values_at(source, name, steps, blanks if len(blanks) else None)
-            for name in names
-        }
+        in_parts = parted(source, self.keys or ()) if self.has_paths else {}
 
-    def _observations(self, source: Source, rows: Array, frames: Array, observed: Array) -> Any:
+        def values_of(key: Any) -> Any:
+            whole = source.stores.get(key)
+            if whole is None or key == "reward":
+                return values_at(source, key, steps, blanks if len(blanks) else None)
+            store = with_only(whole, in_parts[key]) if key in in_parts else whole
+            if key == "obs":
+                return window(store, obs_rows())
+            if drawn is not None and isinstance(whole, PerEpisode):
+                return store.gather(drawn)
+            return padded(store, steps, blanks if len(blanks) else None)
+
+        keys = (*CORE, *extra_names(source.stores)) if self.keys is None else data_keys(source, self.keys)
+        return {key: values_of(key) for key in dict.fromkeys(keys)}
+
+    def _observed_rows(self, source: Source, rows: Array, frames: Array, observed: Array) -> Array:
+        """The row of each observation of the sequences, or those of its stack."""
         if self.stack == 1:
-            return window(source.stores["obs"], observed)
+            return observed
         frames = self._filled(source, rows, frames, self.burn_in + self.stack - 1)
-        stacks = np.where(observed[..., None] >= 0, sliding_window_view(frames, self.stack, 1), END)
-        return window(source.stores["obs"], stacks)
+        return np.where(observed[..., None] >= 0, sliding_window_view(frames, self.stack, 1), END)

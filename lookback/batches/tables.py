@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Outline(NamedTuple):
     last_rows: Array  # Those of their last observations.
     agents: Array | None
     owners: Callable[[Array], Array]  # Gives the entry that each step belongs to.
+    custom_data: Sequence[Mapping[Any, Any]] = ()
 
 
 def table_of(source: Source, per: Any, outline: Callable[[], Outline]) -> dict[str, Array]:
@@ -64,6 +65,7 @@ def _per_episode(source: Source, outline: Outline) -> dict[str, Array]:
         truncated=outline.truncated,
         finite=_are_finite(source, outline),
         agents=outline.agents,
+        custom_data=outline.custom_data,
     )
 
 

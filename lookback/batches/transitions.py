@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.arguments import integer, number
-from lookback.batches.keys import as_rewards, data_keys, key_list, values_at
-from lookback.batches.offsets import OffsetRead
+from lookback.batches.keys import as_rewards, data_keys, key_list, part_in, parted, store_named, values_at
+from lookback.batches.offsets import OffsetRead, Shift
 from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import Batch, Source
-from lookback.batches.windows import blanks_in, window
+from lookback.batches.windows import blanks_in, padded, window
+from lookback.items.paths import Part, is_path
 from lookback.items.steps import FLAGS, STEP_KEYS, extra_names
+from lookback.items.structure import Path
 from lookback.items.values import Array
+from lookback.storage.derived import part_of, with_only
 from lookback.storage.store import Store
 
 _ORDERED: Batch = dict.fromkeys(STEP_KEYS)
@@ -59,10 +62,11 @@ class Transitions(Read):
         super().__init__(stack, pad, keys)
         self.n_step = integer(n_step, "n_step", 1)
         self.gamma = number(gamma, "gamma")
-        self.needs_next_obs = self.n_step > 1 or self.keys is None or "next_obs" in self.keys
+        self.needs_next_obs = self.n_step > 1 or self.keys is None or any(map(_is_of_next_obs, self.keys))
         self._discounts = np.array([self.gamma, 0], np.float32)  # Of one step, by whether it terminated.
         self.summed = summed if type(summed) is tuple else key_list(summed, "summed")
         self.offsets = None if offsets is None else OffsetRead(offsets, self.repeat)
+        self.has_paths = any(map(is_path, (*self.names, *self.summed)))
         if self.offsets is not None:
             self._check_offsets_are_plain(self.offsets)
         elif self.stack == 1:
@@ -74,12 +78,14 @@ class Transitions(Read):
         """How many steps the read looks back."""
         return max(self.stack - 1, 0 if self.offsets is None else self.offsets.reach)
 
+    @property
+    def names(self) -> tuple[Any, ...]:
+        return (*super().names, *(() if self.offsets is None else self.offsets.by_key))
+
     def check(self, source: Source, count: int) -> None:
         super().check(source, count)
         for name in self.summed:
-            known = [key for key in extra_names(source.stores) if not source.stores[key].layout.has_objects]
-            if name not in known:
-                raise ValueError(f"summed: expected numeric extra fields, of which there are {known}; found {name!r}")
+            self._check_summed(source, name)
         if self.offsets is not None:
             self.offsets.check(source, count)
         if count * self.stack > SMALL_BATCH or self.offsets is not None:
@@ -127,13 +133,13 @@ class Transitions(Read):
 
     def _items_per_row(self, source: Source) -> dict[Any, int]:
         counts = dict.fromkeys([*source.stores, "next_obs"] if self.keys is None else self.keys, 1)
-        counts |= {key: self.stack for key in _OBSERVATIONS if key in counts}
+        counts |= {name: self.stack for name in counts if part_in(source, name).key in _OBSERVATIONS}
         return counts if self.offsets is None else counts | {k: len(own) for k, own in self.offsets.by_key.items()}
 
     def _working_bytes(self, source: Source, count: int) -> int:
         hops = self._likely_hops(source, count)
         summed = [*self.summed, "reward"] if hops > 1 and (self.keys is None or "reward" in self.keys) else self.summed
-        terms = [source.stores[name].layout for name in summed]
+        terms = [store.layout for name in summed if (store := store_named(source, name)) is not None]
         term_bytes = max(
             (own.item_bytes + 8 * sum(math.prod(leaf.shape) for leaf in own.leaves) for own in terms), default=0
         )
@@ -150,6 +156,15 @@ class Transitions(Read):
             return 1
         ids = np.random.default_rng(0).integers(source.stored.start, source.stored.stop, min(count, _PROBES))
         return len(self._span(source, source.rows_of(ids)).path)
+
+    def _check_summed(self, source: Source, name: Any) -> None:
+        extras, part, store = extra_names(source.stores), part_in(source, name), store_named(source, name)
+        if store is None or part.key not in extras or store.layout.has_objects:
+            known = [key for key in extras if not source.stores[key].layout.has_objects]
+            raise ValueError(f"summed: expected numeric extra fields, of which there are {known}; found {name!r}")
+        for other in () if self.offsets is None or self.n_step == 1 else self.offsets.by_key:
+            if part.overlaps(part_in(source, other)):
+                raise ValueError(f"offsets: {other!r} cannot have offsets and n_step={self.n_step}; use one of the two")
 
     def _check_offsets_are_plain(self, offsets: OffsetRead) -> None:
         """Refuse offsets for a key that this read makes out of several steps. Offsets give stored values."""
@@ -186,7 +201,10 @@ class Transitions(Read):
     def _data(self, source: Source, rows: Array, span: Span, terminated: Array | None = None) -> Batch:
         stores = source.stores
         batch = {**_ORDERED, **stores} if self.keys is None else dict.fromkeys(data_keys(source, self.keys))
-        names = batch if self.offsets is None else [name for name in batch if name not in self.offsets.by_key]
+        shifts = {} if self.offsets is None else self.offsets.shifts(source, rows)
+        given = batch if self.keys is None else self.keys
+        in_parts = parted(source, [*given, *shifts], self.summed) if self.has_paths else {}
+        names = [name for name in batch if name not in shifts and name not in in_parts] if shifts or in_parts else batch
         for name in names:
             if name in _OBSERVATIONS:
                 continue
@@ -197,8 +215,13 @@ class Transitions(Read):
                 batch[name] = self._discounted(name, stores[name], span)
             else:
                 batch[name] = values_at(source, name, rows)
+        for name, shift in shifts.items():
+            if shift.part.key not in in_parts:
+                batch[name] = values_at(source, name, shift.rows, shift.blanks)
+        for key, paths in in_parts.items():
+            batch[key] = self._in_parts(source, rows, span, key, paths, shifts.values())
         if self.offsets is not None:
-            batch |= self.offsets.batch(source, rows)
+            batch["valid"] = {name: shift.valid for name, shift in shifts.items()}
         # Observations come last: copying frames empties the processor's caches, and slows whatever follows.
         if "obs" in names or "next_obs" in names:
             obs, next_obs = self._observed(source, rows, span)
@@ -212,6 +235,25 @@ class Transitions(Read):
             if "next_obs" in names:
                 batch["next_obs"] = gather(next_obs)
         return batch
+
+    def _in_parts(
+        self, source: Source, rows: Array, span: Span, key: Any, paths: tuple[Path, ...], shifts: Collection[Shift]
+    ) -> Any:
+        """The named parts of one key. It reads leaf by leaf, as each may have offsets of its own, or be summed."""
+        store = source.stores["obs" if key == "next_obs" else key]
+        summed = [part_in(source, name) for name in self.summed]
+        if key in _OBSERVATIONS:
+            rows = self._observed(source, rows, span)[key == "next_obs"]
+
+        def leaf_at(path: Path) -> Any:
+            leaf, own = Part(key, path), part_of(store, path)
+            for shift in shifts:
+                if shift.part.covers(leaf):
+                    return padded(own, shift.rows, shift.blanks)
+            return self._discounted(key, own, span) if any(part.covers(leaf) for part in summed) else window(own, rows)
+
+        layout = with_only(store, paths).layout
+        return layout.build(list(map(leaf_at, layout.paths)))
 
     def _span(self, source: Source, rows: Array) -> Span:
         if not self.needs_next_obs:
@@ -265,6 +307,10 @@ class Transitions(Read):
         if span.reached:
             later = self.frames(source, span.path[-1])
         return frames[:, :-1], later[:, 1:]
+
+
+def _is_of_next_obs(name: Any) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] == "next_obs"
 
 
 _remembered = lru_cache(maxsize=64)(Transitions)

@@ -40,18 +40,35 @@ class LateReward(NamedTuple):
 
 
 class OwnEpisodes(NamedTuple):
-    """Single-agent episodes, whether each is an agent's own from a multi-agent one, and their late rewards."""
+    """Single-agent episodes, whether each is an agent's own from a multi-agent one, and their late rewards.
+
+    Attributes:
+        team_labels: By its place, the labels that an episode takes on from its multi-agent one, if there are any.
+    """
 
     episodes: list[SingleAgentEpisode]
     in_team: list[bool]
     late: list[LateReward]
+    team_labels: dict[int, dict[Any, Any]]
+
+    def custom_data(self) -> list[dict[Any, Any]]:
+        """That of each episode, with its team's labels."""
+        found = [episode.custom_data for episode in self.episodes]
+        for place, labels in self.team_labels.items():
+            found[place] = labels | found[place]
+        return found
 
 
 def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpisodes:
     """The single-agent episodes among these, and within the multi-agent ones."""
-    episodes, in_team = [], []
+    episodes: list[SingleAgentEpisode] = []
+    in_team: list[bool] = []
+    team_labels: dict[int, dict[Any, Any]] = {}
     for episode in given:
         own = list(episode.agent_episodes.values()) if isinstance(episode, MultiAgentEpisode) else [episode]
+        if isinstance(episode, MultiAgentEpisode):
+            labels = {key: value for key, value in episode.custom_data.items() if key != "env_index"}
+            team_labels |= dict.fromkeys(range(len(episodes), len(episodes) + len(own)) if labels else (), labels)
         episodes += own
         in_team += [isinstance(episode, MultiAgentEpisode)] * len(own)
     late = {}  # A chunk carries on the late rewards of those before it, so the newest counts.
@@ -59,7 +76,7 @@ def own_episodes(given: list[SingleAgentEpisode | MultiAgentEpisode]) -> OwnEpis
         for agent, track in team._tracks.items():
             if track.ended is not None and track.hanging():
                 late[track.episode.id_] = LateReward(agent, track.episode.id_, track.episode.t, track.hanging_total())
-    return OwnEpisodes(episodes, in_team, list(late.values()))
+    return OwnEpisodes(episodes, in_team, list(late.values()), team_labels)
 
 
 def with_late_rewards(episodes: list[SingleAgentEpisode], late: list[LateReward]) -> list[SingleAgentEpisode]:

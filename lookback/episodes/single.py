@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -34,13 +34,16 @@ from lookback.items.columns import (
     step_table_keys,
     summed_rewards,
 )
-from lookback.items.layout import layout_of_arrays
-from lookback.items.spaces import Space
+from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.paths import Part, part_named, paths_near
+from lookback.items.ragged import ragged_spaces
+from lookback.items.spaces import Ragged, Space
 from lookback.items.steps import FLAGS, STEP_KEYS, check_extra_names, check_same_extras
 from lookback.items.structure import LEAF
 from lookback.items.values import Array, copy_value, equal, object_array
 from lookback.states import restored
 from lookback.storage.arrays import ArrayStore, joint_stager
+from lookback.storage.derived import part_of
 from lookback.storage.objects import ObjectList
 from lookback.text import counted, printable
 from lookback.views import Row, Table, shown_positions
@@ -79,6 +82,7 @@ class SingleAgentEpisode(Episode):
             make the episode finalized; given as a buffer, they bring their phase and their lookback.
         last_obs_unknown: Whether the last observation was never seen, and only repeats the one before it. The episode
             then takes no more steps, and no batch gives that observation as a true successor.
+        ragged: The extras whose first length varies from step to step.
         t_started: The step of the whole episode at which this chunk starts.
         len_lookback_buffer: How many of the given steps are lookback. As in RLlib, "auto" means all of them.
 
@@ -131,6 +135,7 @@ class SingleAgentEpisode(Episode):
         agent_id: Any = None,
         module_id: Any = None,
         multi_agent_episode_id: Any = None,
+        ragged: Iterable[Any] = (),
     ) -> None:
         id_ = new_id() if id_ is None else id_
         self._begin(id_, flag(terminated, "terminated"), flag(truncated, "truncated"), {})
@@ -138,13 +143,13 @@ class SingleAgentEpisode(Episode):
         self.module_id = module_id
         self.multi_agent_episode_id = multi_agent_episode_id
         finalized = observations is not None and fields.is_finalized(observations)
-        extras = mapping(extra_model_outputs, "extra_model_outputs")
+        extras, spaces = mapping(extra_model_outputs, "extra_model_outputs"), ragged_spaces(ragged)
         buffers = [
             new_field("observations", observations, observation_space, finalized),
             new_field("infos", infos, None, False),
             new_field("actions", actions, action_space, finalized),
             new_field("rewards", rewards, None, finalized),
-            *(new_field(fields.extra_name(key), values, None, finalized) for key, values in extras.items()),
+            *(new_field(fields.extra_name(key), values, spaces.get(key), finalized) for key, values in extras.items()),
         ]
         if not buffers[1] and buffers[0]:
             buffers[1] = fields.infos_field([NO_INFO] * len(buffers[0]), 0)
@@ -159,6 +164,19 @@ class SingleAgentEpisode(Episode):
             for buffer in buffers:
                 buffer.lookback = lookback
             self.validate()
+        for key in spaces.keys() - extras.keys() if steps else ():
+            raise ValueError(f"ragged: expected any of the extras {list(extras)}, found {key!r}")
+        self._declare_ragged(spaces)
+
+    def _declare_ragged(self, spaces: Mapping[Any, Space]) -> None:
+        """Give an episode that has had no step an empty buffer for each of these extras."""
+        for key, space in spaces.items():
+            if key not in self._extras and is_unset(self._actions._store):
+                dict.__setitem__(self._extras, key, new_field(fields.extra_name(key), None, space, self.is_finalized))
+
+    def _has_open_extras(self) -> bool:
+        """Whether no step has said yet which extras there are. Some may have been declared to be ragged."""
+        return is_unset(self._actions._store) and all(isinstance(own.space, Ragged) for own in self._extras.values())
 
     @staticmethod
     def _from_buffers(
@@ -375,8 +393,8 @@ class SingleAgentEpisode(Episode):
         extras = mapping(extras, "extra_model_outputs")
         keys = {**extras, **dict.fromkeys(later)} if later else extras
         buffers: dict[Any, InfiniteLookbackBuffer] = self._extras
-        if not buffers and is_unset(self._actions._store):  # The first step ever says which extras there are.
-            buffers = fields.new_extras(keys, self.is_finalized)
+        if self._has_open_extras():
+            buffers = fields.new_extras(keys, self.is_finalized) | self._extras
         check_same_extras(buffers, keys, f"step {self.t}")
         actions = self._actions._store_with(action)
         stores = {key: buffers[key]._store_with(value) for key, value in extras.items()}
@@ -521,8 +539,8 @@ class SingleAgentEpisode(Episode):
         return map(self._step, range(len(self)))
 
     def __contains__(self, key: object) -> bool:
-        """Whether the episode's steps have this key."""
-        return key in STEP_KEYS or key in list(self._extras)
+        """Whether the episode's steps have this key or path."""
+        return key in STEP_KEYS or key in list(self._extras) or bool(self._part_named(key).path)
 
     def _step(self, index: int) -> dict[Any, Any]:
         """One step as a dict, like a row of `transitions`."""
@@ -539,11 +557,23 @@ class SingleAgentEpisode(Episode):
 
     def _copy_of_column(self, key: str) -> Any:
         """A read-only copy of one key, for `episode[key]`. It copies no other field."""
-        stored = [*fields.ATTRIBUTES, *self._extras]
-        if key not in (*stored, "next_obs", *FLAGS, *FACTS):
-            raise KeyError(f"expected any of {[*stored, 'next_obs', *FLAGS, 't']}, found {key!r}")
-        column = self._column(key, len(self) > 0)
-        return read_only(column.layout, [leaf.copy() for leaf in column.leaves()])
+        part = self._part_named(key)
+        if part.key not in (known := [*fields.ATTRIBUTES, *self._extras, "next_obs", *FLAGS, "t"]) and key not in FACTS:
+            raise KeyError(printable(f"expected any of {paths_near(key, self._layout_at) or known}, found {key!r}"))
+        column = part_of(self._column(part.key, len(self) > 0), part.path)
+        return read_only(column.layout, [leaf.copy() for leaf in column.view(builtins.slice(len(self)))])
+
+    def _part_named(self, name: Any) -> Part:
+        """What a key or a path stands for in this episode."""
+        return part_named(name, self._layout_at)
+
+    def _layout_at(self, key: Any) -> Layout | None:
+        """That of a field as it would be once finalized; None if the key is no field's."""
+        key = "obs" if key == "next_obs" else key
+        if key not in fields.ATTRIBUTES and key not in self._extras:
+            return None
+        buffer = self._buffer_at(key)
+        return self._arrays_at(key).layout if buffer._store.size else buffer._no_items().layout
 
     def _column(self, key: Any, has_items: bool) -> ArrayStore:
         """A key of batches with a row per step, to read at once and not to change.
@@ -584,6 +614,7 @@ class SingleAgentEpisode(Episode):
             truncated=np.array([self.is_truncated], bool),
             finite=np.array([all(finite_rows(own.leaves()).all() for own in checked if may_be_infinite(own.layout))]),
             agents=None if self.agent_id is None else object_array([self.agent_id]),
+            custom_data=[self.custom_data],
         )
 
     def _no_extra(self, key: Any) -> str:

@@ -6,13 +6,14 @@ An episode, packed episodes and a replay buffer each find their own values, and 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from lookback.arguments import shown
+from lookback.items.labels import table_columns
 from lookback.items.layout import Layout
 from lookback.items.steps import CORE, extra_names
 from lookback.items.structure import Structure
@@ -64,12 +65,13 @@ def episode_table(
     truncated: Array,
     finite: Array,
     agents: Array | None,
+    custom_data: Sequence[Mapping[Any, Any]],
 ) -> dict[str, Array]:
     """A table with a row per episode, from arrays that have an entry for each."""
     table = {"episode": numbers.copy(), "id": ids.copy(), "length": lengths.copy()}
     _add_numbers(table, "return", returns)
     table |= {"terminated": terminated.copy(), "truncated": truncated.copy(), "finite": finite}
-    return table if agents is None else table | {"agent": agents.copy()}
+    return table | ({} if agents is None else {"agent": agents.copy()}) | table_columns(custom_data)
 
 
 def summed_rewards(layout: Layout, blocks: Iterable[tuple[Array, list[Array]]], count: int) -> Array:

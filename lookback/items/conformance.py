@@ -10,12 +10,16 @@ from typing import Any
 
 from gymnasium import spaces
 
-from lookback.items.spaces import Space, varies
-from lookback.items.values import as_numbers
+from lookback.items.ragged import ragged_item
+from lookback.items.spaces import Ragged, Space, varies
+from lookback.items.values import as_numbers, object_array
 
 
 def conformed(value: Any, space: Space | None, is_batch: bool = False) -> Any:
     """An item, or a batch with its rows first, in the structure of the space."""
+    if isinstance(space, Ragged) and value is not None:  # None is its blank item.
+        has_rows = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+        return object_array(map(ragged_item, value)) if is_batch and has_rows else ragged_item(value)
     if space is None or varies(space):
         return value
     if isinstance(space, spaces.Dict):

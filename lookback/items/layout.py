@@ -16,6 +16,7 @@ from lookback.items import accessors
 from lookback.items.accessors import BUILTIN_TYPES, Leaf
 from lookback.items.conformance import conformed
 from lookback.items.dtypes import DType
+from lookback.items.ragged import how_to_declare
 from lookback.items.spaces import Space, blank
 from lookback.items.structure import LEAF, Structure, flatten, is_branch, leaves_of, place, structure_of
 from lookback.items.values import Array, as_numbers, copy_value, numbers_in, object_array
@@ -119,7 +120,9 @@ class Layout:
             if array.shape[1:] != leaf.shape:
                 is_object = array.shape == (1,) and array.dtype.kind == "O"
                 found = shown(array[0]) if is_object else array.shape[1:]
-                raise ValueError(f"{place(name, path)}: expected shape {leaf.shape}, found {found}")
+                is_ragged = array.ndim == len(leaf.shape) + 1 and array.shape[2:] == leaf.shape[1:]
+                hint = how_to_declare(name) if is_ragged or _has_arrays(array) else ""
+                raise ValueError(f"{place(name, path)}: expected shape {leaf.shape}, found {found}{hint}")
         return arrays
 
 
@@ -187,6 +190,11 @@ def own_item(item: Any, space: Space | None, name: str) -> Any:
         numbers = as_numbers(value) if isinstance(value, list) and not opaque else None
         leaves.append(copy_value(value) if numbers is None else numbers)
     return accessors.builder(structure)(leaves)
+
+
+def _has_arrays(leaf: Array) -> bool:
+    """Whether a leaf holds arrays as objects."""
+    return leaf.dtype.kind == "O" and leaf.size > 0 and isinstance(leaf.flat[0], (np.ndarray, list))
 
 
 def _one_row(value: Any, opaque: bool) -> Array:

@@ -15,8 +15,6 @@ from lookback.items.values import Array, check_depth
 
 Space: TypeAlias = "spaces.Space[Any]"
 
-_VARYING = (spaces.Text, spaces.Sequence, spaces.Graph, spaces.OneOf)
-
 
 class Unknown(spaces.Space[Any]):
     """What a file has, within a Tuple or the like, in place of a space that had no plain form."""
@@ -26,6 +24,19 @@ class Unknown(spaces.Space[Any]):
 
     def __repr__(self) -> str:
         return "Unknown()"
+
+
+class Ragged(spaces.Space[Any]):
+    """The space of an extra that was declared to be ragged: arrays whose first length varies."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ragged)
+
+    def __repr__(self) -> str:
+        return "Ragged()"
+
+
+_VARYING = (spaces.Text, spaces.Sequence, spaces.Graph, spaces.OneOf, Ragged)
 
 
 def check_space(space: Any, name: str = "space") -> Space | None:
@@ -187,6 +198,11 @@ def _(space: Unknown) -> Any:
     return {"type": "Unknown"}
 
 
+@to_plain.register
+def _(space: Ragged) -> Any:
+    return {"type": "Ragged"}
+
+
 def has_plain_form(space: Space) -> bool:
     """Whether `to_plain` knows this type, whatever the spaces within it."""
     return to_plain.dispatch(type(space)) is not to_plain.dispatch(object)
@@ -233,6 +249,7 @@ def _discrete(plain: Any, parts: list[Any]) -> Space:
 _BUILDERS: dict[str, Callable[[Any, list[Any]], Space]] = {
     "Box": _box,
     "Unknown": lambda plain, _: Unknown(),
+    "Ragged": lambda plain, _: Ragged(),
     "Discrete": _discrete,
     "MultiDiscrete": lambda plain, _: spaces.MultiDiscrete(plain["nvec"], plain["nvec"].dtype, start=plain["start"]),
     "MultiBinary": lambda plain, _: spaces.MultiBinary(plain["n"]),

@@ -14,8 +14,9 @@ from lookback.errors import EpisodeError
 from lookback.items import accessors
 from lookback.items.layout import Layout, layout_of_arrays, split_batch, split_item
 from lookback.items.precision import may_round, rounded
+from lookback.items.ragged import how_to_declare
 from lookback.items.spaces import Space
-from lookback.items.values import Array
+from lookback.items.values import Array, as_numbers
 from lookback.text import printable
 
 Schema: TypeAlias = tuple[tuple[Any, Layout], ...]
@@ -116,9 +117,17 @@ class StepCheck:
             like, leaves = (split_item if count is None else split_batch)(value, space, label)
         else:
             leaves = (like.split_item if count is None else like.split_batch)(value, label, space)
+        if count is not None and name not in STEP_KEYS and space is None and _is_ragged(value, count, leaves):
+            raise ValueError(f"{label}: expected rows of one shape, found several lengths{how_to_declare(name)}")
         if count is not None and leaves and len(leaves[0]) != count:
             raise ValueError(f"{label}: expected {count} rows, one per env, found {len(leaves[0])}")
         return layout_of_arrays(like.structure, leaves), leaves
+
+
+def _is_ragged(value: Any, count: int, leaves: list[Array]) -> bool:
+    """Whether a list that became a leaf of objects has an array of numbers for each env."""
+    is_listed = type(value) is list and len(value) == count and leaves[0].dtype.kind == "O"
+    return is_listed and all(getattr(as_numbers(row), "ndim", 0) for row in value)
 
 
 @lru_cache(maxsize=256)

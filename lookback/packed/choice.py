@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.arguments import integer, integer_array
+from lookback.batches.keys import is_label
 from lookback.episodes.fields import ATTRIBUTES
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import agent_places, episode_list, own_episodes, with_late_rewards
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.columns import FACTS
 from lookback.items.steps import RESERVED
-from lookback.items.values import Array
+from lookback.items.structure import Path
+from lookback.items.values import Array, copy_value
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents
 from lookback.packed.conversion import packed
-from lookback.packed.labels import Labels
+from lookback.packed.label_columns import LabelColumns, with_labels
 from lookback.packed.seams import Seams, episodes_among, has_repeated_ids
 from lookback.packed.steps import Numbering, PackedSteps, ranges
 
@@ -33,8 +35,8 @@ class Chosen(NamedTuple):
     has_steps: Array  # For each chosen episode, whether it is among those.
     agents: Array | None  # For each chunk of `steps`, its `agent_index`.
     seams: Callable[[], Seams]  # Those of the chunks of `steps`.
-    episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list,
-    labels: Labels | None = None  # and else the labels of all.
+    episodes: list[SingleAgentEpisode]  # The chosen ones, if they came as a list.
+    labels: Callable[[], LabelColumns]  # Those of the chosen ones.
 
     @property
     def is_all(self) -> bool:
@@ -44,14 +46,14 @@ class Chosen(NamedTuple):
         return self.seams().ids[chunk]
 
     def env_indices(self) -> Array:
-        """The `env_index` of each episode, and 0 for one that has none. All episodes must be chosen."""
-        if self.labels is None:
-            given = [episode.custom_data.get("env_index", 0) for episode in self.episodes]
-        else:
-            others = (own or {} for own in self.labels.values("custom_data"))
-            indices = self.labels.values("env_index")
-            given = [own.get("env_index", max(index, 0)) for own, index in zip(others, indices, strict=True)]
+        """The `env_index` of each chosen episode, and 0 for one that has none."""
+        given = [own.get("env_index", 0) for own in self.labels().custom_data]
         return integer_array([integer(index, "env_index") for index in given], "env_index")
+
+    def labels_by_episode(self, paths: tuple[Path, ...]) -> dict[Any, Array]:
+        """Copies of the labels at these paths, with a row for each chosen episode. The empty path means all."""
+        columns = self.labels()
+        return {name: copy_value(columns.column(name)) for name in columns.names if (name,) in paths or () in paths}
 
     def rows(self) -> Array:
         """Those of their steps."""
@@ -76,10 +78,10 @@ class Chosen(NamedTuple):
         return order, is_end
 
 
-def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookback: int) -> Chosen:
-    """Of a list, it copies only the fields among `keys`, and only so much lookback."""
+def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any], lookback: int, all_fields: bool = False) -> Chosen:
+    """Of a list, it copies only so much lookback and, without `all_fields`, only what `keys` names."""
     if isinstance(episodes, EpisodeCollection):
-        return _of_contents(episodes._current(), agent_ids)
+        return _of_contents(episodes._current(), agent_ids, keys)
     given = episode_list(episodes)
     own = own_episodes(given)
     agents = [agent for episode in given if isinstance(episode, MultiAgentEpisode) for agent in episode.agent_episodes]
@@ -93,14 +95,17 @@ def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any] | None, lookb
     filled = with_late_rewards([own.episodes[number] for number in numbers.tolist()], late)
     example = next(iter(filled or found), None)
     numbering = Numbering(numbers, (lengths.cumsum() - lengths)[numbers])
-    steps = packed(filled, _fields_among(keys, filled, example), lookback, example, numbering)
+    steps = packed(filled, None if all_fields else _fields_among(keys, filled, example), lookback, example, numbering)
+    labels = cache(lambda: LabelColumns(list(compress(own.custom_data(), is_chosen.tolist()))))
+    if any(map(is_label, keys)):
+        steps = with_labels(steps, labels(), keys, np.flatnonzero(lengths[is_chosen]))
     by_chunk = None if indices is None else indices[numbers]
     seams = partial(Seams.of_episodes, filled)
-    return Chosen(steps, np.arange(len(filled)), lengths[is_chosen] > 0, by_chunk, seams, found)
+    return Chosen(steps, np.arange(len(filled)), lengths[is_chosen] > 0, by_chunk, seams, found, labels)
 
 
-def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
-    steps, labels = contents.steps, contents.labels
+def _of_contents(contents: Contents, agent_ids: Any, keys: Collection[Any]) -> Chosen:
+    steps, labels = contents.source_for(keys), contents.labels
     has_steps, indices = steps.chunks.lengths > 0, None
     chunks = has_steps.nonzero()[0]
     if labels.column("in_team") is not None or agent_ids is not None:
@@ -108,7 +113,11 @@ def _of_contents(contents: Contents, agent_ids: Any) -> Chosen:
         indices = _indices(agents, agent_places(agents, labels.values("in_team"), agent_ids))
     if indices is not None:
         chunks, has_steps = chunks[indices[chunks] >= 0], has_steps[indices >= 0]
-    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [], labels)
+
+    def columns() -> LabelColumns:
+        return (labels if indices is None else labels.chosen(np.flatnonzero(indices >= 0))).as_columns
+
+    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [], columns)
 
 
 def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:
@@ -116,14 +125,18 @@ def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:
 
 
 def _fields_among(
-    keys: Collection[Any] | None, episodes: list[SingleAgentEpisode], example: SingleAgentEpisode | None
-) -> list[Any] | None:
-    """Those to pack. If a key is unknown, all are, so that the error can list them."""
-    if keys is None or example is None:
+    names: Collection[Any], episodes: list[SingleAgentEpisode], example: SingleAgentEpisode | None
+) -> dict[Any, tuple[Path, ...]] | None:
+    """The fields to pack, with the paths of their parts. None, for all, if an error is to list the known names."""
+    if example is None:
         return None
-    wanted = dict.fromkeys("obs" if key == "next_obs" else key for key in keys)
-    extras = [key for key in wanted if key not in ATTRIBUTES and key not in RESERVED and key not in FACTS]
-    extras += [key for key in FACTS if key in wanted and key in example.extra_model_outputs]
+    wanted: dict[Any, tuple[Path, ...]] = {}
+    for key, path in map(example._part_named, names):
+        field = "obs" if key == "next_obs" else key
+        is_stored = field in ATTRIBUTES or field in example.extra_model_outputs
+        if is_stored or not (field in RESERVED or field in FACTS or is_label(field)):
+            wanted[field] = (*wanted.get(field, ()), path)
+    extras = [key for key in wanted if key not in ATTRIBUTES]
     if not all(key in episode.extra_model_outputs for key in extras for episode in [example, *episodes]):
         return None
-    return [key for key in wanted if key in ATTRIBUTES or key in extras]
+    return wanted

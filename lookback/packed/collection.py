@@ -14,6 +14,7 @@ from lookback.batches.columns import Column
 from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import fetched, stored_ids
+from lookback.batches.keys import store_named
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -26,7 +27,9 @@ from lookback.items.descriptions import cell
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.contents import Contents
+from lookback.packed.label_columns import LabelView
 from lookback.packed.rows import ReadOptions, StepRows
+from lookback.packed.trims import Bounds
 from lookback.text import counted, printable
 from lookback.views import Row, Table, shown_positions
 
@@ -48,6 +51,17 @@ class EpisodeCollection:
 
     def _selection(self: C, indices: Array) -> C:
         raise NotImplementedError
+
+    def _trimmed(self: C, bounds: Bounds) -> C:
+        raise NotImplementedError
+
+    def _set_label(self, name: Any, column: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def labels(self) -> LabelView:
+        """For each entry of the episodes' `custom_data`, a read-only column with a row per episode."""
+        return LabelView(self)
 
     @property
     def num_steps(self) -> int:
@@ -100,7 +114,7 @@ class EpisodeCollection:
     ) -> Batch:
         """The transitions from these steps, as `ReplayBuffer.get` gives them."""
         read = Transitions(n_step, gamma, summed, stack, pad, keys, offsets)
-        steps = self._current().steps
+        steps = self._current().source_for(read.names)
         return fetched(steps, read, stored_ids(ids, steps.stored))
 
     def sample(
@@ -139,7 +153,7 @@ class EpisodeCollection:
 
     def statistics(self, key: str, *, quantiles: Sequence[float] | Array = ()) -> dict[str, Any]:
         """The `mean`, `std`, `min`, `max` and `quantiles` of one key over all steps, each nested as the key is."""
-        return statistics_of(self._current().steps, key, quantiles)
+        return statistics_of(self._current().source_for([key]), key, quantiles)
 
     def table(self, per: Literal["step", "episode"] = "step") -> dict[str, Array]:
         """A dict of flat columns with a row per step or per episode, for pandas, polars or pyarrow."""
@@ -149,6 +163,14 @@ class EpisodeCollection:
     def rows(self, **options: Unpack[ReadOptions]) -> StepRows:
         """The steps that `sample` can draw, as a dataset for torch's `DataLoader`. The options are those of `get`."""
         return StepRows(self._selection_of_all(), dict(options), self._current().steps)
+
+    def trim(self: C, start: int | Ids = 0, stop: int | Ids | None = None) -> C:
+        """These steps of each episode. A bound is a number or a column with a row per episode, as in a slice.
+
+        An episode that loses its start gets a new id, and begins at t = 0. One that loses its end is truncated, and one
+        that has no step left is left out.
+        """
+        return self._trimmed(Bounds.of(self.lengths, start, stop))
 
     def __len__(self) -> int:
         return self._current().labels.count
@@ -171,9 +193,9 @@ class EpisodeCollection:
         return self._selection(_indices(index, contents.labels.count))
 
     def __contains__(self, value: object) -> bool:
-        """Whether its steps have this key, or it has an equal of this episode."""
+        """Whether its steps have this key or path, or it has an equal of this episode."""
         if isinstance(value, str):
-            return value == "next_obs" or value in self._current().steps.stores
+            return store_named(self._current().source_for([value]), value) is not None
         return any(episode == value for episode in self)
 
     def __eq__(self, other: object) -> bool:
@@ -218,14 +240,14 @@ class EpisodeCollection:
         raise NotImplementedError
 
     def _sample(self, read: Read, batch_size: int, rng: Seed) -> Batch:
-        count, steps = integer(batch_size, "batch_size", 1), self._current().steps
+        count, steps = integer(batch_size, "batch_size", 1), self._current().source_for(read.names)
         if not steps.stored:
             raise ValueError(f"expected steps to draw from, found none in {self!r}")
         return sampled(steps, read, count, generator_from(rng), 0.0)
 
 
 def _column(contents: Contents, key: str) -> Any:
-    column = Column(contents.steps, key)
+    column = Column(contents.source_for([key]), key)
     is_stored = key in contents.steps.columns
     return read_only(column.layout, contents.steps.own_leaves(key) if is_stored else column.leaves())
 
@@ -256,4 +278,6 @@ def _outline(contents: Contents) -> Outline:
         agents = None
     chunks, ids = steps.chunks, object_array(labels.values("id"))
     flags = chunks.terminated, chunks.truncated
-    return Outline(numbers, ids, chunks.lengths, *flags, steps.size + numbers, agents, steps.chunk_of)
+    return Outline(
+        numbers, ids, chunks.lengths, *flags, steps.size + numbers, agents, steps.chunk_of, labels.custom_data()
+    )

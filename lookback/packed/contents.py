@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.batches.keys import is_label
 from lookback.episodes.fields import NO_INFO
-from lookback.episodes.selection import episode_list, own_episodes, with_late_rewards
+from lookback.episodes.selection import OwnEpisodes, episode_list, own_episodes, with_late_rewards
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import check_same_extras, extra_names
 from lookback.items.values import Array, equal
@@ -16,8 +17,9 @@ from lookback.packed.conversion import end_to_end, packed, unpacked
 from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
 from lookback.packed.seams import with_chunks_joined
 from lookback.packed.steps import Chunks, PackedSteps, ranges
+from lookback.packed.trims import TrimmedLabels
 from lookback.storage.arrays import ArrayStore
-from lookback.storage.derived import Stretches
+from lookback.storage.derived import Picked, Stretches
 from lookback.storage.joined import JoinedStore
 from lookback.storage.objects import ObjectList
 from lookback.storage.store import Store
@@ -37,6 +39,29 @@ class Contents(NamedTuple):
     @property
     def last_obs(self) -> Store:
         return self.steps.last_obs  # type: ignore[return-value]
+
+    def source_for(self, names: Collection[Any]) -> PackedSteps:
+        """The steps, with the labels that these keys or paths ask for."""
+        asked = tuple(filter(is_label, names))
+        return self.labels.as_columns.added_to(self.steps, asked) if asked else self.steps
+
+    def trimmed(self, indices: Array, starts: Array, stops: Array) -> Contents:
+        """Of the episodes at these indices, the steps from a start to a stop. They stay where they are."""
+        steps, whole = self.steps, self.steps.chunks.chosen(indices)
+        has_start, has_end = starts == 0, stops == whole.lengths
+        chunks = Chunks(
+            lengths=stops - starts,
+            lookbacks=whole.lookbacks * has_start,
+            t_started=whole.t_started * has_start,
+            terminated=whole.terminated & has_end,
+            truncated=whole.truncated | ~has_end,
+            last_obs_unknown=whole.last_obs_unknown & has_end,
+        )
+        firsts, counts = steps.starts[indices] + starts - chunks.lookbacks, chunks.lookbacks + chunks.lengths
+        columns: dict[Any, Store] = {key: Stretches(store, firsts, counts) for key, store in steps.columns.items()}
+        last_obs = Picked(steps.stores["obs"], np.where(has_end, steps.size + indices, firsts + counts))
+        labels = TrimmedLabels(self.labels.chosen(indices), whole, starts, stops)
+        return Contents(PackedSteps(columns, last_obs, chunks), labels)
 
     def selected(self, indices: Array) -> Contents:
         """The episodes at these indices. Their steps stay where they are."""
@@ -115,7 +140,7 @@ def contents_of(episodes: Any) -> Contents:
     """A copy of one episode or of many. Of a multi-agent one it takes the agents' own. Chunks are joined."""
     own = own_episodes(episode_list(episodes))
     steps = packed(with_late_rewards(own.episodes, own.late))
-    return Contents(steps, labels_of(own.episodes, own.in_team, extra_names(steps.columns))).with_chunks_joined()
+    return Contents(steps, labels_of(own, extra_names(steps.columns))).with_chunks_joined()
 
 
 def concatenated(first: Contents, second: Contents) -> Contents:
@@ -144,7 +169,7 @@ def concatenated(first: Contents, second: Contents) -> Contents:
 def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
     episodes = [*first.each_episode(), *second.each_episode()]
     steps, in_team = packed(episodes), first.labels.values("in_team") + second.labels.values("in_team")
-    return Contents(steps, labels_of(episodes, in_team, extra_names(steps.columns)))
+    return Contents(steps, labels_of(OwnEpisodes(episodes, in_team, [], {}), extra_names(steps.columns)))
 
 
 def _same(first: Contents, second: Contents) -> bool:

@@ -15,19 +15,22 @@ from lookback.episodes.fields import NO_INFO
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.steps import check_extra_names, check_same_extras, extra_names
+from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.packed.steps import Chunks, Numbering, PackedSteps
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import with_only
 from lookback.storage.objects import ObjectList
 from lookback.storage.store import Rows, Store
 from lookback.text import printable
 
 _LONGEST_LOOKBACK = 1 << 62
+_WHOLE: tuple[Path, ...] = ((),)
 
 
 def packed(
     episodes: Sequence[SingleAgentEpisode],
-    keys: Iterable[Any] | None = None,
+    keys: Mapping[Any, tuple[Path, ...]] | Iterable[Any] | None = None,
     lookback: int = _LONGEST_LOOKBACK,
     like: SingleAgentEpisode | None = None,
     numbering: Numbering | None = None,
@@ -35,7 +38,8 @@ def packed(
     """A copy of some fields of episodes.
 
     Args:
-        keys: Which fields; None for all, which the episodes must share. Those with no items may lack some.
+        keys: Which fields; None for all, which the episodes must share. Those with no items may lack some. A dict
+            has for each the paths of the parts to copy.
         lookback: The most steps of lookback to keep.
         like: An episode that gives the fields and their shapes if there are no others.
     """
@@ -52,10 +56,11 @@ def packed(
     columns: dict[Any, Store] = {}
     last_obs = None
     for key in ["obs", "action", "reward", *shared_extras(examples)] if keys is None else keys:
+        paths = keys[key] if isinstance(keys, Mapping) else _WHOLE
         if key == "obs":
-            columns[key], last_obs = _observations(episodes, filled, parts, examples[0])
+            columns[key], last_obs = _observations(episodes, filled, parts, examples[0], paths)
         elif filled:
-            columns[key] = _column(key, filled, parts)
+            columns[key] = _column(key, filled, parts, paths)
         else:
             columns[key] = examples[0]._buffer_at(key)._no_items()
     return PackedSteps(columns, last_obs, chunks, numbering)
@@ -66,6 +71,7 @@ def _observations(
     filled: list[SingleAgentEpisode],
     parts: list[slice],
     example: SingleAgentEpisode,
+    paths: tuple[Path, ...],
 ) -> tuple[Store, Store]:
     """The steps' observations and the last ones, in one layout. An episode that was never reset gets zeros."""
     sizes = np.array([episode.observations._store.size for episode in episodes], np.int64)
@@ -73,7 +79,8 @@ def _observations(
     if not reset:
         none = example.observations._no_items()
         return none, ArrayStore.zeros(none.layout, len(episodes))
-    both = _column("obs", filled + reset, parts + [slice(size - 1, size) for size in sizes[sizes > 0].tolist()])
+    lasts = [slice(size - 1, size) for size in sizes[sizes > 0].tolist()]
+    both = _column("obs", filled + reset, parts + lasts, paths)
     border = both.size - len(reset)
     last_obs = ArrayStore.zeros(both.layout, len(episodes))
     last_obs.put(sizes.nonzero()[0], both.view(slice(border, both.size)))
@@ -106,7 +113,9 @@ def end_to_end(key: Any, stores: Sequence[Store], parts: list[slice], where: Cal
     return result
 
 
-def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]) -> ArrayStore:
+def _column(
+    key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice], paths: tuple[Path, ...]
+) -> ArrayStore:
     def where(index: int) -> str:
         episode = episodes[index]
         hint = (
@@ -116,7 +125,7 @@ def _column(key: Any, episodes: Sequence[SingleAgentEpisode], parts: list[slice]
         )
         return f"episode {episode.id_}{hint}"
 
-    store = end_to_end(key, [episode._arrays_at(key) for episode in episodes], parts, where)
+    store = end_to_end(key, [with_only(episode._arrays_at(key), paths) for episode in episodes], parts, where)
     return store.resized(store.size, store.layout.as_arrays)
 
 

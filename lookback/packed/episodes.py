@@ -11,6 +11,7 @@ from lookback.arguments import shown
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.labels import values_in
 from lookback.items.spaces import Space
 from lookback.items.values import Array
 from lookback.packed.assignment import column_from
@@ -18,6 +19,7 @@ from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
 from lookback.packed.flat.contents import contents_from_columns
 from lookback.packed.state import restored_contents, state_of_contents
+from lookback.packed.trims import Bounds
 from lookback.states import Stateful
 from lookback.storage.store import Store
 
@@ -89,6 +91,18 @@ class Episodes(EpisodeCollection, Stateful):
 
     def _set_columns(self, columns: dict[Any, Store]) -> None:
         self._contents = self._contents.with_columns(columns)
+
+    def _set_label(self, name: Any, column: Any) -> None:
+        steps, labels = self._contents
+        values = values_in(column, labels.count, f"labels[{name!r}]", "episode")
+        custom_data = [{**own, name: value} for own, value in zip(labels.custom_data(), values, strict=True)]
+        for own in custom_data:
+            if own[name] is None:
+                del own[name]
+        self._contents = Contents(steps, labels.with_custom_data(custom_data))
+
+    def _trimmed(self, bounds: Bounds) -> Episodes:
+        return self._holding(self._contents.trimmed(*bounds).copied(np.arange(len(bounds.indices))))
 
     def _current(self) -> Contents:
         return self._contents

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 
 from lookback.episodes import fields
 from lookback.episodes.episode import ID_BYTES
+from lookback.episodes.selection import OwnEpisodes
 from lookback.episodes.single import LABELS, SingleAgentEpisode
 from lookback.items.values import Array, copy_value, object_array
+from lookback.packed.label_columns import LabelColumns
 
 NEW_ID = np.dtype(f"S{2 * ID_BYTES}")
 SPACES = ("observation_space", "action_space")
@@ -47,6 +50,22 @@ class Labels:
         column = self.column(name)
         return [DEFAULTS[name]] * self.count if column is None else expanded(column)
 
+    def custom_data(self) -> Sequence[Mapping[Any, Any]]:
+        """That of each episode, to read and not to change."""
+        return self.as_columns.custom_data
+
+    @cached_property
+    def as_columns(self) -> LabelColumns:
+        """The entries of the episodes' `custom_data`, which users know as labels."""
+        pairs = zip(self.values("env_index"), self.values("custom_data"), strict=True)
+        return LabelColumns([({"env_index": index} if index >= 0 else {}) | (own or {}) for index, own in pairs])
+
+    def with_custom_data(self, custom_data: Sequence[Mapping[Any, Any]]) -> Labels:
+        """These labels, which are in memory, with a copy of another `custom_data` for each episode."""
+        others = {name: own for name, own in self.columns.items() if name not in ("env_index", "custom_data")}
+        own = labels_from({"id": [None] * self.count, **_split_custom_data(custom_data)})
+        return Labels(self.count, others | own.columns)
+
     def chosen(self, indices: Array) -> Labels:
         return Labels(len(indices), {name: column[indices] for name, column in self.columns.items()})
 
@@ -58,19 +77,17 @@ class Labels:
         return self
 
 
-def labels_of(episodes: Sequence[SingleAgentEpisode], in_team: list[bool], extras: list[Any]) -> Labels:
+def labels_of(own: OwnEpisodes, extras: list[Any]) -> Labels:
     """Copies of what these episodes have, when they are packed with those extras."""
-    names = set(extras)
-    env_indices = [index if type(index := e.custom_data.get("env_index")) is int else -1 for e in episodes]
+    episodes, names = own.episodes, set(extras)
     return labels_from(
         {
             "id": [episode.id_ for episode in episodes],
             **{name: [getattr(episode, name) for episode in episodes] for name in (*LABELS, *SPACES, "is_reset")},
-            "in_team": in_team,
-            "env_index": [max(index, -1) for index in env_indices],
-            "custom_data": list(map(_other_custom_data, episodes, env_indices)),
+            "in_team": own.in_team,
+            **_split_custom_data(own.custom_data()),
             "infos": [infos_if_any(e.infos._store.entries()) for e in episodes],  # type: ignore[union-attr]
-            "extras": [None if (own := e.extra_model_outputs).keys() == names else tuple(own) for e in episodes],
+            "extras": [None if (keys := e.extra_model_outputs.keys()) == names else tuple(keys) for e in episodes],
             "start_time": [episode._start_time for episode in episodes],
             "last_step_time": [math.nan if e._last_step_time is None else e._last_step_time for e in episodes],
         }
@@ -147,6 +164,9 @@ def is_default(name: str, value: Any) -> bool:
     return value is default or (default is not None and (value == default or value != value))
 
 
-def _other_custom_data(episode: SingleAgentEpisode, env_index: int) -> dict[Any, Any] | None:
-    rest = {key: value for key, value in episode.custom_data.items() if key != "env_index" or env_index < 0}
-    return copy_value(rest) if rest else None
+def _split_custom_data(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, list[Any]]:
+    """The values of `env_index` and `custom_data` for episodes with these dicts."""
+    indices = [max(index, -1) if type(index := own.get("env_index")) is int else -1 for own in custom_data]
+    pairs = zip(custom_data, indices, strict=True)
+    rests = [{key: value for key, value in own.items() if key != "env_index" or index < 0} for own, index in pairs]
+    return {"env_index": indices, "custom_data": [copy_value(rest) if rest else None for rest in rests]}

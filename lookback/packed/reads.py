@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.batches.keys import key_list
+from lookback.batches.keys import key_list, part_in
 from lookback.batches.read import Read
 from lookback.batches.sequences import Sequences
 from lookback.batches.source import Batch, Offsets, Pad
@@ -52,8 +52,7 @@ def transitions(
     [[1, 2], [2, 3]]
     """
     read = Transitions(stack=stack, pad=pad, keys=keys, offsets=offsets)
-    named = () if read.offsets is None else read.offsets.by_key
-    chosen = _chosen_for(read, episodes, agent_ids, named, read.reach)
+    chosen = chosen_for(read, episodes, agent_ids, read.reach)
     rows = chosen.rows()
     if (has_successor := read.has_successor(chosen.steps, rows)) is not None:
         rows = rows[has_successor]
@@ -85,7 +84,7 @@ def sequences(
     ([[0, 5, 6], [6, 7, 0]], [[0, 1, 1], [0, 1, 0]])
     """
     read = Sequences(length, burn_in, False, stack, pad, keys)
-    chosen = _chosen_for(read, episodes, agent_ids, (), read.burn_in + read.stack - 1)
+    chosen = chosen_for(read, episodes, agent_ids, read.burn_in + read.stack - 1)
     steps = chosen.steps
     read.check(steps, 1)  # Before a length that no array can hold is worked with.
     counts = -(-steps.chunks.lengths[chosen.chunks] // read.length)
@@ -115,7 +114,7 @@ def unroll(episodes: AnyEpisodes, *, keys: Iterable[str] | None = None, stack: i
     [True, True, False]
     """
     read = Transitions(stack=stack, pad=pad, keys=None if keys is None else _less_own_keys(keys))
-    chosen = _chosen_for(read, episodes, None, (), read.reach)
+    chosen = chosen_for(read, episodes, None, read.reach)
     if chosen.agents is not None:
         raise TypeError("unroll: expected single-agent episodes, found multi-agent ones; record with joint=True")
     steps, rows = chosen.steps, chosen.rows()
@@ -156,15 +155,17 @@ def check_can_read(read: Read, chosen: Chosen, rows: Array) -> None:
         )
 
 
-def _chosen_for(read: Read, episodes: Any, agent_ids: Any, named: Iterable[Any], lookback: int) -> Chosen:
-    keys = [*(read.keys or ()), *named]
-    chosen = chosen_of(episodes, agent_ids, None if read.keys is None else keys, lookback)
-    if chosen.steps.size:
+def chosen_for(read: Read, episodes: Any, agent_ids: Any, lookback: int) -> Chosen:
+    """The steps that a read of these episodes works on."""
+    chosen = chosen_of(episodes, agent_ids, read.names, lookback, all_fields=read.keys is None)
+    steps = chosen.steps
+    if steps.size:
         return chosen
-    # A drain may give nothing, and then nobody knows which extras there would be.
-    unknown = [key for key in keys if key not in chosen.steps.columns and key not in RESERVED and key not in FACTS]
+    # A drain may give nothing, and then nobody knows which extras or labels there would be.
+    keys = [part_in(steps, name).key for name in read.names]
+    unknown = [key for key in keys if key not in steps.columns and key not in RESERVED and key not in FACTS]
     blank = ArrayStore.zeros(layout_of_item(0.0).as_arrays, 0)
-    return chosen._replace(steps=chosen.steps.with_columns(dict.fromkeys(unknown, blank)))
+    return chosen._replace(steps=steps.with_columns(dict.fromkeys(unknown, blank)))
 
 
 def _agent_index(chosen: Chosen, rows: Array) -> Batch:

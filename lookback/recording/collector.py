@@ -17,10 +17,11 @@ from lookback.buffers.store import FieldSpec
 from lookback.commits import Write, commit, finish_interrupted_writes, hand_over
 from lookback.episodes.fields import NO_INFO, field_name
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.spaces import Space, check_space
-from lookback.items.steps import Leaves, Steps
+from lookback.items.labels import values_in
+from lookback.items.spaces import Space, check_space, varies
+from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.trees import map_together
-from lookback.items.values import Array, as_numbers
+from lookback.items.values import Array, as_numbers, object_array
 from lookback.memory import check_memory
 from lookback.packed.episodes import Episodes
 from lookback.processes import locked
@@ -29,6 +30,7 @@ from lookback.recording.drain import DrainPlan, Endings, Undrained, released, wi
 from lookback.recording.engine import Drain, Engine
 from lookback.recording.finals import Finals, OverwriteCheck, final_observations
 from lookback.recording.infos import InfoLog
+from lookback.recording.notes import names_of
 from lookback.recording.progress import Advance, Progress, Stats, advanced
 from lookback.recording.replay_writer import ReplayWriter
 from lookback.recording.rollout import Rollout
@@ -65,6 +67,7 @@ class Collector(Engine[SingleAgentEpisode]):
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
         into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends.
+        ragged: The extras whose first length varies from step to step.
 
     >>> collector = Collector(2, autoreset_mode="SameStep")
     >>> collector.reset([0, 10])
@@ -89,8 +92,11 @@ class Collector(Engine[SingleAgentEpisode]):
         infos: bool = True,
         info_fields: Iterable[str] = (),
         into: ReplayBuffer | Dataset | None = None,
+        ragged: Iterable[str] = (),
     ) -> None:
-        settings = Settings(lookback, infos, info_fields, into, autoreset_mode, final_obs=final_obs, owner="collector")
+        settings = Settings(
+            lookback, infos, info_fields, into, autoreset_mode, final_obs=final_obs, ragged=ragged, owner="collector"
+        )
         settings.check_kind(is_single=num_envs is None)
         settings.check_mode(settings.autoreset_mode)
         if num_envs is not None:
@@ -129,8 +135,8 @@ class Collector(Engine[SingleAgentEpisode]):
         self._waits_for_resets = self._mode is AutoresetMode.DISABLED and num_envs is not None
         self._keeps_infos = settings.infos and settings.into is None
         self._rollout = rollout = Rollout(num_envs)
-        self._stager = Stager(rollout, spaces, settings, rollout.has_env_axis)
-        self._bulk_stager = Stager(rollout, spaces, settings, True)
+        self._stager = Stager(rollout, settings.ragged | spaces, settings, rollout.has_env_axis)
+        self._bulk_stager = Stager(rollout, settings.ragged | spaces, settings, True)
         self._infos = InfoLog(num_envs)
         self._pending: list[Call] = []
         self._progress = Progress.at_start(rollout.num_envs)
@@ -321,8 +327,9 @@ class Collector(Engine[SingleAgentEpisode]):
             raise ValueError(f"terminated: expected time as the first axis, found {shown(values['terminated'])}")
         calls, rows = len(flags), len(flags) * rollout.num_envs
         axes = (calls, rollout.num_envs) if rollout.has_env_axis else (calls,)
-        values = {name: _as_rows(value, axes, name) for name, value in values.items()}
-        extras = {name: _as_rows(value, axes, name) for name, value in extras.items()}
+        spaces = self._settings.ragged | self._spaces
+        values = {name: _as_rows(value, axes, name, spaces.get(name)) for name, value in values.items()}
+        extras = {name: _as_rows(value, axes, name, spaces.get(name)) for name, value in extras.items()}
         if not calls:
             return
         for name in self._settings.info_fields:
@@ -343,7 +350,8 @@ class Collector(Engine[SingleAgentEpisode]):
         if len(ended) and self._resets_in_step:
             last_obs: list[Array] = []
             if final_obs is not None:
-                staged, last_obs = self._last_rows(staged, _as_rows(final_obs, axes, "final_obs"), ended, rows)
+                final_obs = _as_rows(final_obs, axes, "final_obs", spaces["obs"])
+                staged, last_obs = self._last_rows(staged, final_obs, ended, rows)
             elif self._settings.final_obs:
                 raise self._missing_final_obs("as an argument", None)
             finals = Finals(last_obs, 0)
@@ -388,9 +396,12 @@ class Collector(Engine[SingleAgentEpisode]):
         if still_waiting is not None:
             progress.is_waiting = still_waiting[envs]
         unstarted = self._unstarted_without(envs)
+        undrained = self._with_notes_moved(undrained, envs[~progress.is_waiting])
 
         def write() -> None:
             fields.stores["obs"].put(rows, leaves["obs"])
+            if self._may_reset_in_step and "terminated" in fields.stores:  # `_have_just_ended` reads these.
+                fields.put(rows, {name: [np.zeros((), bool)] for name in FLAGS})
             rollout.fields = fields
             rollout.times[rows] = now
             rollout.info_ids[rows] = info_id + places if info_id else 0
@@ -413,7 +424,83 @@ class Collector(Engine[SingleAgentEpisode]):
     def _go_on(self, envs: Array) -> None:
         """Start the next episodes of these waiting envs where their last ones ended, with no reset."""
         if len(envs):
-            commit(partial(self._progress.put, envs, Progress.at_start(len(envs), self._progress.returns.shape[1:])))
+            progress = Progress.at_start(len(envs), self._progress.returns.shape[1:])
+            undrained = self._with_notes_moved(self._undrained, envs)
+            commit(partial(self._progress.put, envs, progress), partial(setattr, self, "_undrained", undrained))
+
+    # Labels, and discarding.
+
+    def _label(self, envs: Any, ended: bool | None, labels: dict[str, Any]) -> None:
+        envs, starts, is_ended = self._episodes_meant("label", envs, ended)
+        if self.num_envs is None:
+            rows = [labels]
+        else:
+            columns = {name: values_in(own, len(envs), name, "env") for name, own in labels.items()}
+            rows = [{name: column[row] for name, column in columns.items()} for row in range(len(envs))]
+        if is_ended and len(gone := envs[starts < 0]):
+            raise self._too_late("label", f"the last ended episode of env {gone[0]}, if there is one,")
+        notes = self._undrained.notes.with_labels(names_of(envs, starts), list(map(self._own_labels, rows)))
+        self._undrained = self._undrained._replace(notes=notes)
+
+    def _discard(self, envs: Any, ended: bool | None) -> None:
+        envs, starts, is_ended = self._episodes_meant("discard", envs, ended)
+        undrained = self._undrained
+        is_new = undrained.notes.are_kept(envs, starts)
+        envs, starts = envs[is_new], starts[is_new]
+        last_starts, is_drained = undrained.last_ended(envs)
+        if is_ended:
+            is_drained |= last_starts < 0
+        else:  # Only an env's oldest episode can be drained in part.
+            is_drained = (last_starts < 0) & (undrained.taken[envs] > 0)
+        if is_drained.any():
+            raise self._too_late("discard", f"some of that episode of env {envs[is_drained][0]}")
+        stats = self._stats.without_last_of(envs) if is_ended else self._stats
+        notes = undrained.notes.with_discarded(names_of(envs, starts))
+        self._undrained, self._stats = undrained._replace(notes=notes), stats
+
+    def _episodes_meant(self, method: str, envs: Any, ended: bool | None) -> tuple[Array, Array, bool]:
+        """The envs that these arguments name; the first call of an episode of each; and whether those have ended."""
+        if self.num_envs is None:
+            self._check_one_env(envs, ended)
+            if self._blocked == NOT_RESET:
+                raise needs_reset(NOT_RESET)
+        chosen = self._chosen(envs)
+        chosen = self._rollout.all_envs if chosen is None else chosen
+        progress = self._progress_of(chosen)
+        if self.num_envs is None:
+            ended = bool(progress.is_waiting[0])
+        elif ended is None and len(unclear := chosen[self._have_just_ended(chosen, progress)]):
+            raise ValueError(
+                f"{method}: the last step has ended the episodes of envs {unclear.tolist()}; pass ended=True for those "
+                "episodes, or ended=False for the next ones"
+            )
+        if ended:
+            return chosen, self._undrained.last_ended(chosen)[0], True
+        is_upcoming = progress.is_waiting | (not self._rollout.fields.stores)
+        if self._unstarted is not None:
+            is_upcoming |= self._unstarted[chosen]
+        return chosen, self._rollout.newest_calls(chosen) + np.where(is_upcoming, 1, -progress.t), False
+
+    def _have_just_ended(self, envs: Array, progress: Progress) -> Array:
+        stores = self._rollout.fields.stores
+        if not self._may_reset_in_step or "terminated" not in stores:
+            return progress.is_waiting
+        rows = self._rollout.newest_rows(envs)
+        return stores["terminated"].gather(rows) | stores["truncated"].gather(rows)  # type: ignore[no-any-return]
+
+    def _with_notes_moved(self, undrained: Undrained, envs: Array) -> Undrained:
+        """What is undrained, once these envs start new episodes at their newest calls."""
+        if undrained.notes.is_empty:
+            return undrained
+        return undrained._replace(notes=undrained.notes.after_reset(envs, self._rollout.newest_calls(envs)))
+
+    def _stats_with(self, returns: Array, lengths: Array, envs: Array, later: Array | int) -> Stats:
+        """The stats with the episodes that end so many calls after these envs' newest, less those discarded."""
+        notes = self._undrained.notes
+        if notes.discarded:
+            is_kept = notes.are_kept(envs, self._rollout.newest_calls(envs) + later - lengths)
+            returns, lengths, envs = returns[is_kept], lengths[is_kept], envs[is_kept]
+        return self._stats.with_episodes(returns, lengths, envs)
 
     # Accepting staged calls.
 
@@ -476,7 +563,8 @@ class Collector(Engine[SingleAgentEpisode]):
         place = len(endings)
         if advance.returns is not None:
             ends = advance.ends
-            stats = stats.with_episodes(advance.returns, advance.lengths[ends], moved[ends % len(moved)])
+            later, places = np.divmod(ends, len(moved))
+            stats = self._stats_with(advance.returns, advance.lengths[ends], moved[places], later + 1)
             last_obs = None  # Unless they are in the rows of the ends.
             if not self._settings.final_obs:
                 last_obs = [leaf.take(ends, 0) for leaf in rollout.observations_before(staged, start, stop)]
@@ -556,7 +644,7 @@ class Collector(Engine[SingleAgentEpisode]):
         if self._replay_writer is None:
             ended = Endings.now(self._rollout, cut_short, progress.t, truncated=True)
             undrained = undrained._replace(endings=[*undrained.endings, ended])
-        return cut_short, undrained, self._stats.with_episodes(progress.returns, progress.t, cut_short)
+        return cut_short, undrained, self._stats_with(progress.returns, progress.t, cut_short, 0)
 
     def _commit_truncation(self, envs: Array, write: Write) -> None:
         if self._replay_writer is not None and len(envs):
@@ -795,7 +883,7 @@ class Collector(Engine[SingleAgentEpisode]):
         return own | self._settings.described()
 
     def _described_spaces(self) -> dict[Any, Any]:
-        return dict(self._spaces)
+        return {key: self._spaces[key] for key in ("obs", "action")}
 
     def _set_recording(self, state: Mapping[str, Any]) -> None:
         saved = checked_recording(self, self._described_settings(), state)
@@ -843,8 +931,12 @@ def _host(value: Any) -> Any:
     return value if numbers is None else numbers
 
 
-def _as_rows(value: Any, axes: tuple[int, ...], name: str) -> Any:
+def _as_rows(value: Any, axes: tuple[int, ...], name: str, space: Space | None) -> Any:
     """A value of `extend`, with its axes of time and envs made one."""
+    if varies(space) and isinstance(value, (list, tuple)):  # A sequence for each call, of an item for each env.
+        is_whole = len(value) == axes[0] and all(len(own) == axes[1] for own in value if axes[1:])
+        if is_whole:
+            return object_array([item for own in value for item in own] if axes[1:] else value)
 
     def merged(leaves: tuple[Any, ...]) -> Array:
         array = leaves[0] if isinstance(leaves[0], np.ndarray) else as_numbers(leaves[0])

@@ -10,12 +10,13 @@ import numpy as np
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.spaces import Space
 from lookback.items.steps import FLAGS
-from lookback.items.values import Array
+from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.conversion import unpacked
 from lookback.packed.labels import NEW_ID, Labels, new_ids, shared
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.recording.infos import InfoLog, LazyInfos, LazyLabels
+from lookback.recording.notes import Notes, names_of
 from lookback.recording.rollout import Rollout
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Store
@@ -59,6 +60,10 @@ class Endings(NamedTuple):
             last_obs=rollout.fields.stores["obs"].take(rows),
         )
 
+    def chosen(self, places: Array) -> Endings:
+        *columns, last_obs = self
+        return Endings._make([*(np.take(own, places) for own in columns), [leaf[places] for leaf in last_obs]])
+
     def state(self, infos: InfoLog) -> dict[str, Any]:
         return {
             "envs": self.envs,
@@ -97,6 +102,7 @@ class Undrained(NamedTuple):
         ids: If any were, the id of that episode.
         held: By env, chunks that have left the rollout but were not handed out. They leave when a single env's
             observations change their shape.
+        notes: The labels of the episodes here, and which are discarded.
     """
 
     endings: list[Endings]
@@ -104,10 +110,25 @@ class Undrained(NamedTuple):
     taken: Array
     ids: Array
     held: Held
+    notes: Notes
 
     @staticmethod
     def empty(num_envs: int) -> Undrained:
-        return Undrained([], np.zeros(num_envs, np.int64), np.zeros(num_envs, np.int64), np.zeros(num_envs, NEW_ID), {})
+        since, taken = np.zeros((2, num_envs), np.int64)
+        return Undrained([], since, taken, np.zeros(num_envs, NEW_ID), {}, Notes.none())
+
+    def last_ended(self, envs: Array) -> tuple[Array, Array]:
+        """For each env, the first call of the last of its episodes here that has ended, or -1 if none has.
+
+        The second array says whether some of that episode was drained before.
+        """
+        starts, counts = np.full(len(self.taken), -1), np.zeros(len(self.taken), np.int64)
+        for ended in reversed(self.endings):
+            np.maximum.at(starts, ended.envs, ended.calls - ended.lengths)
+            np.add.at(counts, ended.envs, 1)
+            if (counts[envs] > (self.taken[envs] > 0)).all():  # No earlier episode would change the answer.
+                break
+        return starts[envs], (counts[envs] == 1) & (self.taken[envs] > 0)
 
     def state(self, infos: InfoLog) -> dict[str, Any]:
         return {
@@ -116,6 +137,7 @@ class Undrained(NamedTuple):
             "taken": self.taken,
             "ids": self.ids,
             "held": {env: [chunk.get_state() for chunk in chunks] for env, chunks in self.held.items()},
+            "notes": self.notes.state(),
         }
 
     @staticmethod
@@ -126,6 +148,7 @@ class Undrained(NamedTuple):
             taken=state["taken"],
             ids=state["ids"],
             held={env: list(map(SingleAgentEpisode.from_state, chunks)) for env, chunks in state["held"].items()},
+            notes=Notes.restored(state.get("notes")),
         )
 
     def renamed(self) -> Undrained:
@@ -181,7 +204,21 @@ class DrainPlan:
         ids[going_on] = self._ids[order >= len(order) - len(going_on)]
         taken[going_on] = t[going_on]
         since = rollout.newest_calls(rollout.all_envs) - (t - taken) - lookback
-        self.rest = Undrained([], np.maximum(since, undrained.since), taken, ids, undrained.held)
+        notes = undrained.notes
+        self._labels: list[dict[str, Any] | None] = []  # Of each chunk, if any may have some.
+        if not notes.is_empty:
+            self._take_notes(notes)
+            notes = notes.from_calls(rollout.newest_calls(rollout.all_envs) - t)
+        self.rest = Undrained([], np.maximum(since, undrained.since), taken, ids, undrained.held, notes)
+
+    def _take_notes(self, notes: Notes) -> None:
+        """Leave out the chunks of discarded episodes, and look up the labels of the others."""
+        ends = self._ends
+        kept = notes.are_kept(ends.envs, ends.calls - ends.lengths).nonzero()[0]
+        self._ends = ends = ends.chosen(kept)
+        self._chunks, self._sizes, self._starts = self._chunks.chosen(kept), self._sizes[kept], self._starts[kept]
+        self._began, self._ids = self._began[kept], self._ids[kept]
+        self._labels = [notes.labels.get(name) for name in names_of(ends.envs, ends.calls - ends.lengths)]
 
     def episodes(self, spaces: Mapping[Any, Space | None]) -> list[SingleAgentEpisode]:
         """The chunks as a list."""
@@ -202,6 +239,8 @@ class DrainPlan:
         for episode, env, start, stop in zip(episodes, ends.envs.data, self._began.data, ends.times.data, strict=True):
             episode.custom_data["env_index"] = env
             episode._start_time, episode._last_step_time = start, stop
+        for episode, labels in zip(episodes, self._labels, strict=False):
+            episode.custom_data.update(copy_value(labels or {}))
         return episodes
 
     def packed(self, spaces: Mapping[Any, Space | None]) -> Contents:
@@ -222,7 +261,7 @@ class DrainPlan:
             "start_time": self._began,
             "last_step_time": ends.times,
         }
-        labels = Labels(count, own)
+        labels = Labels(count, own | {"custom_data": object_array(self._labels)} if any(self._labels) else own)
         if infos := self._chunk_infos(obs_rows):
             labels = LazyLabels(labels, infos.of, np.arange(count))
         last_obs = ArrayStore(columns["obs"].layout, ends.last_obs, count)

@@ -6,8 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
+from lookback.arguments import flag
+from lookback.batches.source import Ids
 from lookback.commits import Guard, Write, all_locked, finish_interrupted_writes, hand_over
 from lookback.errors import EpisodeError
+from lookback.files.packets import packet_of
+from lookback.items.labels import own_value
 from lookback.packed.episodes import Episodes
 from lookback.recording.settings import NOT_RESET, Settings
 
@@ -54,10 +58,56 @@ class Engine(Generic[E]):
         """
         return self._guard.write(self._drain, running, packed)
 
+    def label(self, *, envs: Ids | None = None, ended: bool | None = None, **labels: Any) -> None:
+        """Give an episode labels, such as `task="pick"` or `success=True`. They go into its `custom_data`.
+
+        With one env, it is the running episode or, until the next reset, the one that has just ended.
+
+        Args:
+            envs: Of several envs, those whose episodes are meant. By default, all. Each label then has a row for each,
+                or is one number or string for all.
+            ended: True means each env's last ended episode, and False its running or next one. It may be left out,
+                and then counts as False, unless the last step has ended one of these envs.
+        """
+        self._check_takes_notes("label")
+        if "env_index" in labels:
+            raise ValueError("a label cannot be named 'env_index': that says which env an episode is from")
+        self._guard.write(self._label, envs, None if ended is None else flag(ended, "ended"), labels)
+
+    def discard(self, *, envs: Ids | None = None, ended: bool | None = None) -> None:
+        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`."""
+        self._check_takes_notes("discard")
+        self._guard.write(self._discard, envs, None if ended is None else flag(ended, "ended"))
+
     def close(self) -> None:
         """Add the running episodes to the dataset, if that is where episodes go."""
         if self._settings.dataset is not None:  # Else it writes nothing, so a signal handler may call it.
             self._guard.write(self._deliver, True)
+
+    def _check_takes_notes(self, method: str) -> None:
+        if self._settings.replays():
+            raise ValueError(
+                f"{method}: this {self._settings.owner} writes into a replay buffer, which keeps no labels and forgets "
+                "no steps; drain the episodes, and add those that you want"
+            )
+
+    def _own_labels(self, labels: dict[str, Any]) -> dict[str, Any]:
+        """A copy of one episode's labels. Refuse now what a dataset would refuse once the episode has ended."""
+        own = {name: own_value(value) for name, value in labels.items()}
+        if self._settings.dataset is not None:
+            packet_of(own, "labels")
+        return own
+
+    def _check_one_env(self, envs: Any, ended: bool | None) -> None:
+        if envs is not None or ended is not None:
+            raise ValueError(
+                "envs, ended: expected these only with several envs; with one, the episode is the running one or, "
+                "until the next reset, the one that has just ended"
+            )
+
+    def _too_late(self, method: str, what: str) -> EpisodeError:
+        gone = "drained" if self._settings.dataset is None else "added to the dataset"
+        return EpisodeError(f"{method}: {what} has been {gone}, so it can no longer be changed here")
 
     def _drain(self, running: bool, packed: bool) -> Any:
         settings = self._settings
@@ -103,6 +153,12 @@ class Engine(Generic[E]):
     # What a subclass supplies.
 
     def _plan_drain(self, running: bool, packed: bool) -> Drain:
+        raise NotImplementedError
+
+    def _label(self, envs: Any, ended: bool | None, labels: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _discard(self, envs: Any, ended: bool | None) -> None:
         raise NotImplementedError
 
     def _described_spaces(self) -> dict[Any, Any]:

@@ -176,6 +176,18 @@ class Stats(NamedTuple):
             count -= len(kept.pop(0)[1])
         return Stats(tuple(kept))
 
+    def without_last_of(self, envs: Array) -> Stats:
+        """The stats less the newest entry of each of these envs that has one."""
+        left, entries = set(envs.tolist()), [*self.merged, *self.loose]
+        for place in reversed(range(len(entries))):
+            if not left:
+                break
+            newest = {env: row for row, env in enumerate(entries[place][2].tolist()) if env in left}
+            entries[place] = tuple(np.delete(column, list(newest.values()), 0) for column in entries[place])
+            left -= newest.keys()
+        loose = tuple(entries[len(self.merged) :])
+        return Stats(tuple(entries[: len(self.merged)]), loose, sum(len(entry[1]) for entry in loose))
+
     def columns(self, reward_shape: tuple[int, ...]) -> dict[str, Array]:
         none = np.zeros((0, *reward_shape)), np.zeros(0, np.int64), np.zeros(0, np.int64)
         newest = [column[-MOST_EPISODES:] for column in _merged((none, *self.merged, *self.loose))]

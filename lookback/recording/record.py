@@ -79,6 +79,7 @@ def record(
     keep_history: bool = False,
     joint: bool = False,
     state: bool = False,
+    ragged: Iterable[str] = (),
 ) -> Any:
     """Wrap an env so that it records its episodes. Put it outside every other wrapper.
 
@@ -96,6 +97,7 @@ def record(
         keep_history: Keep every seed and action, so that `fork` and `set_recording` can replay the env.
         joint: Record a PettingZoo parallel env as one agent, the team.
         state: With `joint`, store `env.state()` in each observation.
+        ragged: The extras whose first length varies from step to step.
 
     >>> env = record(gymnasium.make("CartPole-v1"))
     >>> obs, info = env.reset(seed=0)
@@ -105,7 +107,7 @@ def record(
     """
     settings = {"lookback": lookback, "infos": infos, "info_fields": info_fields, "into": into}
     settings |= {"autoreset_mode": autoreset_mode, "keep_history": keep_history, "joint": joint, "state": state}
-    return _recorder_for(env)(env, final_obs=final_obs, **settings)
+    return _recorder_for(env)(env, final_obs=final_obs, ragged=ragged, **settings)
 
 
 def _recorder_for(env: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from gymnasium.utils import EzPickle
 
-from lookback.batches.source import Pad
+from lookback.batches.source import Ids, Pad
 from lookback.commits import commit
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
@@ -92,6 +92,18 @@ class Recorder(ForksItself, Generic[E, T]):
         With several agents, `return` is a dict by agent, with 0 where one took no part, and `length` is in env steps.
         """
         return self._collector.stats()  # type: ignore[no-any-return]
+
+    def label(self, *, envs: Ids | None = None, ended: bool | None = None, **labels: Any) -> None:
+        """Give an episode labels, such as `task="pick"` or `success=True`. They go into its `custom_data`.
+
+        With one env, it is the running episode or, until the next reset, the one that has just ended. For a vector env,
+        `Collector.label` describes `envs` and `ended`.
+        """
+        self._collector.label(envs=envs, ended=ended, **labels)
+
+    def discard(self, *, envs: Ids | None = None, ended: bool | None = None) -> None:
+        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`."""
+        self._collector.discard(envs=envs, ended=ended)
 
     def close(self, **options: Any) -> None:
         """Close the env. A dataset that it records into first gets the running episodes."""

@@ -13,6 +13,7 @@ from lookback.batches.keys import key_list
 from lookback.episodes.fields import ATTRIBUTES
 from lookback.errors import EpisodeError
 from lookback.items.layout import layout_of_space
+from lookback.items.ragged import ragged_spaces
 from lookback.items.spaces import Space
 from lookback.items.steps import check_extra_names, extra_names
 from lookback.packed.collection import EpisodeCollection
@@ -35,6 +36,7 @@ class CommonArguments(TypedDict, total=False):
     infos: bool
     info_fields: Iterable[str]
     keep_history: bool
+    ragged: Iterable[str]
 
 
 class GymnasiumArguments(CommonArguments, total=False):
@@ -57,6 +59,7 @@ class Settings:
     Attributes:
         into, dataset, by_agent: Where steps go: to a replay buffer, to a dataset, or to a replay buffer for each agent.
             At most one of them is set.
+        ragged: The space of each extra that was declared to be ragged.
         owner: What errors call the object that has these settings.
     """
 
@@ -72,6 +75,7 @@ class Settings:
         state: bool = False,
         *,
         final_obs: bool = True,
+        ragged: Iterable[str] = (),
         owner: str = "recorder",
     ) -> None:
         self.owner = owner
@@ -81,10 +85,11 @@ class Settings:
         self._set_into(into)
         self.autoreset_mode = None if autoreset_mode is None else mode_of(autoreset_mode)
         self.final_obs = flag(final_obs, "final_obs")
+        self.ragged = ragged_spaces(ragged)
         self.keep_history = flag(keep_history, "keep_history")
         self.joint = flag(joint, "joint")
         self.state = flag(state, "state")
-        check_extra_names(self.info_fields)
+        check_extra_names([*self.info_fields, *self.ragged])
         if self.state and not self.joint:
             raise ValueError("state=True stores the env's state beside a team's observations; pass joint=True too")
         if self.joint and self.by_agent:
@@ -125,7 +130,7 @@ class Settings:
         if self.by_agent:
             into = {frozenset(agents or ()) for _, agents in self.replays()}
         names = "lookback", "infos", "info_fields", "final_obs", "keep_history", "joint", "state"
-        return {name: getattr(self, name) for name in names} | {"into": into}
+        return {name: getattr(self, name) for name in names} | {"into": into, "ragged": set(self.ragged)}
 
     def check_kind(self, is_zoo: bool = False, is_parallel: bool = False, is_single: bool = False) -> None:
         """Refuse what is only for another kind of env."""
@@ -163,6 +168,9 @@ class Settings:
         for name in self.info_fields:
             if name in names:
                 raise ValueError(f"{name!r} is in info_fields, so it cannot be passed to step as well")
+        for name in self.ragged:
+            if name not in names and name not in self.info_fields:
+                raise ValueError(f"ragged: expected the extra {name!r} in every step, found {list(names)}")
 
     def check_window(self, k: int, field: Any, pad: str, one_hot: bool, fields: Collection[Any]) -> WindowShape:
         """Refuse a window of a field that no step has, or one longer than the lookback."""

@@ -27,7 +27,7 @@ class EnvRecorder(
         checked = Settings(**settings)
         checked.check_kind(is_single=True)
         remade = {name: getattr(checked, name) for name in ("lookback", "infos", "info_fields", "keep_history")}
-        remade |= {} if checked.final_obs else {"final_obs": False}
+        remade |= {"final_obs": checked.final_obs, "ragged": list(checked.ragged)}
         gymnasium.utils.RecordConstructorArgs.__init__(self, **remade)
         gymnasium.Wrapper.__init__(self, env)
         spaces = {"obs": env.observation_space, "action": env.action_space}

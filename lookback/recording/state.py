@@ -18,7 +18,7 @@ from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET
 from lookback.text import printable
 
 VERSION = 2
-_LATER_SETTINGS = {"final_obs": True}  # Those that version 1 lacks, as they then were.
+_LATER_SETTINGS = {"final_obs": True, "ragged": set()}  # Those that version 1 lacks, as they then were.
 _BLOCKS = {None: None, "not reset": NOT_RESET, "ended": ENDED, "interrupted": INTERRUPTED}  # As a state names them.
 
 

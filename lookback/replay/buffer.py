@@ -16,6 +16,7 @@ from lookback.batches.columns import Column
 from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_ends, check_known, checked_ids, fetched, stored_ids
+from lookback.batches.keys import store_named
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -28,7 +29,8 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
 from lookback.items.columns import read_only
 from lookback.items.layout import Layout, layout_of_item, layout_of_space
-from lookback.items.spaces import Space
+from lookback.items.ragged import RaggedSpec
+from lookback.items.spaces import Ragged, Space
 from lookback.items.steps import FLAGS, check_extra_names
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.packed.contents import Contents
@@ -213,15 +215,25 @@ class ReplayBuffer(Stateful):
         self._guard.write(self._add_step, values, mask, first)
 
     @_writes
-    def add_field(self, name: str, shape: int | tuple[int, ...] = (), dtype: DTypeLike = np.float32) -> None:
-        """Declare an extra field, which every later step must have. Steps already stored read as zeros."""
+    def add_field(self, name: str, shape: int | tuple[int | None, ...] = (), dtype: DTypeLike = np.float32) -> None:
+        """Declare an extra field, which every later step must have. Steps already stored read as zeros.
+
+        With None as the first entry of `shape`, the field is ragged: that length varies, and is 0 for those steps.
+        """
         check_extra_names([name])
         if name in self._ring.stores:
             raise ValueError(f"the field {name!r} exists already")
         if np.dtype(dtype).kind not in NUMERIC_KINDS:
             raise TypeError(f"dtype: expected a numeric one, found {np.dtype(dtype)}")
-        sizes = [integer(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape])]
-        self._declare(name, layout_of_item(np.zeros(sizes, dtype)))
+        given = list(shape) if isinstance(shape, Iterable) else [shape]
+        is_ragged = bool(given) and given[0] is None
+        sizes = tuple(integer(size, "shape") for size in given[is_ragged:])
+        if not is_ragged:
+            return self._declare(name, layout_of_item(np.zeros(sizes, dtype)))
+        ring, spec = self._ring, RaggedSpec(np.dtype(dtype), sizes)
+        store = ring.new_store(name, layout_of_space(Ragged()))
+        store.put(slice(ring.size), [spec.leaf([()], name)])
+        ring.fields, ring.ragged = ring.fields.replaced({name: store}, declared=True), ring.ragged | {name: spec}
 
     def sample(
         self,
@@ -359,8 +371,8 @@ class ReplayBuffer(Stateful):
 
     @_reads
     def __contains__(self, key: object) -> bool:
-        """Whether its steps have this key."""
-        return ("obs" if key == "next_obs" else key) in self._ring.stores
+        """Whether its steps have this key or path."""
+        return store_named(self._ring, key) is not None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return as_one_object(self, dtype)

@@ -20,6 +20,7 @@ from numpy.random import Generator
 from lookback.batches.draws import uniform
 from lookback.batches.source import END, LOST, START
 from lookback.items.layout import Layout
+from lookback.items.ragged import RaggedSpec
 from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extra_names
 from lookback.items.values import Array
 from lookback.replay.episode_index import RingEpisodeIndex, earliest_linked
@@ -49,6 +50,7 @@ class Ring:
         t: For each slot, its step's time in its episode.
         episodes: For each slot, a number that the steps of its episode share: the id of the first that was added.
         unknown: For each slot, whether its step terminated at an unknown observation. None until one has.
+        ragged: What `add_field` has declared of the fields that vary in length.
         compress: Whether large leaves of observations are to be kept compressed.
         heirs: For the newest steps of episodes that were resumed, the one writer that may go on from each.
         free: The last-observation rows that are not in use.
@@ -59,6 +61,7 @@ class Ring:
             last_rows = min(capacity, 16 + capacity // 243)
         self.capacity = self.border = capacity
         self.count = 0
+        self.ragged: dict[Any, RaggedSpec] = {}
         self.compress = False
         self.heirs: dict[int, object] = {}
         self._episode_index: RingEpisodeIndex | None = None
@@ -129,10 +132,20 @@ class Ring:
 
     def fitted(self, steps: Steps, later: Collection[Any] = ()) -> tuple[FieldStores, Leaves]:
         """The fields as these steps need them, and the steps' leaves for those. `later` names extras yet to come."""
+        if self.ragged:
+            steps = self.as_declared(steps)
         if self.fields.fits(steps):
             return self.fields, steps.leaves
         self._check_extras([*extra_names(steps.leaves), *later])
         return self.fields.fitted(steps, self.new_store)
+
+    def as_declared(self, steps: Steps) -> Steps:
+        """The steps with the items of each ragged field in its declared dtype."""
+        schema, leaves = dict(steps.schema), dict(steps.leaves)
+        for name in self.ragged.keys() & leaves.keys():
+            if schema[name].paths == [()]:
+                schema[name], leaves[name] = self.stores[name].layout, [self.ragged[name].leaf(leaves[name][0], name)]
+        return Steps(tuple(schema.items()), leaves)
 
     def _check_extras(self, names: list[Any]) -> None:
         """The first step stored, and `add_field`, fix the extra fields."""

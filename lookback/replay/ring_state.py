@@ -12,6 +12,7 @@ from lookback.arguments import flag, integer, integer_array
 from lookback.batches.columns import blocks_of
 from lookback.batches.source import END, LOST
 from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.ragged import RaggedSpec
 from lookback.items.stand_ins import Stacked, Unread, as_read
 from lookback.items.steps import CORE, FLAGS
 from lookback.items.structure import flatten, structure_of, with_opaque
@@ -41,6 +42,7 @@ def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
         "fields": {
             name: _field_state(ring, name, store) for name, store in ring.stores.items() if with_obs or name != "obs"
         },
+        "ragged": {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in ring.ragged.items()},
         "masses": None if priorities is None else priorities.masses[:size],
         "highest_mass": None if priorities is None else priorities.highest,
     }
@@ -110,6 +112,8 @@ def restored_ring(capacity: int, alpha: float, state: Mapping[str, Any], copy: b
     if "compressed" in fields.get("obs", ()):
         stores["obs"] = restored_leaves(fields["obs"]["compressed"], stores["obs"])
     ring.fields = FieldStores(stores, ring.fields.declared | declared)
+    examples = {name: as_read(example) for name, example in state.get("ragged", {}).items()}
+    ring.ragged = {name: RaggedSpec(example.dtype, example.shape[1:]) for name, example in examples.items()}
     if len(slots := _unknown_slots(state, ring.size)):
         ring.unknown = ArrayStore.zeros(FLAG, capacity)
         ring.unknown.put(slots, [np.ones(len(slots), bool)])

@@ -11,6 +11,7 @@ import numpy as np
 from lookback.commits import Write
 from lookback.items import accessors
 from lookback.items.layout import Layout
+from lookback.items.ragged import bytes_in
 from lookback.items.structure import branch
 from lookback.items.values import Array
 from lookback.storage.objects import ObjectList
@@ -77,7 +78,8 @@ class ArrayStore(Store):
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays)
+        pairs = zip(self._arrays, self.layout.opaque, strict=True)
+        return sum(bytes_in(array) if is_opaque else array.nbytes for array, is_opaque in pairs)
 
     def gather(self, rows: Array, blanks: Blanks = None) -> Any:
         if blanks is None and self.layout.is_array:

@@ -100,6 +100,8 @@ class CompressedStore(Store):
         return [self._in_order(index, leaf, order, rows.shape) for index, leaf in enumerate(self.inner.take(distinct))]
 
     def take_leaf(self, index: int, rows: Array) -> Array:
+        if index not in self._compressors:
+            return self.inner.take_leaf(index, rows)
         distinct, order = _distinct(rows)
         return self._in_order(index, self.inner.take_leaf(index, distinct), order, rows.shape)
 

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from lookback.items.layout import Layout, layout_of_item
+from lookback.items.paths import layout_at, layout_with_only
+from lookback.items.structure import Path
 from lookback.items.values import Array
+from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Rows, Store
 
 FLAG = layout_of_item(np.False_)
@@ -91,3 +94,55 @@ class Picked(ReadOnlyStore):
 
     def take_leaf(self, index: int, rows: Array) -> Array:
         return self._store.take_leaf(index, self._rows.take(rows, mode="clip"))
+
+
+class Narrowed(ReadOnlyStore):
+    """A store that reads only some leaves of another, which have these indices there, as items of this layout."""
+
+    __slots__ = ("_indices", "_store")
+
+    def __init__(self, store: Store, layout: Layout, indices: Sequence[int]) -> None:
+        self._store = store
+        self._indices = indices
+        self.layout = layout
+        self.size = store.size
+
+    def take(self, rows: Array) -> list[Array]:
+        return [self._store.take_leaf(index, rows) for index in self._indices]
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._store.take_leaf(self._indices[index], rows)
+
+    def view(self, rows: slice) -> list[Array]:
+        if type(self._store) is not ArrayStore:
+            return super().view(rows)
+        leaves = self._store.view(rows)
+        return [leaves[index] for index in self._indices]
+
+
+def part_of(store: Store, path: Path) -> Store:
+    """The store of one part of another's items."""
+    return Narrowed(store, *layout_at(store.layout, path)) if path else store
+
+
+def with_only(store: Store, paths: tuple[Path, ...]) -> Store:
+    """The store of another's items less all parts but these."""
+    return store if () in paths else Narrowed(store, *layout_with_only(store.layout, paths))
+
+
+class PerEpisode(ReadOnlyStore):
+    """A store that gives each step the item of its episode. The episodes' steps stop at these rows."""
+
+    __slots__ = ("_stops", "_store")
+
+    def __init__(self, store: Store, stops: Array) -> None:
+        self._store = store
+        self._stops = stops
+        self.layout = store.layout
+        self.size = int(stops[-1]) if len(stops) else 0
+
+    def take(self, rows: Array) -> list[Array]:
+        return self._store.take(self._stops.searchsorted(rows, "right"))
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._store.take_leaf(index, self._stops.searchsorted(rows, "right"))

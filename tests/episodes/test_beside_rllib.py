@@ -12,7 +12,7 @@ from tests.strategies import FIXED, multi_played, multi_trace, played, traces
 
 RllibSingle = pytest.importorskip("ray.rllib.env.single_agent_episode").SingleAgentEpisode
 RllibMulti = pytest.importorskip("ray.rllib.env.multi_agent_episode").MultiAgentEpisode
-OURS = {"copy", "last_obs_unknown"}  # Arguments that RLlib lacks.
+OURS = {"copy", "last_obs_unknown", "ragged"}  # Arguments that RLlib lacks.
 LEFT_OUT = {"get_sample_batch", "print", "add_temporary_timestep_data", "get_temporary_timestep_data"}
 
 

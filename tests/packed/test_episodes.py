@@ -38,7 +38,7 @@ def test_a_drain_that_cannot_be_packed_loses_nothing():
     env = lookback.record(Scripted([[0], [1]], [[0, 0], [1, 1]]))
     for _ in range(2):
         env.reset(), env.step(0)
-    with pytest.raises(ValueError, match=r"expected shape \(1,\), found \(2,\), in episode"):
+    with pytest.raises(ValueError, match=r"expected shape \(1,\), found \(2,\) .*, in episode"):
         env.drain(packed=True)
     assert len(env.drain()) == 2
 

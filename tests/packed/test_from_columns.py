@@ -185,7 +185,7 @@ def test_the_layout_of_d4rl(suffix, tmp_path):
         ({"reward": ["1", "2"]}, {}, TypeError, "reward: expected numbers"),
         ({"t": [0, 0.02]}, {}, ValueError, "pass names={'t': None}"),
         ({"obs": [1, None]}, {}, ValueError, "found none in row 1"),
-        ({"obs": [[1], [1, 2]]}, {}, ValueError, r"obs: expected shape \(1,\), found \(2,\), in item 1"),
+        ({"obs": [[1], [1, 2]]}, {}, ValueError, r"obs: expected shape \(1,\), found \(2,\) .*, in item 1"),
         ({"next_obs": [[1], [2]]}, {}, ValueError, r"next_obs: expected shape \(\)"),
     ],
 )

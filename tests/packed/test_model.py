@@ -160,7 +160,7 @@ def test_columns_and_tables(given_list):
         assert all(plain(table[key]) == plain(source[key]) for key in KEYS[1:-1])
         episodes = [episode for episode in as_replay_has(given_list[0]) if len(episode)] if numbers else given_list[0]
         facts = [(e.id_, len(e), e.get_return(), e.is_terminated, e.is_truncated, True) for e in episodes]
-        assert rows(tuple(source.table(per="episode").values())[1:]) == facts
+        assert rows(tuple(source.table(per="episode").values())[1:7]) == facts
 
 
 @given(episode_lists(), st.data())

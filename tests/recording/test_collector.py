@@ -314,7 +314,13 @@ BAD_CALLS = [
     (SAME, "step", arguments(3, truncated=[True] * 3, final_obs=ONES, info={"final_info": 5}), TypeError, "3 dicts"),
     (NEXT, "step", arguments(2, info={"x": np.arange(3)}, envs=[2, 0]), ValueError, "expected 2 rows in 'x'"),
     (NEXT, "step", arguments(3, info={"a": {"x": [1], "_x": [True]}}), ValueError, "expected 3 rows in '_x'"),
-    (SAME, "extend", timed(2, arguments(3, truncated=[True] * 3)), ValueError, "final_obs: expected it when"),
+    (
+        SAME,
+        "extend",
+        timed(2, arguments(3, truncated=[True] * 3)),
+        ValueError,
+        "expected 'final_obs' as an argument when",
+    ),
 ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lookback.arguments import flag, mapping, shown
@@ -26,6 +26,7 @@ class EnvStep:
     ends_all: Flags | None
     later: tuple[Any, ...] = ()  # Extras that a recorder takes from the info that closes a step.
     closing: Callable[[Any], dict[Any, Any]] | None = None  # Their values for an agent.
+    ragged: Mapping[Any, Any] = field(default_factory=dict)  # The spaces of the extras that a recorder declares so.
     goes_on: bool = False  # A recorder knows of living agents that have not observed yet.
 
     @staticmethod

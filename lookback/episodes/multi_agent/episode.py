@@ -335,6 +335,8 @@ class MultiAgentEpisode(Episode):
             track = tracks.get(agent)
             if track is None or not track.arrived:
                 track = unobserved[agent] = track or self._new_track(agent)
+            if step.ragged:
+                track.episode._declare_ragged(step.ragged)
             try:
                 changes[agent] = track.stage(agent, step, now)
             except NAMED_ERRORS as error:

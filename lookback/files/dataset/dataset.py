@@ -6,6 +6,8 @@ import os
 from functools import partial
 from typing import Any, Literal, NoReturn
 
+import numpy as np
+
 from lookback.arguments import flag, path_name, shown, warn
 from lookback.commits import Write, nothing
 from lookback.episodes.selection import AnyEpisodes
@@ -16,6 +18,7 @@ from lookback.files.dataset.snapshots import Snapshot, snapshot_of
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, contents_of
+from lookback.packed.trims import Bounds
 from lookback.processes import fork_safe_lock, locked
 from lookback.storage.compressed import lz4_block
 from lookback.text import printable
@@ -34,7 +37,10 @@ class Dataset(EpisodeCollection):
         compress: Whether a new dataset keeps observation leaves of 1 kB or more compressed, losslessly.
     """
 
-    __slots__ = ("_added", "_chosen", "_compress", "_contents", "_folder", "_is_selection", "_mode", "_snapshot")
+    __slots__ = (
+        *("_added", "_bounds", "_chosen", "_compress", "_contents"),
+        *("_folder", "_is_selection", "_mode", "_snapshot"),
+    )
 
     _snapshot: Snapshot | None  # None once it is closed.
 
@@ -90,17 +96,28 @@ class Dataset(EpisodeCollection):
     def __reduce__(self) -> tuple[Any, ...]:
         known = self._caught_up().identity
         name, count, checksum = (None, 0, None) if known is None else (known.name, known.episodes, known.checksum)
-        return reopened, (type(self), self._folder, name, count, self._chosen, self._is_selection, checksum)
+        chosen = self._chosen, self._is_selection
+        return reopened, (type(self), self._folder, name, count, *chosen, checksum, self._bounds)
 
-    def _open(self, folder: str, snapshot: Snapshot, chosen: Array | None, is_selection: bool) -> Dataset:
-        """Become a reader of the episodes with the `chosen` numbers, or of all."""
+    def _open(
+        self, folder: str, snapshot: Snapshot, chosen: Array | None, is_selection: bool, bounds: Array | None = None
+    ) -> Dataset:
+        """Become a reader of the episodes with the `chosen` numbers, or of all.
+
+        Args:
+            bounds: If the chosen ones are trimmed, a row for each: the start and the stop of the steps that it keeps.
+        """
         self._folder = folder
         self._mode = "r"
         self._compress = False
         self._snapshot = snapshot
         self._added: Identity | None = None  # As of its own last add, whose episodes are read when they are needed.
         self._chosen = chosen
-        self._contents = None if chosen is None else snapshot.contents.selected(chosen)
+        self._bounds = bounds
+        self._contents: Contents | None = None
+        if chosen is not None:
+            whole = snapshot.contents
+            self._contents = whole.selected(chosen) if bounds is None else whole.trimmed(chosen, *bounds.T)
         self._is_selection = is_selection
         return self
 
@@ -160,11 +177,26 @@ class Dataset(EpisodeCollection):
         return self._caught_up().contents if selected is None else selected
 
     def _selection(self, indices: Array) -> Dataset:
-        chosen = indices if self._chosen is None else self._chosen[indices]
-        return object.__new__(type(self))._open(self._folder, self._caught_up(), chosen, True)
+        return self._reader(self._numbers_at(indices), None if self._bounds is None else self._bounds[indices])
 
     def _selection_of_all(self) -> Dataset:
-        return object.__new__(type(self))._open(self._folder, self._caught_up(), self._chosen, True)
+        return self._reader(self._chosen, self._bounds)
+
+    def _trimmed(self, bounds: Bounds) -> Dataset:
+        own = np.stack([bounds.starts, bounds.stops], 1)
+        if self._bounds is not None:
+            own += self._bounds[bounds.indices, :1]
+        return self._reader(self._numbers_at(bounds.indices), own)
+
+    def _set_label(self, name: Any, column: Any) -> NoReturn:
+        raise TypeError("the labels of a dataset never change; bring its episodes into memory with Episodes(dataset)")
+
+    def _numbers_at(self, indices: Array) -> Array:
+        """The numbers in the folder of the episodes that this object has at these indices."""
+        return indices if self._chosen is None else self._chosen[indices]
+
+    def _reader(self, chosen: Array | None, bounds: Array | None) -> Dataset:
+        return object.__new__(type(self))._open(self._folder, self._caught_up(), chosen, True, bounds)
 
     def _named_in_repr(self) -> list[str]:
         return [repr(self._folder)]
@@ -178,6 +210,7 @@ def reopened(
     chosen: Array | None,
     is_selection: bool,
     checksum: int | None = None,
+    bounds: Array | None = None,
 ) -> Dataset:
     """Open the dataset that a pickle stands for. Pickles name this function, so it stays where it is."""
     check_exists(folder)
@@ -185,4 +218,4 @@ def reopened(
         snapshot = Snapshot(None, False, contents_of([]))
     else:
         snapshot = snapshot_of(folder, Identity(name=name, episodes=count, checksum=checksum), up_to_date=False)
-    return object.__new__(cls)._open(folder, snapshot, chosen, is_selection)
+    return object.__new__(cls)._open(folder, snapshot, chosen, is_selection, bounds)

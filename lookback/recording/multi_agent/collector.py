@@ -38,10 +38,12 @@ class Undrained(NamedTuple):
     Attributes:
         newest: The running episode, or the last one if none is running. Windows read from it.
         finished: The episodes that have ended since the last drain.
+        is_discarded: Whether the newest is not to be handed out.
     """
 
     newest: MultiAgentEpisode | None
     finished: list[MultiAgentEpisode]
+    is_discarded: bool = False
 
 
 class AgentsCollector(Engine[MultiAgentEpisode]):
@@ -99,7 +101,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         episode.custom_data["env_index"] = 0
         self._learn_spaces(episode, [*self._env.agents, *observations])
         episode.add_env_reset(observations=observations, infos=infos if self._settings.infos else None)
-        undrained, returns = self._undrained._replace(newest=episode), dict.fromkeys(self._env.agents, 0.0)
+        undrained, returns = Undrained(episode, self._undrained.finished), dict.fromkeys(self._env.agents, 0.0)
         for writer in self._writers:
             writer.forget_agents()
 
@@ -124,7 +126,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         settings, episode = self._settings, self._newest()
         settings.check_dataset()
         step = EnvStep.checked(actions=actions, extras=extras)
-        step.later = settings.info_fields
+        step.later, step.ragged = settings.info_fields, settings.ragged
         for given in extras.values():
             settings.check_extras(given)
         episode._stage_env_step(step, episode.env_t + 1)
@@ -149,6 +151,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         self, episode: MultiAgentEpisode, step: EnvStep, now: int, blocked_if_done: str, afterwards: Write = nothing
     ) -> None:
         settings = self._settings
+        step.ragged = settings.ragged
         if settings.info_fields:
             step.later, step.closing = settings.info_fields, partial(self._closing_fields, replace(step))
         if not settings.infos or self._writers:
@@ -191,14 +194,14 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         extras = {agent: given for agent, given in step.extras.items() if given}
         if len(self._ended) > progress.MOST_EPISODES * 1.01:  # Not for each episode, as it moves all the others.
             del self._ended[: -progress.MOST_EPISODES]
-        ended_count, finished_count = len(self._ended), len(finished)
+        ended_count, finished_count, is_kept = len(self._ended), len(finished), not self._undrained.is_discarded
 
         def write() -> None:
             totals.update(returns)
             self._last_extras.update(extras)
-            if episode.is_done:
+            if episode.is_done and is_kept:
                 self._ended[ended_count:] = [(totals, episode.env_t)]
-            if episode.is_done and not self._writers:
+            if episode.is_done and is_kept and not self._writers:
                 finished[finished_count:] = [episode]
             self._blocked = blocked_if_done if episode.is_done else None
 
@@ -240,16 +243,42 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
                     + "drain, and add each kind's agent_episodes to a dataset of its own"
                 )
 
+    # Labels, and discarding.
+
+    def _label(self, envs: Any, ended: bool | None, labels: dict[str, Any]) -> None:
+        self._check_one_env(envs, ended)
+        episode = self._newest()
+        if episode.is_done and not self._is_finished(episode) and not self._undrained.is_discarded:
+            raise self._too_late("label", "the episode")
+        episode.custom_data.update(self._own_labels(labels))
+
+    def _discard(self, envs: Any, ended: bool | None) -> None:
+        self._check_one_env(envs, ended)
+        episode, (_, finished, is_discarded) = self._newest(), self._undrained
+        if is_discarded:
+            return
+        if episode.env_t_started or (episode.is_done and not self._is_finished(episode)):
+            raise self._too_late("discard", "some of the episode")
+        if episode.is_done:  # It is the last in the stats too, unless those have been taken.
+            self._undrained, self._ended = Undrained(episode, finished[:-1], True), self._ended[:-1]
+        else:
+            self._undrained = Undrained(episode, finished, True)
+
+    def _is_finished(self, episode: MultiAgentEpisode) -> bool:
+        """Whether the newest episode has ended, and has yet to be drained."""
+        return any(episode is last for last in self._undrained.finished[-1:])
+
     # Handing out.
 
     def _plan_drain(self, running: bool, packed: bool) -> Drain:
-        newest, episodes = self._undrained.newest, list(self._undrained.finished)
+        newest, finished, is_discarded = self._undrained
+        episodes = list(finished)
         if newest is not None and running and len(newest) and not newest.is_done:
-            episodes.append(newest)
+            episodes += [] if is_discarded else [newest]
             newest = self._going_on(newest, newest.cut(self._settings.lookback))
         elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
             newest = self._trimmed(episodes[-1])
-        return Drain(Episodes(episodes) if packed else episodes, Undrained(newest, []))
+        return Drain(Episodes(episodes) if packed else episodes, Undrained(newest, [], is_discarded))
 
     def _take_stats(self) -> dict[str, Any]:
         ended = self._ended[-progress.MOST_EPISODES :]
@@ -316,11 +345,12 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         return {f"the {kind} of {agent!r}": space_of(agent) for agent in agents for kind, space_of in kinds.items()}
 
     def _state(self) -> dict[str, Any]:
-        newest, finished = self._undrained
+        newest, finished, is_discarded = self._undrained
         episodes = finished if newest is None or (finished and finished[-1] is newest) else [*finished, newest]
         return {
             "episodes": [episode.get_state() for episode in episodes],  # The last is the newest.
             "finished": len(finished),
+            "is_discarded": is_discarded,
             "left": {agent: track.state(True) for agent, track in self._left.items()},
             "returns": self._returns,
             "last_fields": self._last_fields,
@@ -330,7 +360,8 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
 
     def _plan_restore(self, state: Mapping[str, Any]) -> Write:
         episodes = list(map(MultiAgentEpisode.from_state, state["episodes"]))
-        undrained = Undrained(episodes[-1] if episodes else None, episodes[: state["finished"]])
+        newest, finished = episodes[-1] if episodes else None, episodes[: state["finished"]]
+        undrained = Undrained(newest, finished, state.get("is_discarded", False))
         left = {agent: Track.restored(track, True) for agent, track in state["left"].items()}
         returns, ended = state["returns"], state["ended"]
         last_fields, last_extras = state["last_fields"], state["last_extras"]

@@ -110,7 +110,7 @@ class JointRecorder(ParallelRecorder):
         def drain(self, *, running: bool = True, packed: bool = False) -> Any: ...
 
     def _start_with(self, settings: Settings) -> None:
-        self._team = Team(self.env, settings.state)
+        self._team = Team(self.env, settings.state, settings.ragged)
         self._start(settings, Collector._for_recorder(None, self._team.spaces, settings), living=[])
 
     def _reset(self, seed: Any, options: Any) -> Any:

@@ -44,7 +44,7 @@ class AgentsWriter:
             actions = {agent: own for agent, own in actions.items() if not stored.write(scratch, 0, own)}
         for agent, action in actions.items():
             if agent not in self._checks:
-                self._checks[agent] = StepCheck(None, {"action": space_of(agent)})
+                self._checks[agent] = StepCheck(None, {**step.ragged, "action": space_of(agent)})
             try:
                 ring.fitted(self._checks[agent].checked({**step.extras[agent], "action": action}, ring.fields), later)
             except NAMED_ERRORS as error:

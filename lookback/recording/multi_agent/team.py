@@ -23,22 +23,25 @@ class Team:
     """The `possible_agents` of a PettingZoo env, in that order. They must all have the same spaces.
 
     Attributes:
-        spaces: Those of the team's "obs" and "action".
+        spaces: Those of the team's "obs" and "action", and of its ragged extras, which have a value for each agent.
     """
 
-    def __init__(self, env: Any, with_state: bool) -> None:
+    def __init__(self, env: Any, with_state: bool, ragged: Mapping[Any, Space]) -> None:
         self.agents = list(getattr(env, "possible_agents", ()))
         if not self.agents:
             raise ValueError("joint=True: expected an env with possible_agents, found none; record it without joint")
         self._known = frozenset(self.agents)
         self._own_spaces = {"obs": self._shared(env, "observation_space"), "action": self._shared(env, "action_space")}
         self._blanks = {name: _blank_of(space) for name, space in self._own_spaces.items()}
+        self._own_spaces |= ragged
+        self._blanks |= {name: np.zeros(0) for name in ragged}
         count = len(self.agents)
         parts = {"agents": batch_space(self._own_spaces["obs"], count), "alive": spaces.Box(0, 1, (count,), bool)}  # type: ignore[arg-type]
         if with_state:
             parts["state"] = getattr(env, "state_space", None)  # type: ignore[assignment]
         obs = None if any(part is None for part in parts.values()) else spaces.Dict(list(parts.items()))
         self.spaces: dict[str, Any] = {"obs": obs, "action": batch_space(self._own_spaces["action"], count)}
+        self.spaces |= {name: spaces.Tuple([space] * count) for name, space in ragged.items()}
 
     def check_known(self, agents: Any, name: str) -> None:
         if not self._known.issuperset(agents):

@@ -45,7 +45,8 @@ def _declared_mode(env: Any) -> Any:
         own = env.metadata.get("autoreset_mode")
         return own if own not in (None, env.env.metadata.get("autoreset_mode")) else _declared_mode(env.env)
     metadata = getattr(env, "metadata", None) or {}
-    is_inherited = metadata is VectorEnv.metadata  # ale-py writes its mode there.
+    # ale-py writes its mode into the first of these, and Gymnasium's vector envs write theirs into the second.
+    is_inherited = metadata is VectorEnv.metadata or metadata is gymnasium.Env.metadata
     return getattr(env, "autoreset_mode", None) or (None if is_inherited else metadata.get("autoreset_mode"))
 
 

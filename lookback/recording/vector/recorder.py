@@ -27,8 +27,8 @@ class VectorRecorder(ManyEnvsRecorder, VectorWrapper):
         VectorWrapper.__init__(self, env)
         checked = Settings(**settings)
         checked.check_kind()
-        is_supersuit = not hasattr(env, "single_observation_space")  # Its spaces are those of one env.
-        if is_supersuit:
+        is_supersuit = hasattr(env, "observation_space") and not hasattr(env, "single_observation_space")
+        if is_supersuit:  # Its spaces are those of one env.
             self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
         self._mode = mode = autoreset.autoreset_mode(env, checked, may_be_inferred=is_supersuit)
         is_ale, resets_in_step = autoreset.is_ale(env), mode is AutoresetMode.SAME_STEP

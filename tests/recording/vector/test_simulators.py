@@ -34,6 +34,11 @@ def test_a_batch_that_resets_within_the_step(key):
     assert observed(recorder.drain(running=False)) == [[0, 1, 2], [10, 11, 12, 13]]
 
 
+def test_a_mode_that_a_vector_env_has_left_in_the_shared_metadata_does_not_count(monkeypatch):
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", gymnasium.vector.AutoresetMode.NEXT_STEP)
+    assert observed(played(simulators.Bare(), 3).drain(running=False)) == [[0, 1, 2], [10, 11, 12, 13]]
+
+
 def test_a_batch_of_one():
     assert observed(played(simulators.Bare(1), 2).drain()) == [[0, 1, 2]]
 

@@ -1,0 +1,101 @@
+"""The labels of many episodes as columns: `x.labels` for users, and a store for the reader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lookback.batches.keys import is_label, part_in
+from lookback.items.labels import LABELS, column_of
+from lookback.items.layout import layout_of_arrays
+from lookback.items.structure import LEAF, branch
+from lookback.items.values import Array, own_objects
+from lookback.packed.steps import PackedSteps
+from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import PerEpisode
+from lookback.text import printable
+
+if TYPE_CHECKING:
+    from lookback.packed.collection import EpisodeCollection
+
+
+class LabelColumns:
+    """The columns of the labels in the `custom_data` of some episodes, which never changes. Each is made once."""
+
+    def __init__(self, custom_data: Sequence[Mapping[Any, Any]]) -> None:
+        self.custom_data = custom_data
+        self._columns: dict[Any, Array] = {}
+        self._last_added: tuple[PackedSteps, tuple[Any, ...], PackedSteps] | None = None
+
+    @cached_property
+    def names(self) -> list[Any]:
+        return list({name: None for own in self.custom_data for name in own})
+
+    def column(self, name: Any) -> Array:
+        if name not in self._columns:
+            self._columns[name] = column_of([own.get(name) for own in self.custom_data])
+        return self._columns[name]
+
+    def added_to(self, steps: PackedSteps, names: tuple[Any, ...]) -> PackedSteps:
+        """`with_labels` for all the episodes. A training loop asks for the same again and again, so that is kept."""
+        last = self._last_added
+        if last is None or last[0] is not steps or last[1] != names:
+            last = self._last_added = steps, names, with_labels(steps, self, names)
+        return last[2]
+
+
+def with_labels(
+    steps: PackedSteps, columns: LabelColumns, names: Iterable[Any], episodes: Array | slice = slice(None)
+) -> PackedSteps:
+    """The steps with one more store, of the labels that these keys or paths ask for, unless a field has its name.
+
+    Args:
+        episodes: Which rows of the columns belong to the chunks of the steps.
+    """
+    asked = {name for name in names if is_label(name) and part_in(steps, name).key not in steps.columns}
+    if not asked or LABELS in steps.columns:
+        return steps
+    chosen = [label for label in columns.names if f"{LABELS}.{label}" in asked]
+    if len(chosen) < len(asked):  # All are asked for, or an error is to list them.
+        chosen = columns.names
+    leaves = [columns.column(label)[episodes] for label in chosen]
+    layout = layout_of_arrays(branch(dict, dict.fromkeys(chosen, LEAF)), leaves)
+    return steps.with_columns({LABELS: PerEpisode(ArrayStore(layout, leaves, len(steps.stops)), steps.stops)})
+
+
+class LabelView(MutableMapping[Any, Array]):
+    """`x.labels`: for each entry of the episodes' `custom_data`, a read-only column with a row per episode.
+
+    A label that some episodes lack is a column of objects, with None there.
+    """
+
+    def __init__(self, episodes: EpisodeCollection) -> None:
+        self._episodes = episodes
+
+    def __getitem__(self, name: Any) -> Array:
+        columns = self._columns()
+        if name not in columns.names:
+            raise KeyError(printable(f"expected any of the labels {columns.names}, found {name!r}"))
+        column = own_objects([columns.column(name)])[0].view()
+        column.flags.writeable = False
+        return column
+
+    def __setitem__(self, name: Any, column: Any) -> None:
+        self._episodes._set_label(name, column)
+
+    def __delitem__(self, name: Any) -> None:
+        self[name]  # Refuses one that no episode has.
+        self._episodes._set_label(name, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._columns().names)
+
+    def __len__(self) -> int:
+        return len(self._columns().names)
+
+    def __repr__(self) -> str:
+        return printable(f"labels({', '.join(f'{name}={self._columns().column(name).dtype}' for name in self)})")
+
+    def _columns(self) -> LabelColumns:
+        return self._episodes._current().labels.as_columns

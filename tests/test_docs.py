@@ -84,6 +84,7 @@ def test_the_reference_is_what_the_code_says():
         ("sac", "torch", lambda example: example["train"](steps=8_100, episodes=4) > -700),  # At random: -1,230.
         ("imitation", "torch", lambda example: example["train"](updates=250)[0] > 150),  # At random: 22.
         ("hindsight", "torch", lambda example: example["train"](bits=8, steps=20_000) > 0.8),  # At random: 0.03.
+        ("grpo", "torch", lambda example: example["train"](updates=40)[0] > 0.12),  # Untrained: 0.05.
         ("self_play", "pettingzoo", lambda example: example["train"](games=1500)[0] > 0.6),
         ("planning", "gymnasium", lambda example: example["run"]() == 500),
     ],

@@ -1,7 +1,7 @@
 """GRPO on a game of several turns, with a small transformer. Run it as `python grpo.py [SEED]`.
 
-The model guesses a number from 0 to 15. Each turn it writes one or two digits and a full stop, and is told "higher" or
-"lower". It has four guesses, which a binary search makes enough for 15 of the 16 numbers.
+The model guesses a number from 0 to 15. Each turn it writes two digits, or one and a full stop, and is told "higher" or
+"lower". It has four guesses, with which a binary search finds 15 of the 16 numbers.
 """
 
 import sys

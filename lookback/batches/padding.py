@@ -71,7 +71,7 @@ def _may_be_unstacked(item: Any, columns: list[list[Array]], sizes: list[int]) -
 
 def end_to_end(items: list[Array], name: str) -> Array:
     """Ragged items as one array. Those of no length say nothing of its dtype, unless all are so."""
-    filled = [item for item in items if len(item)] or items[:1]
+    filled = list(filter(len, items)) or items[:1]
     try:
         return np.concatenate(filled) if filled else np.zeros(0, np.float32)
     except ValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -107,21 +108,17 @@ class Turns:
         self.rows = chosen.rows()
         prompts, prompt_sizes = self._tokens_of("obs")
         answers, self._sizes = self._tokens_of("action")
-        sizes, counts = prompt_sizes + self._sizes, chosen.steps.chunks.lengths[chosen.chunks]
-        stops = sizes.cumsum()
+        lasts = chosen.steps.chunks.lengths[chosen.chunks].cumsum() - 1  # The last step of each episode that has one.
         self.totals = np.zeros(len(chosen.has_steps), np.int64)
-        self.totals[chosen.has_steps] = np.diff(stops[counts.cumsum() - 1], prepend=0)
-        starts = stops - sizes
+        self.totals[chosen.has_steps] = np.diff((prompt_sizes + self._sizes).cumsum()[lasts], prepend=0)
         longest = int(self.totals.max(initial=0))
         self._shape = (int(self.totals.sum()),) if packed else (len(self.totals), longest)
-        if not packed:
-            padding = longest - self.totals
-            starts += (padding.cumsum() - padding)[chosen.has_steps].repeat(counts)
-        self._places = ranges(starts + prompt_sizes, self._sizes)  # Of the actions' tokens.
+        self._check_memory(np.dtype(np.int64).itemsize)
+        self.valid = _runs(True, self.totals, (longest - self.totals) * (not packed)).reshape(self._shape)
+        self.mask = np.zeros(self._shape, bool)
+        self.mask[self.valid] = _runs(False, prompt_sizes, self._sizes)
         self.tokens = self._on_actions(answers, np.dtype(np.int64))
-        self.tokens.ravel()[ranges(starts, prompt_sizes)] = prompts
-        self.mask = self._on_actions(np.ones((), bool), np.dtype(bool))
-        self.valid = np.ones(self._shape, bool) if packed else np.arange(longest) < self.totals[:, None]
+        self.tokens[self.valid ^ self.mask] = prompts
 
     def spread(self, leaf: Array, name: str) -> Array:
         """A leaf with a row per step, on the tokens of the steps' actions."""
@@ -136,11 +133,14 @@ class Turns:
         return self._on_actions(values, values.dtype)
 
     def _on_actions(self, values: Array, dtype: np.dtype[Any]) -> Array:
-        cells, rest = int(np.prod(self._shape)), values.shape[1:]
-        check_memory(cells * int(np.prod(rest)) * dtype.itemsize, f"a batch of {cells:,} tokens")
-        result = np.zeros((cells, *rest), dtype)
-        result[self._places] = values
-        return result.reshape(*self._shape, *rest)
+        self._check_memory(math.prod(values.shape[1:]) * dtype.itemsize)
+        result = np.zeros((*self._shape, *values.shape[1:]), dtype)
+        result[self.mask] = values
+        return result
+
+    def _check_memory(self, bytes_per_token: int) -> None:
+        cells = math.prod(self._shape)
+        check_memory(cells * bytes_per_token, f"a batch of {cells:,} tokens")
 
     def _tokens_of(self, key: str) -> tuple[Array, Array]:
         """The tokens of one field end to end, and how many each step has. A step's one integer is one token."""
@@ -169,6 +169,11 @@ class Turns:
                 + printable(f"{self._chosen.id_of(int(steps.chunk_of(row)[0]))}; record one entry for each token")
                 + ", or leave the extra out with keys="
             )
+
+
+def _runs(value: bool, counts: Array, other_counts: Array) -> Array:
+    """Flags in runs: so many with this value, then so many with the other, and so on in turn."""
+    return np.tile([value, not value], len(counts)).repeat(np.stack([counts, other_counts], 1).ravel())
 
 
 def _as_arrays(leaf: Array) -> list[Array] | None:

@@ -18,7 +18,8 @@ def packet_of(value: Any, name: str, skip_unknown: bool = False) -> bytes:
     """Encode a value as bytes. `name` is what an error calls the value."""
     if type(value) in (str, bool):
         return json.dumps(value).encode()
-    encoder = encoded(value, skip_unknown, name, "remove it (record with infos=False if it is in an info)")
+    advice = "remove it, or record with infos=False" if name.endswith("infos") else "use plain data in its place"
+    encoder = encoded(value, skip_unknown, name, advice)
     members = encoder.members()
     manifest = {"members": [member.described() for member in members], "columns": encoder.columns}
     data = [part.tobytes() for member in members for part in member.parts]

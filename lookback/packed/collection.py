@@ -261,7 +261,11 @@ def _indices(index: Any, count: int) -> Array:
     is_from_where = isinstance(index, tuple) and len(index) == 1 and isinstance(index[0], np.ndarray)
     given = numbers_in(index[0] if is_from_where else index)
     if given is None or given.ndim != 1 or (given.dtype.kind not in "biu" and len(given)):
-        raise TypeError(f"expected a key, an index, a slice, a flat list of indices or a mask; found {shown(index)}")
+        has_objects = isinstance(index, np.ndarray) and index.dtype.hasobject
+        hint = "; a label that some episodes lack has None there, so compare it, as in `== True`" if has_objects else ""
+        raise TypeError(
+            f"expected a key, an index, a slice, a flat list of indices or a mask; found {shown(index)}{hint}"
+        )
     if given.dtype == bool:
         if len(given) != count:
             raise IndexError(f"expected a mask with an entry for each of {count} episodes, found {len(given)}")

@@ -243,8 +243,10 @@ class Collector(Engine[SingleAgentEpisode]):
 
     def _reset(self, obs: Any, info: Any, envs: Any) -> None:
         self._settings.check_dataset()
-        self._restart(obs, info, self._chosen(envs))
-        self._deliver()
+        chosen = self._chosen(envs)
+        if chosen is None or len(chosen):
+            self._restart(obs, info, chosen)
+            self._deliver()
 
     def _step(self, action: Any, extras: dict[str, Any], result: tuple[Any, ...], final_obs: Any, envs: Any) -> None:
         if envs is not None:
@@ -376,7 +378,8 @@ class Collector(Engine[SingleAgentEpisode]):
         self._settle()
         rollout, fields = self._rollout, self._rollout.fields
         envs = rollout.all_envs if envs is None else envs
-        if not len(envs):
+        if not len(envs):  # A recorder has called its env, which has reset none.
+            self._blocked = None
             return
         count, places = (rollout.num_envs, envs) if has_all_rows else (len(envs), np.arange(len(envs)))
         first = self._stager.observations(obs, count)
@@ -448,9 +451,9 @@ class Collector(Engine[SingleAgentEpisode]):
         is_new = undrained.notes.are_kept(envs, starts)
         envs, starts = envs[is_new], starts[is_new]
         last_starts, is_drained = undrained.last_ended(envs)
-        if is_ended:
-            is_drained |= last_starts < 0
-        else:  # Only an env's oldest episode can be drained in part.
+        if is_ended and len(gone := envs[last_starts < 0]):
+            raise self._too_late("discard", f"the last ended episode of env {gone[0]}, if there is one,")
+        if not is_ended:  # Only an env's oldest episode can be drained in part.
             is_drained = (last_starts < 0) & (undrained.taken[envs] > 0)
         if is_drained.any():
             raise self._too_late("discard", f"some of that episode of env {envs[is_drained][0]}")

@@ -232,7 +232,7 @@ def test_values_have_a_row_for_each_named_env():
     ("call", "error", "message"),
     [
         (lambda c: c.discard(), ValueError, r"ended the episodes of envs \[0\]; pass ended=True for those episodes"),
-        (lambda c: c.discard(envs=[0, 1], ended=True), EpisodeError, "of env 1 has been drained"),
+        (lambda c: c.discard(envs=[0, 1], ended=True), EpisodeError, "of env 1, if there is one, has been drained"),
         (lambda c: c.label(envs=[1, 2], a=1, b=[1]), ValueError, "b: expected 2 rows, one for each env, found 1"),
         (lambda c: c.label(envs=[1], a={"x": 1}), TypeError, "a: expected a number, a string or a row for each env"),
         (lambda c: c.label(envs=[3], a=1), IndexError, "envs: expected indices from 0 to 2"),

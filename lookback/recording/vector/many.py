@@ -32,13 +32,18 @@ class ManyEnvsRecorder(Recorder[SingleAgentEpisode, Array]):
         self,
         env_ids: Any = None,
         *,
+        env_id: Any = None,
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or some. Episodes that were running end as truncated.
 
-        Name some as the env expects it: in `options["reset_mask"]`, in `options["env_idx"]`, or in `env_ids`.
+        Name some as the env expects it: in `options["reset_mask"]`, in `options["env_idx"]`, or in `env_ids`, which
+        envpool calls `env_id`.
         """
+        if env_id is not None and env_ids is not None:
+            raise ValueError("expected one way to name the envs to reset, found env_ids and env_id")
+        env_ids = env_ids if env_id is None else env_id
         return self._collector._guard.write(self._reset, env_ids, seed, options)  # type: ignore[no-any-return]
 
     def step(self, actions: Any, **extras: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -57,7 +62,8 @@ class ManyEnvsRecorder(Recorder[SingleAgentEpisode, Array]):
 
     def _reset(self, env_ids: Any, seed: Any, options: dict[str, Any] | None) -> Any:
         collector, blocked = self._collector, self._collector._blocked
-        more = {} if env_ids is None else {"env_ids": env_ids}
+        is_envpool = autoreset.is_envpool(self.env)
+        more = {} if env_ids is None else {"env_id" if is_envpool else "env_ids": env_ids}
         if blocked == PAUSED:
             return self._call("reset", seed=seed, options=options, **more)
         request = Request.of(collector._rollout.num_envs, options, env_ids)
@@ -66,8 +72,7 @@ class ManyEnvsRecorder(Recorder[SingleAgentEpisode, Array]):
             raise needs_reset(f"{blocked}; it must reset all envs")
         steps_before = steps_in(self) if is_partial else None
         obs, info = result = self._gathered(lambda: self._reset_env(seed, options, **more))
-        has_all_rows = not autoreset.is_envpool(self.env)  # That gives rows only for the envs that it has reset.
-        if is_partial and has_all_rows and not self._has_taken(request, options, steps_before, obs):
+        if is_partial and not is_envpool and not self._has_taken(request, options, steps_before, obs):
             name = type(getattr(self.env, "unwrapped", self.env)).__name__
             warn(f"{name} ignored {request.name} and reset all envs, so all episodes end here")
             mask = np.ones_like(mask)
@@ -75,7 +80,10 @@ class ManyEnvsRecorder(Recorder[SingleAgentEpisode, Array]):
         # The env of a resumed recording is new, so none of it is due for a reset of its own.
         resets_again = (mask & is_waiting).any() and blocked != RESUMED and autoreset.resets_again(self.env, self._mode)
         still_waiting = is_waiting if resets_again else None
-        self._restart(obs, info, mask.nonzero()[0], has_all_rows=has_all_rows, still_waiting=still_waiting)
+        envs = mask.nonzero()[0]
+        if is_envpool:  # It gives rows only for the envs that it has reset, in the order in which they were named.
+            envs = np.array(info["env_id"], np.int64) if env_ids is not None else envs
+        self._restart(obs, info, envs, has_all_rows=not is_envpool, still_waiting=still_waiting)
         return result
 
     def _has_taken(self, request: Request, options: Any, steps_before: Array | None, obs: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from lookback.arguments import shown
 from lookback.recording import infos
 from lookback.recording.collector import Collector
 from lookback.recording.finals import OverwriteCheck
@@ -56,6 +57,8 @@ class VectorRecorder(ManyEnvsRecorder, VectorWrapper):
         collector, gatherer = self._collector, self._gatherer
         if collector._blocked == PAUSED:
             return self._call("step", actions)
+        if extras and "env_id" in extras and autoreset.is_envpool(self.env):
+            self._check_moves_all(extras["env_id"])
         staged = collector._stage_decision(actions, extras)
         result = self._step_env(actions) if gatherer is None else self._gathered(self._step_env, actions)
         obs, _, _, _, info = result
@@ -71,6 +74,14 @@ class VectorRecorder(ManyEnvsRecorder, VectorWrapper):
         if collector._add_outcome(staged, result):
             self._deliver()
         return result
+
+    def _check_moves_all(self, env_id: Any) -> None:
+        """To envpool's own `step`, this argument says which env each action is for."""
+        if not np.array_equal(env_id, np.arange(self.num_envs)):
+            raise ValueError(
+                f"env_id: a recorder steps all envs in their order, found {shown(env_id)}; to step some, hand the "
+                "pool's results to a lookback.Collector, with envs=info['env_id']"
+            )
 
     def _gathered(self, call: Callable[..., Any], *args: Any) -> Any:
         return call(*args) if self._gatherer is None else self._gatherer.during(self.env.unwrapped, call, *args)

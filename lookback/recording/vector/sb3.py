@@ -15,6 +15,7 @@ from lookback.items.values import Array, copy_value
 from lookback.recording.collector import Collector
 from lookback.recording.recorder import Recorder
 from lookback.recording.settings import INTERRUPTED, REMADE, GymnasiumArguments, Settings
+from lookback.recording.vector.attributes import PassesAttributesOn
 from lookback.storage.fields import FieldStores
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _LAST_OBS, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
 
-class VecEnvRecorder(Recorder[SingleAgentEpisode, Array], VecEnvWrapper):  # type: ignore[misc]
+class VecEnvRecorder(PassesAttributesOn, Recorder[SingleAgentEpisode, Array], VecEnvWrapper):  # type: ignore[misc]
     """Records a `VecEnv`, and is a `VecEnvWrapper`. `record` makes one, and describes the settings.
 
     Attributes:
@@ -71,6 +72,12 @@ class VecEnvRecorder(Recorder[SingleAgentEpisode, Array], VecEnvWrapper):  # typ
     def step_wait(self) -> Any:
         """The second half of `step`, which gives `(obs, rewards, dones, infos)`."""
         return self._collector._guard.write(self._step_wait)
+
+    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the envs. If it is one that moves them, the next call must be a reset."""
+        if method_name in ("reset", "step"):
+            self._block(f"env_method({method_name!r}) has moved the envs where the recorder could not see it")
+        return self.venv.env_method(method_name, *args, **kwargs)
 
     def _reset(self) -> Any:
         self._staged = None

@@ -17,6 +17,7 @@ from lookback.recording import infos
 from lookback.recording.collector import Collector
 from lookback.recording.settings import PAUSED, UNDECLARED, GymnasiumArguments, Settings, check_result
 from lookback.recording.vector import autoreset
+from lookback.recording.vector.attributes import PassesAttributesOn
 from lookback.recording.vector.many import ManyEnvsRecorder
 from lookback.recording.vector.resets import steps_in
 
@@ -34,7 +35,7 @@ def is_batch(env: Any) -> bool:
     return not (is_wrapped and env.observation_space == single_space != env.unwrapped.observation_space)
 
 
-class BatchRecorder(ManyEnvsRecorder):
+class BatchRecorder(PassesAttributesOn, ManyEnvsRecorder):
     """Records a batch of envs. It passes on the env's public attributes, such as `device` and `cfg`."""
 
     def __init__(self, env: Any, **settings: Unpack[GymnasiumArguments]) -> None:
@@ -44,11 +45,6 @@ class BatchRecorder(ManyEnvsRecorder):
         self._mode = autoreset.autoreset_mode(env, checked, may_be_inferred=True)
         spaces = {"obs": _single_space(env, "observation_space"), "action": _single_space(env, "action_space")}
         self._start(checked, Collector._for_recorder(int(_attribute(env, "num_envs")), spaces, checked, self._mode))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "env":
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self.env.get_wrapper_attr(name) if isinstance(self.env, gymnasium.Env) else getattr(self.env, name)
 
     def _close_env(self, **options: Any) -> None:
         self.env.close(**options)

@@ -149,3 +149,24 @@ def test_bad_input_reaches_no_env():
     for settings, message in ({"keep_history": True}, "keep_history"), ({"autoreset_mode": "NextStep"}, "within the"):
         with pytest.raises(ValueError, match=message):
             lookback.record(env.venv, **settings)
+
+
+def test_setting_an_attribute_reaches_the_wrapper_within():
+    inner = vec_env.VecNormalize(vec_env.DummyVecEnv([partial(gymnasium.make, "CartPole-v1")]))
+    recorder = lookback.record(inner)
+    recorder.training = recorder.norm_reward = False
+    recorder.reset()
+    assert recorder.step(np.zeros(1, int))[1].tolist() == [1]
+    assert (inner.training, recorder.training, inner.obs_rms.mean.tolist()) == (False, False, [0, 0, 0, 0])
+
+
+def test_after_a_reset_through_env_method_the_recorder_needs_its_own():
+    recorder = lookback.record(vec_env.DummyVecEnv([partial(gymnasium.make, "CartPole-v1")]))
+    recorder.reset()
+    recorder.step(np.zeros(1, int))
+    recorder.env_method("reset", indices=[0])
+    with pytest.raises(EpisodeError, match=r"env_method\('reset'\) has moved the envs"):
+        recorder.step(np.zeros(1, int))
+    recorder.reset()
+    recorder.step(np.zeros(1, int))
+    assert [(len(episode), episode.is_truncated) for episode in recorder.drain()] == [(1, True), (1, False)]

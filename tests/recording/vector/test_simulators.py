@@ -217,3 +217,41 @@ def test_an_async_envpool_goes_through_a_collector():
     pool = pytest.importorskip("envpool").make("CartPole-v1", env_type="gymnasium", num_envs=6, batch_size=2, seed=0)
     with pytest.raises(TypeError, match=r"lookback\.Collector, with envs="):
         lookback.record(pool)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("IsaacLab", {"env_ids": torch.zeros(0, dtype=int)}),
+        ("ManiSkill", {"options": {"env_idx": []}}),
+        ("Bare", {"options": {"env_idx": torch.zeros(2, dtype=bool)}}),
+    ],
+)
+def test_a_reset_of_no_env_changes_nothing(kind, arguments):
+    recorder = played(getattr(simulators, kind)(), 1)
+    recorder.reset(**arguments)
+    recorder.step(torch.zeros(2, 2))
+    assert observed(recorder.drain()) == [[0, 1, 2], [10, 11, 12]]
+
+
+@pytest.mark.parametrize("kind", ["IsaacLab", "Mjlab"])
+def test_setting_an_attribute_reaches_the_env(kind):
+    env = getattr(simulators, kind)()
+    recorder = lookback.record(env, final_obs=False)
+    recorder.rewards = torch.full((2,), 3.0)
+    recorder.reset()
+    assert recorder.step(torch.zeros(2, 2))[1].tolist() == env.rewards.tolist() == [3, 3]
+
+
+def test_envpool_names_envs_by_env_id():
+    pool = pytest.importorskip("envpool").make("CartPole-v1", env_type="gymnasium", num_envs=4, seed=0)
+    recorder, rng, named = lookback.record(pool), np.random.default_rng(0), np.array([3, 1], np.int32)
+    recorder.reset()
+    for call in range(200):
+        recorder.step(rng.integers(2, size=4))
+        if call % 10 == 9:
+            obs, _ = recorder.reset(env_id=named) if call % 20 == 9 else recorder.reset(named)
+            assert plain(recorder.window(1)[named, 0]) == plain(obs)
+    with pytest.raises(ValueError, match=r"env_id: .* lookback\.Collector, with envs="):
+        recorder.step(np.zeros(4, int), env_id=np.array([3, 2, 1, 0]))
+    check_cartpole(recorder.drain())

@@ -241,3 +241,66 @@ def test_what_tokens_cannot_lay_out_is_named():
     episode.set_actions(new_data=np.array([0.5]), at_indices=1)
     with pytest.raises(TypeError, match="action: expected the tokens of a turn, as integers"):
         tokens(episode, keys=[])
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_lists_and_tuples_in_a_stacked_sequence_become_arrays(kind):
+    one, many = Collector(None, TOKENS, TOKENS), Collector(1, TOKENS, TOKENS, autoreset_mode="NextStep")
+    one.reset(kind([1, 2]))
+    many.reset([kind([1, 2])])
+    for action, obs in [([3], []), ([4, 5], [6])]:
+        one.step(kind(action), kind(obs), 0.0, False, False)
+        many.step([kind(action)], [kind(obs)], [0.0], [False], [False])
+    for collector in (one, many):
+        episodes = collector.drain(packed=True)
+        assert [(item.dtype, item.tolist()) for item in episodes["obs"]] == [(np.int64, [1, 2]), (np.int64, [])]
+        assert pad_ragged(lookback.transitions(episodes))["action"].tolist() == [[3, 0], [4, 5]]
+
+
+@pytest.mark.parametrize("odd", [5, None, "five"])
+def test_pad_ragged_refuses_a_step_that_has_no_array(odd):
+    with pytest.raises(ValueError, match="action: expected an array in each step, as others have; found"):
+        pad_ragged({"action": object_array([np.array([1, 2]), odd])})
+
+
+def test_a_number_for_a_ragged_extra_is_refused_by_its_name():
+    collector, replay = Collector(ragged=["logp"]), ReplayBuffer(9)
+    collector.reset(0)
+    with pytest.raises(ValueError, match=r"logp.*expected an array of numbers of any length"):
+        collector.step(0, 1, 0.0, False, False, logp=0.5)
+    ids = replay.add(by_hand(True))
+    with pytest.raises(ValueError, match="logp: expected an array of numbers of any length"):
+        replay.update(ids, logp=[0.5, 0.5])
+    assert fields_of(replay) == EXPECTED
+    replay.update(ids, logp=[[1.0], [2.0, 3.0]])
+    assert plain(replay["logp"]) == [[1], [2, 3]]
+
+
+def test_a_ragged_column_can_be_set(tmp_path):
+    episodes = Episodes(by_hand(True))
+    episodes["logp"] = 2 * episodes["logp"]
+    episodes["reference"] = [[1.0, 2.0], [3.0, 4.0, 5.0]]
+    Dataset(tmp_path / "data", "a").add(episodes)
+    for source in (episodes, list(episodes), Dataset(tmp_path / "data")):
+        batch = tokens(source)
+        assert batch["logp"][batch["mask"]].tolist() == [-2, -4, -6, -8, -10]
+        assert batch["reference"][batch["mask"]].tolist() == [1, 2, 3, 4, 5]
+    episodes["logp"] = [[1.0], [2.0]]
+    assert plain(episodes["logp"]) == [[1], [2]]
+    with pytest.raises(ValueError, match=r"logp.*expected an array of numbers of any length"):
+        episodes["logp"] = [1.0, 2.0]
+
+
+def test_a_data_loader_pads_each_batch_of_ids():
+    data, episodes = pytest.importorskip("torch.utils.data"), Episodes(by_hand(True))
+    loader = data.DataLoader(range(episodes.num_steps), 2, collate_fn=lambda ids: pad_ragged(episodes.get(ids)))
+    assert [batch["action"].tolist() for batch in loader] == [[[1, 2, 0], [3, 4, 5]]]
+
+
+def test_python_floats_in_a_stacked_sequence_take_the_precision_of_its_space():
+    boxes = spaces.Sequence(spaces.Box(0, 1, (2,)), stack=True)
+    episode = SingleAgentEpisode(observation_space=boxes)
+    episode.add_env_reset([])
+    episode.add_env_step([[0.1, 0.2]], 0, 0.0)
+    found = [(item.dtype, item.shape) for item in episode.get_observations()]
+    assert found == [(np.float32, (0, 2)), (np.float32, (1, 2))]

@@ -22,6 +22,7 @@ def pad_ragged(batch: Mapping[Any, Any], *, fill: Any = 0) -> Batch:
     """The batch with each ragged leaf as one array, padded on the right with `fill` to the longest item in it.
 
     `batch["lengths"]` has the true lengths, by the path of each such leaf. A step that is padding has the length 0.
+    A batch that has a field named `lengths` keeps that.
 
     >>> batch = pad_ragged({"action": np.array([np.array([7, 8]), np.array([9])], object)}, fill=-1)
     >>> batch["action"].tolist(), batch["lengths"]["action"].tolist()
@@ -39,7 +40,7 @@ def pad_ragged(batch: Mapping[Any, Any], *, fill: Any = 0) -> Batch:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O" and (found := _padded(leaf, number, name)):
             leaves[place], lengths[name] = found
     result: Batch = accessors.builder(structure)(leaves)
-    result.setdefault("lengths", lengths)  # A field of that name wins.
+    result.setdefault("lengths", lengths)
     return result
 
 
@@ -47,6 +48,9 @@ def _padded(leaf: Array, fill: Array, name: str) -> tuple[Any, Array] | None:
     """A leaf of objects as arrays, and the length of each item. None if they are not ragged, as text is not."""
     is_real = np.array([not is_padding(entry) for entry in leaf.flat], bool)
     items = leaf.ravel()[is_real].tolist()
+    odd = [item for item in items if not (isinstance(item, (list, tuple)) or getattr(item, "shape", ()) != ())]
+    if odd and any(isinstance(item, np.ndarray) and item.ndim for item in items) and not name.startswith("labels."):
+        raise ValueError(printable(f"{name}: expected an array in each step, as others have; found {shown(odd[0])}"))
     structure = structure_of(items[0] if items else None, None)
     try:
         by_item = [list(map(as_numbers, flatten(structure, item, name))) for item in items]

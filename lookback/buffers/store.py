@@ -284,7 +284,7 @@ def _padded(
         results = [np.zeros((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
     else:
         name = f"fill for {spec.name}"
-        fill = layout.conformed(fill, spec.space)
+        fill = layout.conformed(fill, spec.space, name=name)
         fills = flatten(layout.structure, fill, name) if is_branch(fill) else [fill] * len(leaves)
         results = []
         for index, path in enumerate(layout.paths):

@@ -8,36 +8,60 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
+from lookback.items import dtypes
 from lookback.items.ragged import ragged_item
-from lookback.items.spaces import Ragged, Space, varies
+from lookback.items.spaces import Ragged, Space, blank, varies
 from lookback.items.values import as_numbers, object_array
 
 
-def conformed(value: Any, space: Space | None, is_batch: bool = False) -> Any:
-    """An item, or a batch with its rows first, in the structure of the space."""
+def conformed(value: Any, space: Space | None, is_batch: bool = False, name: str = "item") -> Any:
+    """An item, or a batch with its rows first, in the structure of the space. `name` is what an error calls it."""
     if isinstance(space, Ragged) and value is not None:  # None is its blank item.
-        has_rows = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
-        return object_array(map(ragged_item, value)) if is_batch and has_rows else ragged_item(value)
+        if is_batch and _has_rows(value):
+            return object_array(ragged_item(item, name) for item in value)
+        return ragged_item(value, name)
+    if isinstance(space, spaces.Sequence) and space.stack and space.feature_space.shape is not None:
+        if is_batch and _has_rows(value):
+            return object_array(_stacked(item, space.feature_space) for item in value)
+        return _stacked(value, space.feature_space)
     if space is None or varies(space):
         return value
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping):
             return value
-        return {key: conformed(entry, space.spaces.get(key), is_batch) for key, entry in value.items()}
+        return {key: conformed(entry, space.spaces.get(key), is_batch, name) for key, entry in value.items()}
     if isinstance(space, spaces.Tuple):
-        return _as_tuple(value, space, is_batch)
+        return _as_tuple(value, space, is_batch, name)
     if isinstance(value, tuple) and _has_shape(array := as_numbers(list(value)), space, is_batch):
         return array
     return value
 
 
-def _as_tuple(value: Any, space: spaces.Tuple, is_batch: bool) -> Any:
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
+def _stacked(item: Any, feature: Space) -> Any:
+    """An item of a Sequence with `stack=True` as an array, if it is a list or a tuple of the sequence's features."""
+    if not isinstance(item, (list, tuple)):
+        return item
+    if not item:
+        return blank(feature)[None][:0]
+    array: Any = as_numbers(list(item))
+    if not _has_shape(array, feature, True):
+        return item
+    dtype = np.dtype(feature.dtype)
+    return array.astype(dtype) if dtype.kind == "f" and dtypes.holds(dtype, array) else array
+
+
+def _as_tuple(value: Any, space: spaces.Tuple, is_batch: bool, name: str) -> Any:
     entries = value if isinstance(value, tuple) else _entries_of(value, is_batch)
     if entries is None or len(entries) != len(space.spaces):
         return value
-    parts = [conformed(entry, part, is_batch) for entry, part in zip(entries, space.spaces, strict=True)]
+    parts = [conformed(entry, part, is_batch, name) for entry, part in zip(entries, space.spaces, strict=True)]
     if hasattr(value, "_fields"):
         return type(value)(*parts)
     return tuple(parts) if isinstance(value, tuple) or _fits(tuple(parts), space, is_batch) else value

@@ -76,9 +76,9 @@ class Layout:
         by_leaf = zip(zip(*parts, strict=True), self.dtypes, strict=True)
         return [np.concatenate(leaves, dtype=dtype, casting="unsafe") for leaves, dtype in by_leaf]
 
-    def conformed(self, value: Any, space: Space | None, is_batch: bool = False) -> Any:
+    def conformed(self, value: Any, space: Space | None, is_batch: bool = False, name: str = "item") -> Any:
         """A value in the structure of its space, unless this layout is of data that was stored in another."""
-        result = conformed(value, space, is_batch)
+        result = conformed(value, space, is_batch, name)
         if result is not value:
             try:
                 flatten(self.structure, result, "")
@@ -88,12 +88,12 @@ class Layout:
 
     def split_item(self, item: Any, name: str, space: Space | None = None) -> list[Array]:
         """The leaves of an item, each as one row. They have this layout's shapes, but their own dtypes."""
-        values = flatten(self.structure, self.conformed(item, space), name)
+        values = flatten(self.structure, self.conformed(item, space, name=name), name)
         return self._checked(list(map(_one_row, values, self.opaque)), name)
 
     def split_batch(self, batch: Any, name: str, space: Space | None = None) -> list[Array]:
         """The leaves of a batch, time first. They have this layout's shapes, but their own dtypes."""
-        return self._checked(_rows(self.structure, self.conformed(batch, space, True), name), name)
+        return self._checked(_rows(self.structure, self.conformed(batch, space, True, name), name), name)
 
     def aligned(self, other: Layout, leaves: list[Array], name: str) -> list[Array]:
         """Leaves of another layout in the order of this one's. Only dtypes and the order of keys may differ."""
@@ -163,7 +163,7 @@ def layout_before_items(space: Space | None, example: Any = None) -> Layout:
 
 def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
     """The layout of an item, and its leaves, each as one row that may share the item's memory."""
-    item = conformed(item, space)
+    item = conformed(item, space, name=name)
     structure = structure_of(item, space)
     rows, leaves = [], []
     for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):
@@ -175,7 +175,7 @@ def split_item(item: Any, space: Space | None, name: str) -> tuple[Layout, list[
 
 def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, list[Array]]:
     """The layout of a batch's items, and its leaves, which may share the batch's memory."""
-    batch = conformed(batch, space, is_batch=True)
+    batch = conformed(batch, space, True, name)
     structure = structure_of(batch, space)
     arrays = _rows(structure, batch, name)
     return layout_of_arrays(structure, arrays), arrays
@@ -183,7 +183,7 @@ def split_batch(batch: Any, space: Space | None, name: str) -> tuple[Layout, lis
 
 def own_item(item: Any, space: Space | None, name: str) -> Any:
     """A copy of an item in the form that a read gives it, for items that share no layout."""
-    item = conformed(item, space)
+    item = conformed(item, space, name=name)
     structure = structure_of(item, space)
     leaves = []
     for value, (_, opaque) in zip(flatten(structure, item, name), leaves_of(structure), strict=True):

@@ -28,7 +28,7 @@ def ragged_spaces(names: Any) -> dict[Any, Any]:
     return spaces
 
 
-def ragged_item(value: Any, name: str = "a ragged extra") -> Array:
+def ragged_item(value: Any, name: str) -> Array:
     """One step's value as an array, which may share its memory."""
     numbers = numbers_in(value)
     if numbers is None or not numbers.ndim:

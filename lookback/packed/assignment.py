@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from lookback.episodes.fields import field_name
+from lookback.items.spaces import Ragged
 from lookback.items.steps import check_extra_names
-from lookback.items.values import Array
+from lookback.items.values import Array, as_numbers
 from lookback.packed.flat.values import as_scalars, store_from
 from lookback.packed.steps import PackedSteps
 from lookback.storage.arrays import ArrayStore
@@ -20,7 +23,8 @@ def column_from(steps: PackedSteps, key: str, column: Any) -> Store:
     if key != "reward":
         check_extra_names([key])
     name, old = field_name(key), steps.columns.get(key)
-    given = store_from(column, None, name)
+    is_ragged = old.layout.opaque == [True] if old is not None else _has_several_lengths(column)
+    given = store_from(column, Ragged() if is_ragged else None, name)
     if given.size != len(steps.stored):
         raise ValueError(f"{name}: expected {len(steps.stored)} rows, one for each step, found {given.size}")
     if key == "reward" and not given.layout.is_array:
@@ -28,6 +32,14 @@ def column_from(steps: PackedSteps, key: str, column: Any) -> Store:
     if old is not None and old.layout.is_array and not old.layout.is_vector:
         given = as_scalars(given)
     return with_values(steps, key, given.part(0, given.size), steps.own_rows())
+
+
+def _has_several_lengths(column: Any) -> bool:
+    """Whether a column has an array for each step, and their first lengths differ."""
+    if not isinstance(column, list) and not (isinstance(column, np.ndarray) and column.dtype.hasobject):
+        return False
+    shapes = {getattr(as_numbers(item), "shape", ()) for item in column}
+    return len(shapes) > 1 and () not in shapes
 
 
 def with_values(steps: PackedSteps, key: Any, values: ArrayStore, rows: Array) -> Store:

@@ -11,8 +11,10 @@ import numpy as np
 from lookback.arguments import integer_array, shown
 from lookback.batches.ids import check_known
 from lookback.commits import Write
+from lookback.items.conformance import conformed
 from lookback.items.layout import Layout, layout_of_arrays
 from lookback.items.precision import rounded
+from lookback.items.spaces import Ragged
 from lookback.items.steps import Steps, extra_names
 from lookback.items.structure import flatten, place
 from lookback.items.values import Array, numbers_in, object_array
@@ -68,6 +70,8 @@ def _flat_leaves(value: Any, layout: Layout, shape: tuple[int, ...], name: str) 
                 f"found {array.shape}"
             )
         rows.append(array.reshape(math.prod(shape), *leaf.shape))
+    if layout.opaque == [True]:  # Of extras, only ragged ones are held so.
+        rows = [conformed(rows[0], Ragged(), True, name)]
     return rounded(layout, layout.split_batch(layout.build(rows), name), value, None, is_batch=True)
 
 

@@ -124,7 +124,7 @@ def test_each_kind_of_wrong_file_is_called_what_it_is(tmp_path):
     (tmp_path / "pickle").write_bytes(pickle.dumps([1]))
     (tmp_path / "text").write_text("steps,return")
     (tmp_path / "newer").write_bytes(
-        rewritten(FILES[0], "manifest.json", lambda t: t.replace(b'"version":1', b'"version":3'))
+        rewritten(FILES[0], "manifest.json", lambda t: t.replace(b'"version":1', b'"version":4'))
     )
     cases = {
         "missing": (FileNotFoundError, "does not exist"),
@@ -132,7 +132,7 @@ def test_each_kind_of_wrong_file_is_called_what_it_is(tmp_path):
         "pickle": (CorruptFileError, "is a pickle"),
         "other.npz": (CorruptFileError, "someone else's .npz"),
         "text": (CorruptFileError, "not a lookback file"),
-        "newer": (CorruptFileError, "version 3.*upgrade"),
+        "newer": (CorruptFileError, "version 4.*upgrade"),
     }
     for name, (error, message) in cases.items():
         with pytest.raises(error, match=message):

@@ -11,7 +11,7 @@ way through `layout`, and a property test holds that the two ways agree.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
@@ -134,6 +134,8 @@ def is_flat(leaf: Leaf) -> bool:
 def row_writer(shapes: Sequence[Shape], has_rows: bool) -> Callable[..., Callable[..., bool | None]]:
     """`bind(*arrays)` gives a `writer` for several values. If they have rows, their leaves may be tensors.
 
+    The leaves that `is_number` names must then be bound as memoryviews, which check what they are given themselves.
+
     def function(array0, array1):
         def write(where, rows, item0):
             ...  # The lines of `writer`, but before the test of each leaf:
@@ -145,7 +147,9 @@ def row_writer(shapes: Sequence[Shape], has_rows: bool) -> Callable[..., Callabl
     for field, (structure, leaves) in enumerate(shapes):
         for variable, leaf in zip(code.unpack(structure, f"item{field}"), leaves, strict=True):
             arrays.append(f"array{len(arrays)}")
-            if has_rows:
+            if has_rows and is_number(leaf):
+                code.add(f"if type({variable}) is not ndarray and ({variable} := as_rows({variable})) is None: return")
+            elif has_rows:
                 code.convert(variable, leaf, has_rows)
             else:
                 code.require(variable, leaf)
@@ -153,6 +157,31 @@ def row_writer(shapes: Sequence[Shape], has_rows: bool) -> Callable[..., Callabl
     code.add("return True")
     code.nest("write", ", ".join(["where", "rows", *(f"item{field}" for field in range(len(shapes)))]))
     return code.function(", ".join(arrays))
+
+
+def is_number(leaf: Leaf) -> bool:
+    """Whether a leaf is one number, of a dtype that a memoryview takes."""
+    return not leaf.shape and leaf.dtype.char in "?ilqfd" and leaf.dtype.isnative
+
+
+@lru_cache(maxsize=256)
+def packer(leaves: tuple[Leaf, ...]) -> Callable[[Iterable[Any]], bytes | None]:
+    """`pack(values)`: their bytes end to end, if they are contiguous arrays of just these dtypes and shapes.
+
+    def function(values):
+        leaf0, leaf1 = values
+        if type(leaf0) is not ndarray or leaf0.shape != (3,) or leaf0.dtype != float32: return
+        ...
+        return b"".join((leaf0, leaf1))
+    """
+    code = _Code()
+    variables = "".join(f"leaf{index}, " for index in range(len(leaves)))
+    code.add(f"{variables} = values")
+    for index, leaf in enumerate(leaves):
+        code.require_array(f"leaf{index}", leaf)
+    code.add(f"try: return b''.join(({variables}))")
+    code.add("except TypeError: return")
+    return code.function("values")
 
 
 def splitter(fields: dict[Any, Shape], has_rows: bool) -> Callable[..., dict[Any, list[Array]] | None]:
@@ -235,6 +264,11 @@ class _Code:
             for kind in dict.fromkeys([leaf.dtype.type, BUILTIN_TYPES.get(leaf.dtype, leaf.dtype.type)]):
                 is_other = f"type({variable}) is not {self.name(kind)} and ({is_other})"
         self.add(f"if {is_other}: return")
+
+    def require_array(self, variable: str, leaf: Leaf) -> None:
+        """The same, but a number must be an array too."""
+        differs = self._differs(variable, leaf.dtype, self.name(leaf.shape))
+        self.add(f"if type({variable}) is not ndarray or {differs}: return")
 
     def convert(self, variable: str, leaf: Leaf, has_rows: bool) -> None:
         """Add the lines that make `variable` an array of rows, and give up unless it has this dtype and shape."""

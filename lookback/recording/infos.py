@@ -8,14 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lookback.arguments import shown
 from lookback.episodes.fields import NO_INFO, own_info
-from lookback.items.accessors import BUILTIN_TYPES
+from lookback.items import accessors
+from lookback.items.accessors import BUILTIN_TYPES, Leaf
 from lookback.items.trees import map_together
 from lookback.items.values import Array, as_numbers, copy_value, object_array
 from lookback.packed.labels import Labels
@@ -28,7 +28,53 @@ from lookback.text import printable
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_KEYS = frozenset(f"{mask}{key}" for key in (*FINAL_OBS_KEYS, "final_info") for mask in ("", "_"))
 _STATISTICS = frozenset("rlt")  # The keys in the entry that Gymnasium's `RecordEpisodeStatistics` adds.
-_TYPE_OF_ARRAY = attrgetter("__class__", "dtype", "shape")
+_MOST_SCHEMAS = 64
+
+
+class InfoSchema(NamedTuple):
+    """The keys of some packed infos that are all arrays of numbers, and the dtype and shape of each.
+
+    Such infos are kept as one string of bytes, which costs half of what copies do.
+    """
+
+    keys: tuple[str, ...]
+    leaves: tuple[Leaf, ...]
+
+    @staticmethod
+    def of(infos: Any) -> InfoSchema | None:
+        """None if the infos hold anything else."""
+        if type(infos) is not dict:
+            return None
+        for key, value in infos.items():
+            if type(key) is not str or type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+                return None
+        return InfoSchema(tuple(infos), tuple([Leaf(value.dtype, value.shape) for value in infos.values()]))
+
+    def infos_in(self, data: bytes) -> dict[str, Array]:
+        """The packed infos whose arrays have been joined into these bytes."""
+        infos, offset = {}, 0
+        for key, (dtype, shape, _) in zip(self.keys, self.leaves, strict=True):
+            infos[key] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
+            offset += infos[key].nbytes
+        return infos
+
+
+class Packers(dict[tuple[Any, ...], tuple[InfoSchema, Any]]):
+    """By a call's number of envs and then its keys, the schema of its infos, and the function that packs such infos.
+
+    That function is None until the schema has come twice in a row, since it takes time to generate.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packers, ()
+
+    def learn(self, infos: Any, count: int) -> None:
+        """Take note of infos that have passed all checks."""
+        if (schema := InfoSchema.of(infos)) is not None:
+            if len(self) >= _MOST_SCHEMAS:
+                self.clear()
+            has_come_before = self.get((count, *infos), (None,))[0] == schema
+            self[(count, *infos)] = schema, accessors.packer(schema.leaves) if has_come_before else None
 
 
 class InfoLog:
@@ -37,19 +83,15 @@ class InfoLog:
     An entry that no row names does no harm, so adding one is no change.
 
     Attributes:
-        _calls: By id divided by `num_envs`, the infos of a call, how many there are, and their schema. Packed infos
-            that are all arrays of numbers are kept as one string of bytes, which costs half of what copies do.
-        _schema: That of the newest such call: its keys, and then the type, dtype and shape of each array.
-        _schema_count: How many envs that call had.
+        _calls: By id divided by `num_envs`, the infos of a call, how many there are, and for bytes their schema.
     """
 
     def __init__(self, num_envs: int | None) -> None:
         self._num_envs = num_envs or 1
         self._has_env_axis = num_envs is not None
-        self._calls: dict[int, tuple[Any, int, tuple[Any, ...]]] = {}
+        self._calls: dict[int, tuple[Any, int, InfoSchema | None]] = {}
         self._count = 0
-        self._schema: tuple[Any, ...] = ()
-        self._schema_count = 0
+        self._packers = Packers()
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -64,27 +106,20 @@ class InfoLog:
         if not infos:
             return 0
         number = self._count + 1
-        try:
-            schema = (*infos, *map(_TYPE_OF_ARRAY, infos.values()))
-            is_known = schema == self._schema and count == self._schema_count
-            data = b"".join(infos.values()) if is_known or _is_all_numbers(schema) else None
-        except (AttributeError, BufferError, TypeError, ValueError):  # They are not all contiguous arrays.
-            is_known, data = False, None
-        if not is_known:
-            _check_rows(infos, count, self._num_envs)
-        if data is None:
-            self._calls[number] = copy_value(infos, keep_objects=True), count, ()
+        schema, pack = self._packers.get((count, *infos), (None, None)) if type(infos) is dict else (None, None)
+        if pack is not None and (data := pack(infos.values())) is not None:
+            self._calls[number] = data, count, schema
         else:
-            if not is_known:
-                self._schema, self._schema_count = schema, count
-            self._calls[number] = data, count, self._schema
+            _check_rows(infos, count, self._num_envs)
+            self._calls[number] = copy_value(infos, keep_objects=True), count, None
+            self._packers.learn(infos, count)
         self._count = number
         return number * self._num_envs
 
     def add_own(self, infos: list[Any]) -> int:
         """Keep a list of infos that nobody else will change, and give the first id."""
         self._count = number = self._count + 1
-        self._calls[number] = infos, len(infos), ()
+        self._calls[number] = infos, len(infos), None
         return number * self._num_envs
 
     def add_each(self, infos: list[Any]) -> Array:
@@ -120,8 +155,8 @@ class InfoLog:
     def _info_at(self, number: int, place: int) -> Any:
         infos, count, schema = self._calls[number]
         if not isinstance(infos, list):
-            infos = unpacked(_from_bytes(infos, schema) if schema else infos, count)
-            self._calls[number] = infos, count, ()
+            infos = unpacked(infos if schema is None else schema.infos_in(infos), count)
+            self._calls[number] = infos, count, None
         info = infos[place]
         return NO_INFO if type(info) is dict and not info else info
 
@@ -332,19 +367,6 @@ def _check_rows(infos: Any, count: int, num_envs: int) -> None:
         if rows != count and (is_mask or rows == num_envs):
             raise ValueError(printable(f"info: expected {count} rows in {key!r}, one per env, found {rows}"))
         _check_rows(value, count, num_envs)
-
-
-def _is_all_numbers(schema: tuple[Any, ...]) -> bool:
-    return all(kind is np.ndarray and dtype.kind in "biuf" for kind, dtype, _ in schema[len(schema) // 2 :])
-
-
-def _from_bytes(data: bytes, schema: tuple[Any, ...]) -> dict[Any, Array]:
-    """The packed infos that an `InfoLog` has joined into these bytes."""
-    infos, offset, count = {}, 0, len(schema) // 2
-    for key, (_, dtype, shape) in zip(schema[:count], schema[count:], strict=True):
-        infos[key] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
-        offset += infos[key].nbytes
-    return infos
 
 
 def _flags_of(mask: Any) -> Array:

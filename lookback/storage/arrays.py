@@ -208,7 +208,10 @@ def row_writer(
     layouts = tuple([store.layout for store in stores])
     bind = _row_writer(layouts, tuple([(name, store.layout) for name, store in named.items()]), has_rows)
     arrays = [array for store in (*stores, *named.values()) for array in store._arrays]
-    return bind(*arrays) if has_rows else bind(*map(_fastest_target, arrays))
+    if not has_rows:
+        return bind(*map(_fastest_target, arrays))
+    leaves = [leaf for store in (*stores, *named.values()) for leaf in store.layout.leaves]
+    return bind(*[own.data if accessors.is_number(leaf) else own for own, leaf in zip(arrays, leaves, strict=True)])
 
 
 @lru_cache(maxsize=256)

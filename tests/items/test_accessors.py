@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lookback.items import accessors
 from lookback.items.layout import layout_of_plain, split_item
 from lookback.items.structure import flatten
+from lookback.recording.infos import InfoLog, unpacked
 from lookback.storage.arrays import ArrayStore, joint_stager, row_writer
 from lookback.storage.objects import ObjectList
 from tests.plain import plain, scramble
@@ -97,3 +98,30 @@ def test_the_row_writer_stores_what_the_general_way_would_or_gives_up(pair, rows
 @given(PAIRS)
 def test_the_layout_of_a_plain_item_is_what_the_general_way_gives(pair):
     assert all(layout_of_plain(item, None) in (None, split_item(item, None, "item")[0]) for item in pair)
+
+
+COLUMNS = st.sampled_from(
+    [
+        *(np.arange(2).astype(dtype) for dtype in ("?", "u1", "i4", "l", "q", "f4", "f8", ">f8", "M8[s]", "O")),
+        *(np.arange(4.0)[::2], np.arange(2.0)[::-1], np.arange(3.0), np.ones((2, 1)), np.array(1.0), [0.0, 1.0]),
+        *(b"ab", None, 1.0),
+    ]
+)
+
+
+@given(st.sampled_from(["?", "i4", "i8", "f4", "f8"]), COLUMNS)
+def test_the_row_writer_takes_only_a_column_of_the_stored_dtype_and_length(dtype, column):
+    store = ArrayStore.zeros(split_item(np.zeros((), dtype), None, "item")[0], 4)
+    is_written = row_writer([store], {}, True)(slice(1, 3), 2, column, {})
+    if is_written:
+        assert (np.asarray(column).dtype, np.shape(column)) == (dtype, (2,))
+    assert store.leaves()[0].tolist() == [0, *(column if is_written else [0, 0]), 0]
+    assert row_writer([store], {}, True)(slice(1, 3), 2, np.ones(2, dtype), {})
+
+
+@given(st.lists(st.tuples(COLUMNS, COLUMNS, st.integers(1, 4)), max_size=4))
+def test_infos_that_are_kept_as_bytes_read_back_as_copies_do(runs):
+    log = InfoLog(2)
+    calls = [{"a": first, "b": second} for first, second, repeats in runs for _ in range(repeats)]
+    for info, first_id in [(info, log.add(info, 2)) for info in calls]:
+        assert repr(log.infos(first_id + np.arange(2))) == repr(unpacked(info, 2))

@@ -14,7 +14,8 @@ from lookback.batches.windows import padded
 from lookback.items.columns import FACTS
 from lookback.items.labels import LABELS
 from lookback.items.layout import Layout
-from lookback.items.paths import Part, is_path, part_named, paths_near
+from lookback.items.paths import Part, is_path, part_named, paths_near, starts_with_key
+from lookback.items.steps import field_of
 from lookback.items.structure import Path
 from lookback.items.values import Array, as_numbers
 from lookback.storage.derived import part_of
@@ -35,7 +36,7 @@ def key_list(keys: Any, name: str) -> tuple[Any, ...]:
 
 def store_at(source: Source, key: Any) -> Store | None:
     """The store that a key is read from, if it is no fact."""
-    return source.stores.get("obs" if key == "next_obs" else key)
+    return source.stores.get(field_of(key))
 
 
 def part_in(source: Source, name: Any) -> Part:
@@ -74,7 +75,7 @@ def data_keys(source: Source, keys: Iterable[Any]) -> list[Any]:
 
 def is_label(name: Any) -> bool:
     """Whether a name asks for labels, unless a field has it."""
-    return isinstance(name, str) and name.partition(".")[0] == LABELS
+    return starts_with_key(name, LABELS)
 
 
 def parted(source: Source, names: Iterable[Any], others: Iterable[Any] = ()) -> dict[Any, tuple[Path, ...]]:

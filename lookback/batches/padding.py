@@ -11,7 +11,7 @@ from lookback.arguments import shown
 from lookback.batches.source import Batch
 from lookback.items import accessors, dtypes
 from lookback.items.paths import dotted
-from lookback.items.ragged import is_padding
+from lookback.items.ragged import has_first_axis, is_padding
 from lookback.items.structure import flatten, is_branch, leaves_of, structure_of
 from lookback.items.values import Array, as_numbers
 from lookback.memory import check_memory
@@ -48,7 +48,7 @@ def _padded(leaf: Array, fill: Array, name: str) -> tuple[Any, Array] | None:
     """A leaf of objects as arrays, and the length of each item. None if they are not ragged, as text is not."""
     is_real = np.array([not is_padding(entry) for entry in leaf.flat], bool)
     items = leaf.ravel()[is_real].tolist()
-    odd = [item for item in items if not (isinstance(item, (list, tuple)) or getattr(item, "shape", ()) != ())]
+    odd = [item for item in items if not has_first_axis(item)]
     if odd and any(isinstance(item, np.ndarray) and item.ndim for item in items) and not name.startswith("labels."):
         raise ValueError(printable(f"{name}: expected an array in each step, as others have; found {shown(odd[0])}"))
     structure = structure_of(items[0] if items else None, None)

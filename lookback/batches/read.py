@@ -12,7 +12,7 @@ from lookback.batches.keys import check_keys, key_list, parted, store_named
 from lookback.batches.source import LOST, Batch, Source
 from lookback.batches.windows import blanks_in, check_reach, repeating_first
 from lookback.items.layout import Layout
-from lookback.items.paths import is_path
+from lookback.items.paths import WHOLE, is_path
 from lookback.items.values import Array
 from lookback.memory import check_memory
 from lookback.storage.derived import with_only
@@ -90,7 +90,7 @@ class Read:
 
     def _observed_layout(self, source: Source) -> Layout:
         """That of as much of an observation as it reads."""
-        paths = parted(source, self.keys or ()).get("obs", ((),)) if self.has_paths else ((),)
+        paths = parted(source, self.keys or ()).get("obs", WHOLE) if self.has_paths else WHOLE
         return with_only(source.stores["obs"], paths).layout
 
     def _items_per_row(self, source: Source) -> dict[Any, int]:

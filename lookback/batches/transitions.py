@@ -15,8 +15,8 @@ from lookback.batches.offsets import OffsetRead, Shift
 from lookback.batches.read import SMALL_BATCH, Read, both
 from lookback.batches.source import Batch, Source
 from lookback.batches.windows import blanks_in, padded, window
-from lookback.items.paths import Part, is_path
-from lookback.items.steps import FLAGS, STEP_KEYS, extra_names
+from lookback.items.paths import Part, is_path, starts_with_key
+from lookback.items.steps import FLAGS, STEP_KEYS, extra_names, field_of
 from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.storage.derived import part_of, with_only
@@ -62,7 +62,8 @@ class Transitions(Read):
         super().__init__(stack, pad, keys)
         self.n_step = integer(n_step, "n_step", 1)
         self.gamma = number(gamma, "gamma")
-        self.needs_next_obs = self.n_step > 1 or self.keys is None or any(map(_is_of_next_obs, self.keys))
+        gives_next_obs = self.keys is None or any(starts_with_key(name, "next_obs") for name in self.keys)
+        self.needs_next_obs = self.n_step > 1 or gives_next_obs
         self._discounts = np.array([self.gamma, 0], np.float32)  # Of one step, by whether it terminated.
         self.summed = summed if type(summed) is tuple else key_list(summed, "summed")
         self.offsets = None if offsets is None else OffsetRead(offsets, self.repeat)
@@ -240,7 +241,7 @@ class Transitions(Read):
         self, source: Source, rows: Array, span: Span, key: Any, paths: tuple[Path, ...], shifts: Collection[Shift]
     ) -> Any:
         """The named parts of one key. It reads leaf by leaf, as each may have offsets of its own, or be summed."""
-        store = source.stores["obs" if key == "next_obs" else key]
+        store = source.stores[field_of(key)]
         summed = [part_in(source, name) for name in self.summed]
         if key in _OBSERVATIONS:
             rows = self._observed(source, rows, span)[key == "next_obs"]
@@ -307,10 +308,6 @@ class Transitions(Read):
         if span.reached:
             later = self.frames(source, span.path[-1])
         return frames[:, :-1], later[:, 1:]
-
-
-def _is_of_next_obs(name: Any) -> bool:
-    return isinstance(name, str) and name.partition(".")[0] == "next_obs"
 
 
 _remembered = lru_cache(maxsize=64)(Transitions)

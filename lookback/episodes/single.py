@@ -38,7 +38,7 @@ from lookback.items.layout import Layout, layout_of_arrays
 from lookback.items.paths import Part, part_named, paths_near
 from lookback.items.ragged import ragged_spaces
 from lookback.items.spaces import Ragged, Space
-from lookback.items.steps import FLAGS, STEP_KEYS, check_extra_names, check_same_extras
+from lookback.items.steps import FLAGS, STEP_KEYS, check_extra_names, check_same_extras, field_of
 from lookback.items.structure import LEAF
 from lookback.items.values import Array, copy_value, equal, object_array
 from lookback.states import restored
@@ -569,7 +569,7 @@ class SingleAgentEpisode(Episode):
 
     def _layout_at(self, key: Any) -> Layout | None:
         """That of a field as it would be once finalized; None if the key is no field's."""
-        key = "obs" if key == "next_obs" else key
+        key = field_of(key)
         if key not in fields.ATTRIBUTES and key not in self._extras:
             return None
         buffer = self._buffer_at(key)
@@ -584,7 +584,7 @@ class SingleAgentEpisode(Episode):
         if key in FLAGS or (key in FACTS and key not in self._extras):
             values = self._worked_out(key)
             return ArrayStore(layout_of_arrays(LEAF, [values]), [values], steps)
-        field = "obs" if key == "next_obs" else key
+        field = field_of(key)
         if not (has_items or (field == "obs" and self.is_reset)):
             return self._buffer_at(field)._no_items()
         store, first = self._arrays_at(field), self._actions.lookback + (key == "next_obs")

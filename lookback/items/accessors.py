@@ -178,7 +178,7 @@ def packer(leaves: tuple[Leaf, ...]) -> Callable[[Iterable[Any]], bytes | None]:
     variables = "".join(f"leaf{index}, " for index in range(len(leaves)))
     code.add(f"{variables} = values")
     for index, leaf in enumerate(leaves):
-        code.require_array(f"leaf{index}", leaf)
+        code.add(f"if {code.is_other_array(f'leaf{index}', leaf)}: return")
     code.add(f"try: return b''.join(({variables}))")
     code.add("except TypeError: return")
     return code.function("values")
@@ -255,7 +255,7 @@ class _Code:
 
     def require(self, variable: str, leaf: Leaf) -> None:
         """Add the line that gives up unless `variable` has just this dtype and shape."""
-        is_other = f"type({variable}) is not ndarray or {self._differs(variable, leaf.dtype, self.name(leaf.shape))}"
+        is_other = self.is_other_array(variable, leaf)
         if leaf.dtype.kind == "O":
             is_other = "True" if leaf.shape else f"type({variable}) is not str"
         elif not leaf.shape:
@@ -265,10 +265,9 @@ class _Code:
                 is_other = f"type({variable}) is not {self.name(kind)} and ({is_other})"
         self.add(f"if {is_other}: return")
 
-    def require_array(self, variable: str, leaf: Leaf) -> None:
-        """The same, but a number must be an array too."""
-        differs = self._differs(variable, leaf.dtype, self.name(leaf.shape))
-        self.add(f"if type({variable}) is not ndarray or {differs}: return")
+    def is_other_array(self, variable: str, leaf: Leaf) -> str:
+        """An expression that is true unless `variable` is an array of just this dtype and shape."""
+        return f"type({variable}) is not ndarray or {self._differs(variable, leaf.dtype, self.name(leaf.shape))}"
 
     def convert(self, variable: str, leaf: Leaf, has_rows: bool) -> None:
         """Add the lines that make `variable` an array of rows, and give up unless it has this dtype and shape."""

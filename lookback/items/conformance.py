@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lookback.items import dtypes
-from lookback.items.ragged import ragged_item
+from lookback.items.ragged import has_first_axis, ragged_item
 from lookback.items.spaces import Ragged, Space, blank, varies
 from lookback.items.values import as_numbers, object_array
 
@@ -20,11 +20,11 @@ from lookback.items.values import as_numbers, object_array
 def conformed(value: Any, space: Space | None, is_batch: bool = False, name: str = "item") -> Any:
     """An item, or a batch with its rows first, in the structure of the space. `name` is what an error calls it."""
     if isinstance(space, Ragged) and value is not None:  # None is its blank item.
-        if is_batch and _has_rows(value):
+        if is_batch and has_first_axis(value):
             return object_array(ragged_item(item, name) for item in value)
         return ragged_item(value, name)
     if isinstance(space, spaces.Sequence) and space.stack and space.feature_space.shape is not None:
-        if is_batch and _has_rows(value):
+        if is_batch and has_first_axis(value):
             return object_array(_stacked(item, space.feature_space) for item in value)
         return _stacked(value, space.feature_space)
     if space is None or varies(space):
@@ -38,10 +38,6 @@ def conformed(value: Any, space: Space | None, is_batch: bool = False, name: str
     if isinstance(value, tuple) and _has_shape(array := as_numbers(list(value)), space, is_batch):
         return array
     return value
-
-
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def _stacked(item: Any, feature: Space) -> Any:

@@ -46,10 +46,15 @@ def own_value(value: Any) -> Any:
     return value
 
 
+def label_names(custom_data: Sequence[Mapping[Any, Any]]) -> list[Any]:
+    """The labels that any of these episodes has, in the order in which they first occur."""
+    return list({name: None for own in custom_data for name in own})
+
+
 def table_columns(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, Array]:
     """The labels of these episodes that are numbers or text, as columns of a table."""
     table = {}
-    for name in {name: None for own in custom_data for name in own}:
+    for name in label_names(custom_data):
         values = [own.get(name) for own in custom_data]
         if all(value is None or isinstance(value, (int, float, str, np.number, np.bool_)) for value in values):
             table[f"{LABELS}.{name}"] = column_of(values)

@@ -38,6 +38,7 @@ class Layout:
         self.has_objects = any(leaf.dtype.kind == "O" for leaf in leaves)
         self.is_array = structure.kind is None and not self.has_objects
         self.is_vector = self.is_array and leaves[0].shape != ()  # An array with at least one axis.
+        self.is_ragged = self.opaque == [True]  # Each item is one object, whose length may vary.
         self.item_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
         self.build = accessors.builder(structure)
         self.read = accessors.reader(structure, leaves)

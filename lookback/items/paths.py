@@ -12,6 +12,7 @@ from lookback.text import printable
 
 LayoutOf: TypeAlias = Callable[[Any], "Layout | None"]  # The layout of the field with a key, if there is one.
 
+WHOLE: tuple[Path, ...] = ((),)  # The paths that name all of a field.
 _MOST_PATHS_SHOWN = 20
 
 
@@ -32,6 +33,11 @@ class Part(NamedTuple):
 def is_path(name: Any) -> bool:
     """Whether a name may be a path. It is not if a field has that very name."""
     return isinstance(name, str) and "." in name
+
+
+def starts_with_key(name: Any, key: str) -> bool:
+    """Whether a name is this key, or a path into it."""
+    return isinstance(name, str) and name.partition(".")[0] == key
 
 
 def part_named(name: Any, layout_of: LayoutOf) -> Part:

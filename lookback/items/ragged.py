@@ -28,6 +28,11 @@ def ragged_spaces(names: Any) -> dict[Any, Any]:
     return spaces
 
 
+def has_first_axis(value: Any) -> bool:
+    """Whether a value is a list, a tuple, or an array or tensor with an axis."""
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
 def ragged_item(value: Any, name: str) -> Array:
     """One step's value as an array, which may share its memory."""
     numbers = numbers_in(value)

@@ -135,6 +135,11 @@ def _splitter(schema: Schema, has_rows: bool) -> Callable[..., Leaves | None]:
     return accessors.splitter({name: (layout.structure, layout.leaves) for name, layout in schema}, has_rows)
 
 
+def field_of(key: Any) -> Any:
+    """The field that a key of batches is read from: "next_obs" has no field of its own."""
+    return "obs" if key == "next_obs" else key
+
+
 def extra_names(names: Iterable[Any]) -> list[Any]:
     """The user's own fields among these, such as "logp": all that are not in STEP_KEYS."""
     return [name for name in names if name not in STEP_KEYS]

@@ -23,7 +23,7 @@ def column_from(steps: PackedSteps, key: str, column: Any) -> Store:
     if key != "reward":
         check_extra_names([key])
     name, old = field_name(key), steps.columns.get(key)
-    is_ragged = old.layout.opaque == [True] if old is not None else _has_several_lengths(column)
+    is_ragged = old.layout.is_ragged if old is not None else _has_several_lengths(column)
     given = store_from(column, Ragged() if is_ragged else None, name)
     if given.size != len(steps.stored):
         raise ValueError(f"{name}: expected {len(steps.stored)} rows, one for each step, found {given.size}")

@@ -16,7 +16,7 @@ from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import agent_places, episode_list, own_episodes, with_late_rewards
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.columns import FACTS
-from lookback.items.steps import RESERVED
+from lookback.items.steps import RESERVED, field_of
 from lookback.items.structure import Path
 from lookback.items.values import Array, copy_value
 from lookback.packed.collection import EpisodeCollection
@@ -132,7 +132,7 @@ def _fields_among(
         return None
     wanted: dict[Any, tuple[Path, ...]] = {}
     for key, path in map(example._part_named, names):
-        field = "obs" if key == "next_obs" else key
+        field = field_of(key)
         is_stored = field in ATTRIBUTES or field in example.extra_model_outputs
         if is_stored or not (field in RESERVED or field in FACTS or is_label(field)):
             wanted[field] = (*wanted.get(field, ()), path)

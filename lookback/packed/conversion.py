@@ -13,6 +13,7 @@ from lookback.buffers.store import FieldSpec
 from lookback.episodes import fields
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.items.paths import WHOLE
 from lookback.items.spaces import Space
 from lookback.items.steps import check_extra_names, check_same_extras, extra_names
 from lookback.items.structure import Path
@@ -25,7 +26,6 @@ from lookback.storage.store import Rows, Store
 from lookback.text import printable
 
 _LONGEST_LOOKBACK = 1 << 62
-_WHOLE: tuple[Path, ...] = ((),)
 
 
 def packed(
@@ -56,7 +56,7 @@ def packed(
     columns: dict[Any, Store] = {}
     last_obs = None
     for key in ["obs", "action", "reward", *shared_extras(examples)] if keys is None else keys:
-        paths = keys[key] if isinstance(keys, Mapping) else _WHOLE
+        paths = keys[key] if isinstance(keys, Mapping) else WHOLE
         if key == "obs":
             columns[key], last_obs = _observations(episodes, filled, parts, examples[0], paths)
         elif filled:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from lookback.batches.keys import is_label, part_in
-from lookback.items.labels import LABELS, column_of
+from lookback.items.labels import LABELS, column_of, label_names
 from lookback.items.layout import layout_of_arrays
 from lookback.items.structure import LEAF, branch
 from lookback.items.values import Array, own_objects
@@ -30,7 +30,7 @@ class LabelColumns:
 
     @cached_property
     def names(self) -> list[Any]:
-        return list({name: None for own in self.custom_data for name in own})
+        return label_names(self.custom_data)
 
     def column(self, name: Any) -> Array:
         if name not in self._columns:

@@ -15,7 +15,7 @@ from lookback.batches.source import Batch
 from lookback.batches.transitions import Transitions
 from lookback.episodes.selection import AnyEpisodes
 from lookback.errors import EpisodeError
-from lookback.items.paths import dotted
+from lookback.items.paths import WHOLE, dotted
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, as_numbers, own_objects
 from lookback.memory import check_memory
@@ -61,9 +61,9 @@ def tokens(episodes: AnyEpisodes, *, keys: Iterable[str] | None = None, packed: 
         if whole is None:
             batch[key] = turns.spread(steps.fact(key, turns.rows), key)
         elif isinstance(whole, PerEpisode):
-            batch[key] = chosen.labels_by_episode(in_parts.get(key, ((),)))
+            batch[key] = chosen.labels_by_episode(in_parts.get(key, WHOLE))
         else:
-            store = with_only(whole, in_parts.get(key, ((),)))
+            store = with_only(whole, in_parts.get(key, WHOLE))
             leaves = [as_rewards(store.gather(turns.rows))] if key == "reward" else store.take(turns.rows)
             names_of_leaves = [dotted(key, path) for path in store.layout.paths]
             batch[key] = store.layout.build(list(map(turns.spread, leaves, names_of_leaves)))

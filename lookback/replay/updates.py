@@ -70,7 +70,7 @@ def _flat_leaves(value: Any, layout: Layout, shape: tuple[int, ...], name: str) 
                 f"found {array.shape}"
             )
         rows.append(array.reshape(math.prod(shape), *leaf.shape))
-    if layout.opaque == [True]:  # Of extras, only ragged ones are held so.
+    if layout.is_ragged:
         rows = [conformed(rows[0], Ragged(), True, name)]
     return rounded(layout, layout.split_batch(layout.build(rows), name), value, None, is_batch=True)
 

@@ -80,9 +80,8 @@ class ManyEnvsRecorder(Recorder[SingleAgentEpisode, Array]):
         # The env of a resumed recording is new, so none of it is due for a reset of its own.
         resets_again = (mask & is_waiting).any() and blocked != RESUMED and autoreset.resets_again(self.env, self._mode)
         still_waiting = is_waiting if resets_again else None
-        envs = mask.nonzero()[0]
-        if is_envpool:  # It gives rows only for the envs that it has reset, in the order in which they were named.
-            envs = np.array(info["env_id"], np.int64) if env_ids is not None else envs
+        # envpool gives rows only for the envs that it has reset, in the order in which they were named.
+        envs = np.array(info["env_id"], np.int64) if "env_id" in more else mask.nonzero()[0]
         self._restart(obs, info, envs, has_all_rows=not is_envpool, still_waiting=still_waiting)
         return result
 

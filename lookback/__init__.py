@@ -34,6 +34,7 @@ if _TYPE_CHECKING:
     from lookback.recording.record import record
     from lookback.recording.single import EnvRecorder
     from lookback.recording.vector.recorder import VectorRecorder
+    from lookback.sources.convert import convert
 
 __version__ = "0.2.0"
 
@@ -52,6 +53,7 @@ __all__ = [
     "__version__",
     "add_advantages",
     "check_fork",
+    "convert",
     "fork",
     "gae",
     "load",
@@ -80,6 +82,7 @@ _LATER = {
     "VectorRecorder": "recording.vector.recorder",
     **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.recorders"),
     "plot": "plots",
+    "convert": "sources.convert",
 }
 
 if not _TYPE_CHECKING:

@@ -27,6 +27,7 @@ LAYERS = [
     "recording",
     "plots",
     "interop",
+    "sources",
     "cli moved __init__ __main__",
 ]
 PUBLIC = {

@@ -126,7 +126,7 @@ def test_a_dataset_keeps_the_flag_under_its_checksum(tmp_path):
     Dataset(tmp_path, "a").add([episode(), episode()[:2]])
     assert Dataset(tmp_path).last_obs_unknown.tolist() == [True, False]
     with contextlib.closing(sqlite3.connect(tmp_path / "index.sqlite")) as connection, connection:
-        connection.execute("UPDATE episodes SET last_obs_unknown = 0")
+        connection.execute("UPDATE entries SET last_obs_unknown = 0")
     with pytest.raises(CorruptFileError, match="damaged in 1 episode"):
         lookback.verify(tmp_path)
 

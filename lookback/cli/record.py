@@ -15,10 +15,13 @@ import gymnasium
 import numpy as np
 
 import lookback
+from lookback.cli import storage
 from lookback.cli.progress import Bar
 from lookback.cli.stop_signals import Stopped, on_stop
 from lookback.episodes.single import SingleAgentEpisode
+from lookback.files.dataset.options import Options
 from lookback.items.descriptions import cell
+from lookback.items.layout import layout_of_space
 from lookback.memory import check_memory
 from lookback.text import counted, printable
 
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_at_least(0), metavar="S", help="seed the envs and the policy")
     parser.add_argument("--envs", type=_at_least(1), default=1, metavar="N", help="how many envs share the episodes")
     parser.add_argument("--out", metavar="FILE", help="save the episodes there, or add them to the dataset FOLDER/")
+    storage.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
@@ -48,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     with (
         contextlib.closing(_make(options.env_id, options.envs)) as env,
         on_stop(stop_between_steps),
-        _keeping(options.out) as keep,
+        _keeping(options.out, storage.options_in(options), env) as keep,
         Bar() as bar,
     ):
         print(_ROW.format("episode", "steps", "return", "ended"))
@@ -63,13 +67,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _keeping(out: str | None) -> Iterator[Callable[[SingleAgentEpisode], None]]:
+def _keeping(out: str | None, kept_as: Options, env: Any) -> Iterator[Callable[[SingleAgentEpisode], None]]:
     """What takes each episode. A dataset gets it at once, and a file gets them all at the end."""
+    is_folder = out is not None and (os.path.isdir(out) or out.endswith(("/", os.sep)))
+    if kept_as != Options() and not is_folder:
+        raise ValueError("--compress, --video, --camera and --crf are for a dataset; name one with --out FOLDER/")
     if out is None:
         yield lambda episode: None
-    elif os.path.isdir(out) or out.endswith(("/", os.sep)):
-        with lookback.Dataset(out, "a") as dataset:
-            yield lambda episode: dataset._add(episode, skip_unknown=True)
+    elif is_folder:
+        if kept_as.video:  # An env with no such camera is refused before any folder is made.
+            kept_as.cameras(layout_of_space(getattr(env, "single_observation_space", env.observation_space)))
+        with lookback.Dataset(out, "a", compress=kept_as.compress, video=kept_as.video, crf=kept_as.crf) as dataset:
+            yield dataset.add
             dataset.refresh()
             print(f"{printable(out)} now has {counted(len(dataset), 'episode')}", file=sys.stderr)
     else:

@@ -14,11 +14,12 @@ import numpy as np
 import lookback
 from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli import summary
-from lookback.cli.sources import ENTRIES, HOLDERS, Entries, minari_dataset, parts_of
+from lookback.cli.entries import Entries
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop.minari import from_minari
 from lookback.items.descriptions import cell
+from lookback.sources.saved import ENTRIES, HOLDERS, minari_dataset, parts_of
 from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"

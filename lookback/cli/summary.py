@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.cli.sources import Entries
+from lookback.cli.entries import Entries
 from lookback.episodes.episode import status
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.items.columns import finite_rows

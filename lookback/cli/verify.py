@@ -8,7 +8,7 @@ import os
 import lookback
 from lookback.cli.progress import Bar
 from lookback.files.checkpoints import is_dataset
-from lookback.files.dataset.snapshots import verify_dataset
+from lookback.files.dataset.verify import verify_dataset
 from lookback.text import printable
 
 

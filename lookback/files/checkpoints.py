@@ -60,7 +60,7 @@ def verify(path: PathLike) -> None:
     It holds no arrays in memory but a replay buffer's links.
     """
     if is_dataset(path):
-        from lookback.files.dataset.snapshots import verify_dataset
+        from lookback.files.dataset.verify import verify_dataset
 
         return verify_dataset(os.path.abspath(path))
 

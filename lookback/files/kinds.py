@@ -105,13 +105,22 @@ def check_keys(keys: Iterable[Any]) -> None:
 def plain(value: Any, skip_unknown: bool, name: str, remedy: str) -> Any:
     """The value with tensors as arrays, and without what has no plain form if that may be skipped."""
     skipped: list[str] = []
-    result = _plain(value, name, skipped, True)
+    result = plain_part(value, name, skipped)
     if skipped and not skip_unknown:
         raise TypeError(printable(f"{skipped[0]} has no plain form; {remedy}"))
+    warn_of_skipped(skipped)
+    return result
+
+
+def plain_part(value: Any, name: str, skipped: list[str]) -> Any:
+    """The value less what has no plain form. The place of each such thing is added to `skipped`."""
+    return _plain(value, name, skipped, True)
+
+
+def warn_of_skipped(skipped: list[str]) -> None:
     if skipped:
         more = f", and {len(skipped) - 1} more like it" if skipped[1:] else ""
         warn(f"not saved, for lack of a plain form: {skipped[0]}{more}")
-    return result
 
 
 def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:

@@ -1,4 +1,4 @@
-"""One value as bytes, with no pickle: the columns of a checkpoint without its ZIP. docs/datasets.md specifies them."""
+"""One value as bytes, with no pickle: the columns of a checkpoint without its ZIP. See docs/dataset-format.md."""
 
 from __future__ import annotations
 
@@ -10,16 +10,27 @@ from typing import Any
 from lookback.errors import CorruptFileError
 from lookback.files.archive import OpenMember, checked_member
 from lookback.files.decoder import Decoder
-from lookback.files.encoder import encoded
+from lookback.files.encoder import Encoder, encoded
+from lookback.files.kinds import Unsavable, plain_part
 from lookback.signals import raise_if_from_handler
 
 
-def packet_of(value: Any, name: str, skip_unknown: bool = False) -> bytes:
+def packet_of(value: Any, name: str) -> bytes:
     """Encode a value as bytes. `name` is what an error calls the value."""
     if type(value) in (str, bool):
         return json.dumps(value).encode()
-    advice = "remove it, or record with infos=False" if name.endswith("infos") else "use plain data in its place"
-    encoder = encoded(value, skip_unknown, name, advice)
+    return _packet(encoded(value, False, name, "use plain data in its place"))
+
+
+def packet_of_plain_part(value: Any, name: str, skipped: list[str]) -> bytes:
+    """Encode a value less what has no plain form. The place of each such thing is added to `skipped`."""
+    try:
+        return _packet(Encoder.of(value))
+    except Unsavable:
+        return packet_of(plain_part(value, name, skipped), name)
+
+
+def _packet(encoder: Encoder) -> bytes:
     members = encoder.members()
     manifest = {"members": [member.described() for member in members], "columns": encoder.columns}
     data = [part.tobytes() for member in members for part in member.parts]

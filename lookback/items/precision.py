@@ -15,6 +15,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import MultiBinary
 
 from lookback.items import dtypes
 from lookback.items.dtypes import DType
@@ -57,6 +58,19 @@ def widened_to_space(layout: Layout, space: Space | None) -> Layout:
     for dtype, path in zip(layout.dtypes, layout.paths, strict=True):
         precision = _precision_of(space_at(space, path))
         widened.append(np.promote_types(dtype, precision) if dtype.kind == "f" and precision is not None else dtype)
+    return layout.with_dtypes(widened)
+
+
+def as_wide_as_space(layout: Layout, space: Space | None) -> Layout:
+    """The layout in which each leaf of numbers holds whatever its part of the space may give."""
+    widened = []
+    for dtype, path in zip(layout.dtypes, layout.paths, strict=True):
+        part = space_at(space, path)
+        own = None if part is None or isinstance(part, MultiBinary) else part.dtype  # Any number holds 0 and 1.
+        if own is None or own.kind not in "iuf" or dtype.kind not in "biuf":
+            widened.append(dtype)
+        else:
+            widened.append(own if own.kind == "f" and dtype.kind != "f" else np.promote_types(dtype, own))
     return layout.with_dtypes(widened)
 
 

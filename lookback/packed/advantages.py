@@ -29,6 +29,8 @@ from lookback.packed.teams import Presence, presence_in
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
 
+_BYTES_AT_ONCE = 1 << 23
+
 
 def add_advantages(
     episodes: AnyEpisodes,
@@ -47,8 +49,9 @@ def add_advantages(
     last step; but given one value per observation, it uses the summed reward.
 
     Args:
-        values: A function from a batch of observations to their values, called once for all episodes; the name of an
-            extra field that holds them; or None for no critic, so that with `lam=1` the target is the return to go.
+        values: A function from a batch of observations to their values, called once for all episodes, or for each
+            block of a dataset; the name of an extra field that holds them; or None for no critic, so that with `lam=1`
+            the target is the return to go.
             With None, a sum goes on through the later chunks of its episode that are among these.
         last_values: With a name, the value of each episode's last observation; for multi-agent episodes, of each
             agent's, in the order of `agent_episodes`. It may be left out if all have terminated.
@@ -69,8 +72,8 @@ def add_advantages(
     if team is not None and rewards.shape[2:] == (1,):
         rewards = rewards[..., 0]
     if callable(values):
-        check_can_read(read, chosen, rows)
-        given = _from_critic(values, chosen, rows, ends + 1, read)
+        is_on_disk = isinstance(episodes, EpisodeCollection) and not isinstance(episodes, Episodes)
+        given = (_from_critic_in_blocks if is_on_disk else _from_critic)(values, chosen, rows, ends, read)
     else:
         given = np.zeros_like(rewards) if values is None else _column(chosen, rows, values)
     if team is not None and _is_central(given, rewards):
@@ -107,15 +110,16 @@ def add_advantages(
         for column in found:
             column[order] = column.copy()
     columns = dict(zip(("advantage", "value_target"), found, strict=True))
-    if isinstance(episodes, Episodes):
-        episodes._set_columns({key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()})
+    if isinstance(episodes, EpisodeCollection):
+        stores = {key: with_values(chosen.steps, key, _stored(own), rows) for key, own in columns.items()}
+        episodes._set_columns(chosen.steps, stores)
     else:
         _set_in_each(chosen.episodes, columns)
 
 
 def _check_arguments(episodes: Any, values: Any, last_values: Any) -> None:
-    if isinstance(episodes, EpisodeCollection) and not isinstance(episodes, Episodes):
-        raise TypeError("the steps of a dataset never change; bring them into memory with Episodes(dataset)")
+    if isinstance(episodes, EpisodeCollection):
+        episodes._check_writable()
     if not (values is None or callable(values) or isinstance(values, str)):
         raise TypeError(f"values: expected a function, the name of an extra field or None, found {shown(values)}")
     if last_values is not None and not isinstance(values, str):
@@ -151,17 +155,31 @@ def _refuse_unless_whole(chosen: Chosen, rows: Array, is_end: Array, places: Arr
     report_unowned_reward(f"agent {agents[worst]} of episode {chosen.id_of(int(firsts[worst]))}", bool(is_whole[worst]))
 
 
-def _from_critic(critic: Callable[[Any], Any], chosen: Chosen, rows: Array, stops: Array, read: Transitions) -> Any:
-    """The values of all observations, last ones too. The critic sees them in order."""
+def _from_critic(critic: Callable[[Any], Any], chosen: Chosen, rows: Array, ends: Array, read: Transitions) -> Any:
+    """The values of the observations of these rows, and of the last ones after the `ends` among them, in order."""
     steps = chosen.steps
+    check_can_read(read, chosen, rows)
     if not len(rows):
         return np.zeros(0)
     if read.stack == 1:
-        frames = np.insert(rows, stops, steps.size + chosen.chunks)
+        frames = np.insert(rows, ends + 1, steps.after(rows[ends]))
     else:
         frames = read.frames(steps, rows)
-        frames = np.insert(frames[:, :-1], stops, frames[stops - 1, 1:], 0)
+        frames = np.insert(frames[:, :-1], ends + 1, frames[ends, 1:], 0)
     return critic(window(steps.stores["obs"], frames))
+
+
+def _from_critic_in_blocks(
+    critic: Callable[[Any], Any], chosen: Chosen, rows: Array, ends: Array, read: Transitions
+) -> Array:
+    """As `_from_critic`, for observations that need not fit in memory."""
+    size = max(_BYTES_AT_ONCE // max(chosen.steps.columns["obs"].layout.item_bytes * read.stack, 1), 1)
+    found = []
+    for start in range(0, len(rows), size):
+        own, own_ends = rows[start : start + size], ends[slice(*ends.searchsorted([start, start + size]))] - start
+        given = _from_critic(critic, chosen, own, own_ends, read)
+        found.append(np.array(floats(given, "the result of values", len(own) + len(own_ends), None)))
+    return np.concatenate(found) if found else np.zeros(0)
 
 
 def _column(chosen: Chosen, rows: Array, name: str) -> Any:

@@ -26,10 +26,13 @@ from lookback.items.columns import read_only
 from lookback.items.descriptions import cell
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, numbers_in, object_array
+from lookback.packed.assignment import column_from
 from lookback.packed.contents import Contents
 from lookback.packed.label_columns import LabelView
 from lookback.packed.rows import ReadOptions, StepRows
+from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
+from lookback.storage.store import Store
 from lookback.text import counted, printable
 from lookback.views import Row, Table, shown_positions
 
@@ -57,6 +60,16 @@ class EpisodeCollection:
 
     def _set_label(self, name: Any, column: Any) -> None:
         raise NotImplementedError
+
+    def _set_columns(self, steps: PackedSteps, columns: dict[Any, Store]) -> None:
+        """Set fields to stores that have a row for each row of these steps, which are this collection's."""
+        raise NotImplementedError
+
+    def _drop_extra(self, key: Any) -> None:
+        raise NotImplementedError
+
+    def _check_writable(self) -> None:
+        """Refuse an edit of a collection that only reads."""
 
     @property
     def labels(self) -> LabelView:
@@ -189,8 +202,26 @@ class EpisodeCollection:
         if isinstance(index, str):
             return _column(contents, index)
         if is_integer(index):
-            return contents.episodes(_indices([int(index)], contents.labels.count))[0]
-        return self._selection(_indices(index, contents.labels.count))
+            return contents.episodes(indices_in([int(index)], contents.labels.count))[0]
+        return self._selection(indices_in(index, contents.labels.count))
+
+    def __setitem__(self, key: str, column: Any) -> None:
+        """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
+        self._check_writable()
+        if not isinstance(key, str):
+            raise TypeError(f"expected the name of a field to set, found {shown(key)}; episodes cannot be replaced")
+        steps = self._current().steps
+        self._set_columns(steps, {key: column_from(steps, key, column)})
+
+    def __delitem__(self, key: str) -> None:
+        """Drop an extra."""
+        self._check_writable()
+        if not isinstance(key, str):
+            hint = "; a dataset's remove takes episodes away, and a mask chooses the others"
+            raise TypeError(f"expected the name of an extra to drop, found {shown(key)}{hint}")
+        if key not in (extras := extra_names(self._current().steps.columns)):
+            raise KeyError(printable(f"expected one of the extras {extras} to drop, found {key!r}"))
+        self._drop_extra(key)
 
     def __contains__(self, value: object) -> bool:
         """Whether its steps have this key or path, or it has an equal of this episode."""
@@ -252,12 +283,12 @@ def _column(contents: Contents, key: str) -> Any:
     return read_only(column.layout, contents.steps.own_leaves(key) if is_stored else column.leaves())
 
 
-def _indices(index: Any, count: int) -> Array:
+def indices_in(index: Any, count: int) -> Array:
     """The places that a slice, a list of indices or a mask names."""
     if isinstance(index, slice):
         return np.arange(*index.indices(count))
     if isinstance(index, range) and len(index[:1]):  # Its ends are looked at before it is spelled out.
-        _indices([index[0], index[-1]], count)
+        indices_in([index[0], index[-1]], count)
     is_from_where = isinstance(index, tuple) and len(index) == 1 and isinstance(index[0], np.ndarray)
     given = numbers_in(index[0] if is_from_where else index)
     if given is None or given.ndim != 1 or (given.dtype.kind not in "biu" and len(given)):

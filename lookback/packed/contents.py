@@ -80,6 +80,10 @@ class Contents(NamedTuple):
         last_obs = ArrayStore.taken(self.last_obs, indices)
         return Contents(PackedSteps(columns, last_obs, chunks), labels)
 
+    def detached(self) -> Contents:
+        """The same episodes, checked for a copy. Reading them no longer waits for the dataset that they may lie in."""
+        return Contents(self.steps, self.labels.detached())
+
     def parts(self, most_episodes: int = 1 << 16) -> Iterator[Array]:
         """The indices of all episodes, in runs of a few megabytes, or of one episode."""
         stops, start = self.steps.stops, 0
@@ -125,6 +129,13 @@ class Contents(NamedTuple):
             labels = Labels(labels.count, labels.columns | {"extras": compact(extras)})
         return Contents(self.steps.with_columns(columns), labels)
 
+    def without_extra(self, key: Any) -> Contents:
+        """The same episodes, which are in memory, less one extra."""
+        steps, labels = self
+        extras = [own and tuple(name for name in own if name != key) for own in labels.values("extras")]
+        columns = {name: store for name, store in steps.columns.items() if name != key}
+        return Contents(PackedSteps(columns, steps.last_obs, steps.chunks), labels.with_values({"extras": extras}))
+
     def with_chunks_joined(self) -> Contents:
         """The same steps, with each chunk joined to the earlier one that it continues. It must be in memory."""
         return Contents(*with_chunks_joined(self.steps, self.labels))
@@ -138,7 +149,10 @@ class Contents(NamedTuple):
 
 def contents_of(episodes: Any) -> Contents:
     """A copy of one episode or of many. Of a multi-agent one it takes the agents' own. Chunks are joined."""
-    own = own_episodes(episode_list(episodes))
+    return contents_of_own(own_episodes(episode_list(episodes)))
+
+
+def contents_of_own(own: OwnEpisodes) -> Contents:
     steps = packed(with_late_rewards(own.episodes, own.late))
     return Contents(steps, labels_of(own, extra_names(steps.columns))).with_chunks_joined()
 

@@ -7,18 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lookback.arguments import shown
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.labels import values_in
 from lookback.items.spaces import Space
 from lookback.items.values import Array
-from lookback.packed.assignment import column_from
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
 from lookback.packed.flat.contents import contents_from_columns
 from lookback.packed.state import restored_contents, state_of_contents
+from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
 from lookback.states import Stateful
 from lookback.storage.store import Store
@@ -72,11 +70,6 @@ class Episodes(EpisodeCollection, Stateful):
         spaces = {"obs": observation_space, "action": action_space}
         return cls._holding(contents_from_columns(columns, names, extras, last, spaces))
 
-    def __setitem__(self, key: str, column: Any) -> None:
-        if not isinstance(key, str):
-            raise TypeError(f"expected the name of a field to set, found {shown(key)}; episodes cannot be replaced")
-        self._set_columns({key: column_from(self._contents.steps, key, column)})
-
     def __add__(self, other: Iterable[SingleAgentEpisode | MultiAgentEpisode]) -> Episodes:
         if not isinstance(other, (EpisodeCollection, list, tuple)):
             return NotImplemented
@@ -89,17 +82,15 @@ class Episodes(EpisodeCollection, Stateful):
         episodes._contents = contents
         return episodes
 
-    def _set_columns(self, columns: dict[Any, Store]) -> None:
+    def _set_columns(self, steps: PackedSteps, columns: dict[Any, Store]) -> None:
         self._contents = self._contents.with_columns(columns)
+
+    def _drop_extra(self, key: Any) -> None:
+        self._contents = self._contents.without_extra(key)
 
     def _set_label(self, name: Any, column: Any) -> None:
         steps, labels = self._contents
-        values = values_in(column, labels.count, f"labels[{name!r}]", "episode")
-        custom_data = [{**own, name: value} for own, value in zip(labels.custom_data(), values, strict=True)]
-        for own in custom_data:
-            if own[name] is None:
-                del own[name]
-        self._contents = Contents(steps, labels.with_custom_data(custom_data))
+        self._contents = Contents(steps, labels.with_values(labels.values_with(name, column)))
 
     def _trimmed(self, bounds: Bounds) -> Episodes:
         return self._holding(self._contents.trimmed(*bounds).copied(np.arange(len(bounds.indices))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from operator import is_
@@ -16,6 +16,7 @@ from lookback.episodes import fields
 from lookback.episodes.episode import ID_BYTES
 from lookback.episodes.selection import OwnEpisodes
 from lookback.episodes.single import LABELS, SingleAgentEpisode
+from lookback.items.labels import values_in
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.label_columns import LabelColumns
 
@@ -50,6 +51,11 @@ class Labels:
         column = self.column(name)
         return [DEFAULTS[name]] * self.count if column is None else expanded(column)
 
+    def infos_of(self, index: int) -> list[Any] | None:
+        """The infos of one episode, to read and not to change."""
+        column = self.column("infos")
+        return None if column is None else column[index]
+
     def custom_data(self) -> Sequence[Mapping[Any, Any]]:
         """That of each episode, to read and not to change."""
         return self.as_columns.custom_data
@@ -60,11 +66,19 @@ class Labels:
         pairs = zip(self.values("env_index"), self.values("custom_data"), strict=True)
         return LabelColumns([({"env_index": index} if index >= 0 else {}) | (own or {}) for index, own in pairs])
 
-    def with_custom_data(self, custom_data: Sequence[Mapping[Any, Any]]) -> Labels:
-        """These labels, which are in memory, with a copy of another `custom_data` for each episode."""
-        others = {name: own for name, own in self.columns.items() if name not in ("env_index", "custom_data")}
-        own = labels_from({"id": [None] * self.count, **_split_custom_data(custom_data)})
-        return Labels(self.count, others | own.columns)
+    def values_with(self, name: Any, column: Any) -> dict[str, list[Any]]:
+        """The values of `env_index` and `custom_data` once a user's label is set to a column. None removes it."""
+        values = values_in(column, self.count, f"labels[{name!r}]", "episode")
+        custom_data = [{**own, name: value} for own, value in zip(self.custom_data(), values, strict=True)]
+        for own in custom_data:
+            if own[name] is None:
+                del own[name]
+        return _split_custom_data(custom_data)
+
+    def with_values(self, values: dict[str, list[Any]]) -> Labels:
+        """These labels, which are in memory, with other values for some names."""
+        others = {name: own for name, own in self.columns.items() if name not in values}
+        return Labels(self.count, others | labels_from({"id": [None] * self.count, **values}).columns)
 
     def chosen(self, indices: Array) -> Labels:
         return Labels(len(indices), {name: column[indices] for name, column in self.columns.items()})
@@ -74,6 +88,44 @@ class Labels:
 
     def in_memory(self) -> Labels:
         """Labels that have all their `columns` at hand. They are for a copy of whole episodes, so it checks those."""
+        return self
+
+    def detached(self) -> Labels:
+        """As `in_memory`, but the infos may be left to be read later. Nothing that follows waits for a dataset."""
+        return self.in_memory()
+
+
+class LazyLabels(Labels):
+    """Labels whose column of infos is made when it is first used.
+
+    Args:
+        infos_of: Gives the infos of the episode with some index.
+        indices: That index for each of these episodes.
+    """
+
+    def __init__(self, others: Labels, infos_of: Callable[[int], list[Any] | None], indices: Array) -> None:
+        self.count = others.count
+        self._others = others
+        self._infos_of = infos_of
+        self._indices = indices
+
+    @cached_property
+    def columns(self) -> dict[str, Array]:  # type: ignore[override]
+        return self._others.columns | {"infos": object_array(list(map(self._infos_of, self._indices.tolist())))}
+
+    def column(self, name: str) -> Array | None:
+        return self.columns[name] if name == "infos" else self._others.column(name)
+
+    def infos_of(self, index: int) -> list[Any] | None:
+        return self._infos_of(int(self._indices[index]))
+
+    def chosen(self, indices: Array) -> Labels:
+        return LazyLabels(self._others.chosen(indices), self._infos_of, self._indices[indices])
+
+    def in_memory(self) -> Labels:
+        return Labels(self.count, self.columns)  # A copy must not keep the infos of all other episodes alive.
+
+    def detached(self) -> Labels:
         return self
 
 

@@ -109,34 +109,42 @@ def _joined_labels(chunks: Chunks, labels: Labels, episodes: list[list[int]]) ->
     for place, episode in enumerate(episodes):
         if len(episode) > 1:
             parts = {name: [own[index] for index in episode] for name, own in values.items()}
-            for name, value in _labels_of_whole(chunks.chosen(np.array(episode)), parts).items():
+            joined["infos"][place] = _joined_infos(chunks.chosen(np.array(episode)), parts)
+            for name, value in labels_of_whole(parts).items():
                 joined[name][place] = value
     return labels_from(joined)
 
 
-def _labels_of_whole(chunks: Chunks, parts: dict[str, list[Any]]) -> dict[str, Any]:
-    """The labels of joined chunks, in which later custom data wins. `parts` has each label's value in each chunk."""
+def labels_of_whole(parts: dict[str, list[Any]]) -> dict[str, Any]:
+    """The labels that change when chunks are joined, but for infos. `parts` has each label's value in each chunk."""
 
     def first_known(values: Iterable[Any]) -> Any:
         return next((value for value in values if value is not None), None)
 
     custom_data = {key: value for own in parts["custom_data"] for key, value in (own or {}).items()}
-    infos: list[Any] = []
-    is_agent = parts["multi_agent_episode_id"][0] is not None
-    for own, lookback, length in zip(parts["infos"], chunks.lookbacks, chunks.lengths, strict=True):
-        own = own or [NO_INFO] * (lookback + length + 1)
-        if not infos:
-            infos += own
-        elif is_agent:  # Its info is replaced with its observation.
-            infos[-1:] = own[lookback:]
-        else:
-            infos += own[lookback + 1 :]
     return {
         "observation_space": first_known(parts["observation_space"]),
         "action_space": first_known(parts["action_space"]),
         "env_index": next((index for index in reversed(parts["env_index"]) if index >= 0), -1),
         "custom_data": custom_data or None,
-        "infos": infos_if_any(infos),
         "extras": None if None in parts["extras"] else parts["extras"][0],
         "last_step_time": next((time for time in reversed(parts["last_step_time"]) if not math.isnan(time)), math.nan),
     }
+
+
+def infos_of_whole(parts: Iterable[list[Any]], is_agent: bool) -> list[Any] | None:
+    """The infos of joined chunks, from those of each. Only the first has its lookback among them."""
+    infos: list[Any] = []
+    for own in parts:
+        if is_agent or not infos:  # An agent's info is replaced with its observation.
+            infos[-1:] = own
+        else:
+            infos += own[1:]
+    return infos_if_any(infos)
+
+
+def _joined_infos(chunks: Chunks, parts: dict[str, list[Any]]) -> list[Any] | None:
+    sizes = zip(parts["infos"], chunks.lookbacks, chunks.lengths, strict=True)
+    first, *later = [own or [NO_INFO] * (lookback + length + 1) for own, lookback, length in sizes]
+    later = [own[lookback:] for own, lookback in zip(later, chunks.lookbacks[1:], strict=True)]
+    return infos_of_whole([first, *later], parts["multi_agent_episode_id"][0] is not None)

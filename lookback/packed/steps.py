@@ -38,6 +38,13 @@ class Chunks(NamedTuple):
         is_unknown = self.last_obs_unknown & (self.lengths > 0)
         return is_unknown if terminated_too else is_unknown & ~self.terminated
 
+    def last_rows(self, stops: Array) -> dict[str, Array]:
+        """By kind of end, the last rows of the chunks that end so. The chunks stop at these rows."""
+        has_steps = self.lengths > 0
+        kinds = {name: getattr(self, name) & has_steps for name in FLAGS}
+        kinds |= {"unknown": self.without_successor(), "unknown, terminated too": self.without_successor(True)}
+        return {name: stops[mask] - 1 for name, mask in kinds.items()}
+
     def chosen(self, indices: Array) -> Chunks:
         return Chunks(*[column[indices] for column in self])
 
@@ -89,10 +96,13 @@ class PackedSteps:
         stores = dict(self.columns)
         if self.last_obs is not None:
             stores["obs"] = JoinedStore(stores["obs"], self.last_obs)
-        has_steps = self.chunks.lengths > 0
         for name in FLAGS:
-            stores[name] = Marks(self.stops[getattr(self.chunks, name) & has_steps] - 1, self.size)
+            stores[name] = Marks(self.last_rows[name], self.size)
         return stores
+
+    @cached_property
+    def last_rows(self) -> dict[str, Array]:
+        return self.chunks.last_rows(self.stops)
 
     @cached_property
     def longest(self) -> int:
@@ -108,9 +118,7 @@ class PackedSteps:
 
     @cached_property
     def _unknown_ends(self) -> list[Store | None]:
-        if not np.count_nonzero(self.chunks.last_obs_unknown):
-            return [None, None]
-        both = [self.stops[self.chunks.without_successor(terminated_too)] - 1 for terminated_too in (False, True)]
+        both = self.last_rows["unknown"], self.last_rows["unknown, terminated too"]
         return [Marks(rows, self.size) if len(rows) else None for rows in both]
 
     def episode_index(self) -> PackedEpisodeIndex:

@@ -58,12 +58,19 @@ class TrimmedLabels(Labels):
     def column(self, name: str) -> Array | None:
         return self._trimmed(name, self._whole)
 
+    def infos_of(self, index: int) -> list[Any] | None:
+        column = self.chosen(np.array([index])).column("infos")
+        return None if column is None else column[0]
+
     def chosen(self, indices: Array) -> Labels:
         chunks = self._chunks.chosen(indices)
         return TrimmedLabels(self._whole.chosen(indices), chunks, self._starts[indices], self._stops[indices])
 
     def check_whole(self) -> None:
         self._whole.check_whole()
+
+    def detached(self) -> Labels:
+        return TrimmedLabels(self._whole.detached(), self._chunks, self._starts, self._stops)
 
     def in_memory(self) -> Labels:
         whole = self._whole.in_memory()

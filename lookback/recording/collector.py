@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import compress
 from time import time
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ from lookback.commits import Write, commit, finish_interrupted_writes, hand_over
 from lookback.episodes.fields import NO_INFO, field_name
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.labels import values_in
+from lookback.items.ragged import bytes_in
 from lookback.items.spaces import Space, check_space, varies
 from lookback.items.steps import FLAGS, Leaves, Steps
 from lookback.items.trees import map_together
@@ -27,7 +29,7 @@ from lookback.packed.episodes import Episodes
 from lookback.processes import locked
 from lookback.recording import infos as vector_infos
 from lookback.recording.drain import DrainPlan, Endings, Undrained, released, with_held
-from lookback.recording.engine import Drain, Engine
+from lookback.recording.engine import Drain, Engine, Shipment
 from lookback.recording.finals import Finals, OverwriteCheck, final_observations
 from lookback.recording.infos import InfoLog
 from lookback.recording.notes import names_of
@@ -36,13 +38,15 @@ from lookback.recording.replay_writer import ReplayWriter
 from lookback.recording.rollout import Rollout
 from lookback.recording.settings import ENDED, NOT_RESET, UNDECLARED, ModeName, Settings, needs_reset
 from lookback.recording.stager import Stager
-from lookback.recording.state import checked_recording, recording_of, upgraded
+from lookback.recording.state import checked_recording, reading_state, recording_of, upgraded
 from lookback.recording.windows import WindowShape, last_values
 from lookback.replay.buffer import ReplayBuffer
 from lookback.storage.fields import FieldStores
 
 if TYPE_CHECKING:
     from lookback.files.dataset.dataset import Dataset
+    from lookback.files.dataset.takes import TakeWriter
+    from lookback.recording.delivery import Delivery
 
 T = TypeVar("T")
 
@@ -66,7 +70,7 @@ class Collector(Engine[SingleAgentEpisode]):
         lookback: The steps of history that a chunk starts with, and that `window` can reach.
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
-        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends.
+        into: A replay buffer that gets each step at once, or a dataset that gets the steps as they come.
         ragged: The extras whose first length varies from step to step.
 
     >>> collector = Collector(2, autoreset_mode="SameStep")
@@ -110,6 +114,7 @@ class Collector(Engine[SingleAgentEpisode]):
             "action": check_space(action_space, "action_space"),
         }
         self._start(num_envs, spaces, settings, settings.autoreset_mode)
+        self._attach(num_envs or 1)
 
     @staticmethod
     def _for_recorder(
@@ -150,10 +155,8 @@ class Collector(Engine[SingleAgentEpisode]):
         )
 
     def __copy__(self) -> Collector:
-        """Another name for this collector, as both would write to the same arrays."""
-        result = object.__new__(type(self))
-        result.__dict__ = self.__dict__
-        return result
+        """This very collector, as a shallow copy would write to the same arrays."""
+        return self
 
     def __repr__(self) -> str:
         return f"Collector(num_envs={self.num_envs}, autoreset_mode={self._mode.value!r})"
@@ -235,9 +238,14 @@ class Collector(Engine[SingleAgentEpisode]):
         """
         return self._read_whole(lambda _: recording_of(self, self._described_settings(), self._blocked, {}))
 
-    def set_recording(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `get_recording` gave. If your envs are not where they were then, call `reset` next."""
-        self._guard.write(self._set_recording, state)
+    def set_recording(self, state: Mapping[str, Any], *, rollback: bool | None = None) -> None:
+        """Go on from what `get_recording` gave. If your envs are not where they were then, call `reset` next.
+
+        Args:
+            rollback: Pass True if you have restored the envs, and record into a dataset. That takes it back to where
+                this collector had it at the save, so that no step is stored twice. What goes is in its `removed`.
+        """
+        self._guard.write(self._set_recording, state, rollback)
 
     # The calls that take steps in.
 
@@ -284,7 +292,7 @@ class Collector(Engine[SingleAgentEpisode]):
     def _add_outcome(
         self, staged: FieldStores, result: Any, envs: Array | None = None, final_obs: Any = None, fields: Any = None
     ) -> bool:
-        """The second half: take what the envs returned. It says whether there are now episodes for a dataset.
+        """The second half: take what the envs returned. It says whether `_deliver` now has work to do.
 
         Args:
             fields: The values of `info_fields`, if they are not simply entries of the info.
@@ -304,7 +312,7 @@ class Collector(Engine[SingleAgentEpisode]):
             else:
                 info = vector_infos.without_finals(info)
         call = time(), self._infos.add(info, rows) if self._keeps_infos else 0, finals
-        has_episodes = settings.dataset is not None and len(self._stager.ends(staged, rows)) > 0
+        has_work = self._delivery is not None and self._note_steps(self._delivery, staged, rows, info)
         writer = self._replay_writer
         if rollout.links is not None:
             self._accept(staged, [call], envs, blocked)
@@ -318,7 +326,17 @@ class Collector(Engine[SingleAgentEpisode]):
             with lock: is_added = self._accept_in_lockstep(writer, staged, call, blocked)  # fmt: skip  # noqa: E701
             if not is_added:
                 self._accept(staged, [call], None, blocked)
-        return has_episodes
+        return has_work
+
+    def _note_steps(self, delivery: Delivery, staged: FieldStores, rows: int, info: Any) -> bool:
+        """Tell the delivery of the staged rows, and say whether it then has work to do."""
+        nbytes = bytes_in(info) if self._keeps_infos else 0
+        for store in staged.stores.values():
+            nbytes += rows * store.layout.item_bytes
+            if store.layout.has_objects:
+                nbytes += bytes_in(store.view(slice(self._rollout.end, self._rollout.end + rows)))
+        delivery.note_steps(rows, nbytes)
+        return delivery.is_due or delivery.encodes_ahead or len(self._stager.ends(staged, rows)) > 0
 
     def _extend(self, values: dict[str, Any], final_obs: Any, extras: dict[str, Any]) -> None:
         rollout, stager = self._rollout, self._bulk_stager
@@ -357,9 +375,10 @@ class Collector(Engine[SingleAgentEpisode]):
             elif self._settings.final_obs:
                 raise self._missing_final_obs("as an argument", None)
             finals = Finals(last_obs, 0)
+        if self._delivery is not None:
+            self._delivery.note_steps(rows, rows * sum(store.layout.item_bytes for store in staged.stores.values()))
         self._accept(staged, [(time(), 0, finals)], None, None, calls)
-        if len(ended):
-            self._deliver()
+        self._deliver()
 
     def _restart(
         self,
@@ -440,26 +459,33 @@ class Collector(Engine[SingleAgentEpisode]):
         else:
             columns = {name: values_in(own, len(envs), name, "env") for name, own in labels.items()}
             rows = [{name: column[row] for name, column in columns.items()} for row in range(len(envs))]
-        if is_ended and len(gone := envs[starts < 0]):
-            raise self._too_late("label", f"the last ended episode of env {gone[0]}, if there is one,")
-        notes = self._undrained.notes.with_labels(names_of(envs, starts), list(map(self._own_labels, rows)))
-        self._undrained = self._undrained._replace(notes=notes)
+        rows, is_here = list(map(self._own_labels, rows)), (starts >= 0) | (not is_ended)
+        notes = self._undrained.notes.with_labels(
+            names_of(envs[is_here], starts[is_here]), list(compress(rows, is_here))
+        )
+        gone = dict(compress(zip(envs.tolist(), rows, strict=True), ~is_here))
+        self._label_stored(gone, partial(setattr, self, "_undrained", self._undrained._replace(notes=notes)))
 
     def _discard(self, envs: Any, ended: bool | None) -> None:
         envs, starts, is_ended = self._episodes_meant("discard", envs, ended)
         undrained = self._undrained
         is_new = undrained.notes.are_kept(envs, starts)
         envs, starts = envs[is_new], starts[is_new]
-        last_starts, is_drained = undrained.last_ended(envs)
-        if is_ended and len(gone := envs[last_starts < 0]):
-            raise self._too_late("discard", f"the last ended episode of env {gone[0]}, if there is one,")
+        last_starts, is_begun = undrained.last_ended(envs)
         if not is_ended:  # Only an env's oldest episode can be drained in part.
-            is_drained = (last_starts < 0) & (undrained.taken[envs] > 0)
-        if is_drained.any():
-            raise self._too_late("discard", f"some of that episode of env {envs[is_drained][0]}")
-        stats = self._stats.without_last_of(envs) if is_ended else self._stats
-        notes = undrained.notes.with_discarded(names_of(envs, starts))
-        self._undrained, self._stats = undrained._replace(notes=notes), stats
+            is_begun = (last_starts < 0) & (undrained.taken[envs] > 0)
+        is_here = (last_starts >= 0) | (not is_ended)
+        stored = self._stored_ends("discard", envs[~is_here].tolist())
+        stats = self._stats.without_last_of(np.array([*envs[is_here], *stored])) if is_ended else self._stats
+        notes = undrained.notes.with_discarded(names_of(envs[is_here], starts[is_here]))
+
+        def write() -> None:
+            self._undrained, self._stats = undrained._replace(notes=notes), stats
+
+        self._discard_stored(stored, envs[is_begun].tolist(), write)
+
+    def _has_envs(self) -> bool:
+        return self._rollout.has_env_axis
 
     def _episodes_meant(self, method: str, envs: Any, ended: bool | None) -> tuple[Array, Array, bool]:
         """The envs that these arguments name; the first call of an episode of each; and whether those have ended."""
@@ -852,9 +878,8 @@ class Collector(Engine[SingleAgentEpisode]):
         plan = self._drain_plan(undrained, self._progress.running_t(), running)
         self._rollout.full_at = 0  # The next step drops the rows that are no longer needed.
         if not undrained.held:
-            return Drain(
-                Episodes._holding(plan.packed(self._spaces)) if packed else plan.episodes(self._spaces), plan.rest
-            )
+            found = Episodes._holding(plan.packed(self._spaces)) if packed else plan.episodes(self._spaces)
+            return Drain(found, plan.rest, plan.first_calls)
         episodes, held = released(with_held(undrained.held, plan.episodes(self._spaces)), running)
         return Drain(Episodes(episodes) if packed else episodes, plan.rest._replace(held=held))
 
@@ -867,6 +892,69 @@ class Collector(Engine[SingleAgentEpisode]):
             return undrained
         plan = self._drain_plan(undrained, np.zeros_like(self._progress.t), True)
         return plan.rest._replace(held=with_held(undrained.held, plan.episodes(self._spaces)))
+
+    # Writing to a dataset.
+
+    def _plan_shipment(self, delivery: Delivery, running: bool, is_closing: bool) -> Shipment:
+        self._settle()
+        undrained, mark = self._undrained, delivery.mark
+        if not (running or undrained.endings or undrained.held):
+            return Shipment(None, undrained)
+        drain = self._plan_drain(running, True)
+        contents = drain.episodes._current()
+        discarded = self._ended_but_discarded()
+        if not (contents.labels.count or discarded or (is_closing and (mark.has_takes or mark.shown))):
+            return Shipment(None, drain.rest)
+        are_takes = ~np.logical_or.reduce(contents.steps.chunks.flags)
+        begun, take_back = delivery.lend_encoders(drain.first_calls())
+
+        def work(writer: TakeWriter) -> None:
+            writer.go_on()
+            entries, envs = writer.add(contents, are_takes, begun), contents.labels.values("env_index")
+            for at in np.flatnonzero(~are_takes).tolist():
+                writer.last_ended[envs[at]] = [entries[at].number] if at in entries else []
+            writer.last_ended |= {env: [] for env in discarded}
+            if is_closing:
+                writer.shown = writer.show(self._labels_of_running())
+
+        def afterwards() -> None:
+            take_back()
+            if not self._rollout.has_env_axis:  # Nothing else of its one env is waiting.
+                delivery.start_block()
+
+        return Shipment(work, drain.rest, afterwards)
+
+    def _ended_but_discarded(self) -> list[int]:
+        """The envs whose last ended episode is undrained, and discarded."""
+        undrained, envs = self._undrained, self._rollout.all_envs
+        if not undrained.notes.discarded:
+            return []
+        return envs[~undrained.notes.are_kept(envs, undrained.last_ended(envs)[0])].tolist()  # type: ignore[no-any-return]
+
+    def _labels_of_running(self) -> dict[int, dict[str, Any]]:
+        envs, labels = self._rollout.all_envs, self._undrained.notes.labels
+        names = names_of(envs, self._rollout.newest_calls(envs) - self._progress.t)
+        return {name[0]: labels[name] for name in names if name in labels}
+
+    def _work_ahead(self, delivery: Delivery) -> None:
+        """Encode the frames that steps have started from. The newest is left, as a reset may yet replace it."""
+        rollout, store = self._rollout, self._rollout.fields.stores.get("obs")
+        if store is None:
+            return
+        delivery.watch(store.layout)
+        if not delivery.encodes_ahead:
+            return
+        index, newest, t = rollout.index(), rollout.newest_calls(rollout.all_envs), self._progress.running_t()
+        is_kept = self._undrained.notes.are_kept(rollout.all_envs, newest - t)
+
+        def frame_of(env: int, leaf: int, call: int) -> Array:
+            row = int(index.rows(index.positions(np.array(env), np.array(call))))
+            return store.view(slice(row, row + 1))[leaf][0]  # type: ignore[no-any-return]
+
+        for env in np.flatnonzero(is_kept & (t > self._undrained.taken)).tolist():
+            calls = range(newest[env] - t[env] + self._undrained.taken[env], newest[env])
+            for path in delivery.cameras:
+                delivery.encode_ahead(env, calls, path, partial(frame_of, env, store.layout.paths.index(path)))
 
     # Forks and saved states.
 
@@ -888,9 +976,16 @@ class Collector(Engine[SingleAgentEpisode]):
     def _described_spaces(self) -> dict[Any, Any]:
         return {key: self._spaces[key] for key in ("obs", "action")}
 
-    def _set_recording(self, state: Mapping[str, Any]) -> None:
+    def _set_recording(self, state: Mapping[str, Any], rollback: bool | None) -> None:
         saved = checked_recording(self, self._described_settings(), state)
-        commit(saved.write, partial(setattr, self, "_blocked", saved.blocked))
+        with reading_state():
+            mark = self._mark_to_resume(state, rollback, is_restored=False)
+
+        def write() -> None:
+            saved.write()
+            self._blocked = saved.blocked
+
+        self._resume(mark, write)
 
     def _state(self) -> dict[str, Any]:
         settled = self._settled_copy()
@@ -915,6 +1010,7 @@ class Collector(Engine[SingleAgentEpisode]):
         other._undrained = Undrained.restored(state["undrained"], other._infos)
         if len(stats["length"]):
             other._stats = Stats().with_episodes(stats["return"], stats["length"], stats["env_index"])
+        other._delivery = self._delivery
         other._guard, other._overwrites, other._blocked = self._guard, self._overwrites, self._blocked
         writer = other._replay_writer
         if writer is not None:

@@ -13,9 +13,9 @@ from lookback.items.steps import FLAGS
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.conversion import unpacked
-from lookback.packed.labels import NEW_ID, Labels, new_ids, shared
+from lookback.packed.labels import NEW_ID, Labels, LazyLabels, new_ids, shared
 from lookback.packed.steps import Chunks, PackedSteps, ranges
-from lookback.recording.infos import InfoLog, LazyInfos, LazyLabels
+from lookback.recording.infos import InfoLog, LazyInfos
 from lookback.recording.notes import Notes, names_of
 from lookback.recording.rollout import Rollout
 from lookback.storage.arrays import ArrayStore
@@ -219,6 +219,10 @@ class DrainPlan:
         self._chunks, self._sizes, self._starts = self._chunks.chosen(kept), self._sizes[kept], self._starts[kept]
         self._began, self._ids = self._began[kept], self._ids[kept]
         self._labels = [notes.labels.get(name) for name in names_of(ends.envs, ends.calls - ends.lengths)]
+
+    def first_calls(self) -> list[tuple[int, int]]:
+        """For each chunk, its env and the number of the call with its first observation."""
+        return names_of(self._ends.envs, self._ends.calls - self._chunks.lengths)
 
     def episodes(self, spaces: Mapping[Any, Space | None]) -> list[SingleAgentEpisode]:
         """The chunks as a list."""

@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 from lookback.arguments import flag
 from lookback.batches.source import Ids
-from lookback.commits import Guard, Write, all_locked, finish_interrupted_writes, hand_over
+from lookback.commits import Guard, Write, all_locked, commit, finish_interrupted_writes, hand_over, nothing
 from lookback.errors import EpisodeError
 from lookback.files.packets import packet_of
 from lookback.items.labels import own_value
 from lookback.packed.episodes import Episodes
 from lookback.recording.settings import NOT_RESET, Settings
 
+if TYPE_CHECKING:
+    from lookback.files.dataset.takes import Mark, TakeWriter
+    from lookback.recording.delivery import Delivery
+
 E = TypeVar("E")
 T = TypeVar("T")
 
 
 class Drain(NamedTuple):
-    """A drain that has yet to take effect, which it does when `rest` becomes the engine's `_undrained`."""
+    """A drain that has yet to take effect, which it does when `rest` becomes the engine's `_undrained`.
+
+    Attributes:
+        first_calls: For each chunk, its env and the number of the call with its first observation, if those are known.
+    """
 
     episodes: Any
     rest: Any
+    first_calls: Callable[[], Iterable[tuple[int, int]]] = tuple
+
+
+class Shipment(NamedTuple):
+    """Steps that have yet to be written to a dataset.
+
+    Attributes:
+        work: Writes them; None if there is nothing to write.
+        rest: What is undrained afterwards.
+        afterwards: Whatever else the engine does once they are on the disk.
+    """
+
+    work: Callable[[TakeWriter], None] | None
+    rest: Any
+    afterwards: Write = nothing
 
 
 class Engine(Generic[E]):
@@ -34,16 +57,22 @@ class Engine(Generic[E]):
     Attributes:
         _blocked: Why no step can be taken now, or None.
         _undrained: What has yet to be handed out.
+        _delivery: Its way into a dataset, if that is where episodes go.
         _is_refused: Whether the dataset did not take some episodes. They are tried again, and `drain` gives them.
     """
 
     _undrained: Any
+    _delivery: Delivery | None = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._guard = Guard(f"a {settings.owner}", is_shared=False)
         self._blocked: str | None = NOT_RESET
         self._is_refused = False
+
+    def __del__(self) -> None:
+        if self._delivery is not None:
+            self._delivery.close_if_dropped(self)
 
     @overload
     def drain(self, *, running: bool = True, packed: Literal[False] = False) -> list[E]: ...
@@ -72,17 +101,35 @@ class Engine(Generic[E]):
         self._check_takes_notes("label")
         if "env_index" in labels:
             raise ValueError("a label cannot be named 'env_index': that says which env an episode is from")
+        if self._delivery is not None:  # So the labels are stored, even if no step follows.
+            self._delivery.attach()
         self._guard.write(self._label, envs, None if ended is None else flag(ended, "ended"), labels)
 
     def discard(self, *, envs: Ids | None = None, ended: bool | None = None) -> None:
-        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`."""
+        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`.
+
+        If it has ended in a dataset, it is then in that dataset's `removed`.
+        """
         self._check_takes_notes("discard")
         self._guard.write(self._discard, envs, None if ended is None else flag(ended, "ended"))
 
     def close(self) -> None:
-        """Add the running episodes to the dataset, if that is where episodes go."""
-        if self._settings.dataset is not None:  # Else it writes nothing, so a signal handler may call it.
-            self._guard.write(self._deliver, True)
+        """If episodes go to a dataset, store the rest of the running ones, and let readers see them."""
+        if self._delivery is not None:  # Else it writes nothing, so a signal handler may call it.
+            self._guard.write(self._close, self._delivery)
+
+    def _attach(self, num_envs: int = 1) -> None:
+        """Begin to write to the dataset, if there is one. Whoever has made this engine calls it, once."""
+        if self._settings.dataset is not None:
+            from lookback.recording.delivery import Delivery  # Not before, for SQLite is slow to import.
+
+            self._delivery = Delivery(self._settings.dataset, self, num_envs)
+            self._delivery.attach()
+
+    def _close(self, delivery: Delivery) -> None:
+        if delivery.is_attached:
+            self._ship(delivery, running=True, is_closing=True)
+            delivery.detach()
 
     def _check_takes_notes(self, method: str) -> None:
         if self._settings.replays():
@@ -106,8 +153,54 @@ class Engine(Generic[E]):
             )
 
     def _too_late(self, method: str, what: str) -> EpisodeError:
-        gone = "drained" if self._settings.dataset is None else "added to the dataset"
+        gone = "drained" if self._settings.dataset is None else "drained, or was stored before the recording was set"
         return EpisodeError(f"{method}: {what} has been {gone}, so it can no longer be changed here")
+
+    def _stored_ends(self, method: str, envs: Sequence[int]) -> list[int]:
+        """Of envs whose last ended episodes have left this engine, those whose episode is kept in the dataset."""
+        known = {} if self._delivery is None else self._delivery.mark.last_ended
+        for env in (env for env in envs if env not in known):
+            what = f"the last ended episode of env {env}, if there is one," if self._has_envs() else "the episode"
+            raise self._too_late(method, what)
+        return [env for env in envs if known[env]]
+
+    def _label_stored(self, labels: Mapping[int, dict[str, Any]], afterwards: Write) -> None:
+        """Label the last ended episodes of some envs, which have left this engine, and make a write."""
+        envs = self._stored_ends("label", list(labels))
+
+        def work(writer: TakeWriter) -> None:
+            for env in envs:
+                writer.label_ended(env, labels[env])
+
+        commit(afterwards) if self._delivery is None or not envs else self._delivery.write(work, afterwards)
+
+    def _discard_stored(self, ended: Sequence[int], begun: Sequence[int], afterwards: Write) -> None:
+        """Discard what has left this engine, and make a write.
+
+        Args:
+            ended: The envs whose last ended episode is kept in the dataset.
+            begun: Those whose episode has left only in part.
+        """
+
+        def refuse(env: int) -> EpisodeError:
+            return self._too_late(
+                "discard", f"some of that episode of env {env}" if self._has_envs() else "some of the episode"
+            )
+
+        def work(writer: TakeWriter) -> None:
+            if begun:
+                writer.go_on()
+                for env in set(begun) - writer.drop_of_envs(set(begun)):
+                    raise refuse(env)
+            for env in ended:
+                writer.remove_ended(env)
+
+        if not (ended or begun):
+            return commit(afterwards)
+        if self._delivery is None:
+            raise refuse(begun[0])
+        self._delivery.attach()
+        self._delivery.write(work, afterwards)
 
     def _drain(self, running: bool, packed: bool) -> Any:
         settings = self._settings
@@ -118,23 +211,46 @@ class Engine(Generic[E]):
         if settings.dataset is not None and not self._is_refused:
             raise EpisodeError(f"this {settings.owner} adds its episodes to a dataset, so it has nothing to drain")
         drain = self._plan_drain(running, packed)
+        if self._delivery is not None:
+            self._delivery.forget_ended()
         return hand_over(drain.episodes, self, "_undrained", drain.rest)
 
-    def _deliver(self, running: bool = False) -> None:
-        """Add the episodes that have ended to the dataset, if there is one. They are drained once they are on disk."""
-        dataset = self._settings.dataset
-        if dataset is None:
-            return
+    def _deliver(self) -> None:
+        """If there is a dataset, store the episodes that have ended there, and the running ones too if that is due."""
+        delivery = self._delivery
+        if delivery is not None:
+            delivery.attach()
+            self._ship(delivery, delivery.is_due, is_closing=False)
+            self._work_ahead(delivery)
+
+    def _ship(self, delivery: Delivery, running: bool, is_closing: bool) -> None:
+        """Write steps to the dataset. They count as drained once they are on the disk."""
         self._is_refused = True
-        drain = self._plan_drain(running, True)
+        shipment = self._plan_shipment(delivery, running, is_closing)
 
         def write() -> None:
-            self._undrained, self._is_refused = drain.rest, False
+            self._undrained, self._is_refused = shipment.rest, False
+            shipment.afterwards()
+            if running:
+                delivery.start_block()
 
-        if len(drain.episodes):
-            dataset._add(drain.episodes, write)
-        else:
-            write()
+        commit(write) if shipment.work is None else delivery.write(shipment.work, write)
+
+    def _mark_to_resume(self, state: Mapping[str, Any], rollback: Any, is_restored: bool) -> Mark | None:
+        """Where `set_recording` is to roll the dataset back to, if anywhere. It changes nothing."""
+        rollback = None if rollback is None else flag(rollback, "rollback")
+        if self._delivery is not None:
+            return self._delivery.mark_to_resume(state.get("dataset"), rollback, is_restored)
+        if rollback:
+            raise ValueError(f"rollback=True: expected a {self._settings.owner} that writes into a dataset")
+        return None
+
+    def _resume(self, mark: Mark | None, write: Write) -> None:
+        """Make the write that sets a saved recording, together with the rollback of the dataset."""
+        if self._delivery is None:
+            return commit(write)
+        self._close(self._delivery)
+        self._delivery.resume(mark, write)
 
     def _read_whole(self, read: Callable[[bool], T]) -> T:
         """Call `read` while neither this engine nor its replay buffers can change.
@@ -148,12 +264,26 @@ class Engine(Generic[E]):
         if any(guard.is_in_use() for guard in (self._guard, *guards)):
             finish_interrupted_writes()
             return all_locked(locks, partial(read, True))
+        delivery = self._delivery
+        if delivery is not None and delivery.can_write_now and not self._is_refused:
+            self._guard.write(self._ship, delivery, True, False)  # So a rollback goes to just this step.
         return self._guard.read(lambda: all_locked(locks, partial(read, False)))
 
     # What a subclass supplies.
 
     def _plan_drain(self, running: bool, packed: bool) -> Drain:
         raise NotImplementedError
+
+    def _plan_shipment(self, delivery: Delivery, running: bool, is_closing: bool) -> Shipment:
+        """The episodes that have ended and, if `running`, the others' new steps. Closing shows those too."""
+        raise NotImplementedError
+
+    def _work_ahead(self, delivery: Delivery) -> None:
+        """Do now what would else fall to the step that stores the running episodes."""
+
+    def _has_envs(self) -> bool:
+        """Whether users name its envs by index."""
+        return False
 
     def _label(self, envs: Any, ended: bool | None, labels: dict[str, Any]) -> None:
         raise NotImplementedError

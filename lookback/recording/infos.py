@@ -6,8 +6,7 @@ A vector env's infos come packed: as one dict of arrays, with a mask `_key` besi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,7 @@ from lookback.episodes.fields import NO_INFO, own_info
 from lookback.items import accessors
 from lookback.items.accessors import BUILTIN_TYPES, Leaf
 from lookback.items.trees import map_together
-from lookback.items.values import Array, as_numbers, copy_value, object_array
-from lookback.packed.labels import Labels
+from lookback.items.values import Array, as_numbers, copy_value
 from lookback.recording.settings import entry_of
 from lookback.storage.fields import FieldStores
 from lookback.storage.objects import ObjectList
@@ -177,34 +175,6 @@ class LazyInfos(ObjectList):
         if (source := self._source) is not None:
             self._entries, self._source = source[0].infos(source[1]), None
         return self._entries
-
-
-class LazyLabels(Labels):
-    """The labels of a packed drain. The column of infos is made when it is first used.
-
-    Args:
-        infos_of: Gives the infos of the drained episode with some index.
-        indices: That index for each of these episodes.
-    """
-
-    def __init__(self, others: Labels, infos_of: Callable[[int], list[Any]], indices: Array) -> None:
-        self.count = others.count
-        self._others = others
-        self._infos_of = infos_of
-        self._indices = indices
-
-    @cached_property
-    def columns(self) -> dict[str, Array]:  # type: ignore[override]
-        return self._others.columns | {"infos": object_array(list(map(self._infos_of, self._indices.tolist())))}
-
-    def column(self, name: str) -> Array | None:
-        return self.columns[name] if name == "infos" else self._others.column(name)
-
-    def chosen(self, indices: Array) -> Labels:
-        return LazyLabels(self._others.chosen(indices), self._infos_of, self._indices[indices])
-
-    def in_memory(self) -> Labels:
-        return Labels(self.count, self.columns)  # A copy must not keep the infos of all other episodes alive.
 
 
 def checked(infos: Any, count: int) -> Any:

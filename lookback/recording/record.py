@@ -89,7 +89,7 @@ def record(
         lookback: The steps of history that a chunk starts with, and that `window` can reach.
         infos: Whether to store infos.
         info_fields: Entries of each step's info to store as per-step fields.
-        into: A replay buffer that gets each step at once, or a dataset that gets each episode as it ends. For
+        into: A replay buffer that gets each step at once, or a dataset that gets the steps as they come. For
             PettingZoo, it may be a dict with a replay buffer for each agent to record.
         autoreset_mode: For a vector env that does not say how it resets.
         final_obs: False says that the env never shows an episode's last observation. That then repeats the one before,

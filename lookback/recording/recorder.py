@@ -9,7 +9,6 @@ from typing import Any, Generic, Literal, TypeVar, overload
 from gymnasium.utils import EzPickle
 
 from lookback.batches.source import Ids, Pad
-from lookback.commits import commit
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
 from lookback.forking.history import History
@@ -43,6 +42,7 @@ class Recorder(ForksItself, Generic[E, T]):
         self._notes: dict[str, Any] = notes
         self._history = History(self.env) if settings.keep_history else None
         self._before: tuple[str | None, int, dict[str, Any]] | None = None
+        collector._attach(getattr(collector, "num_envs", None) or 1)
 
     def __copy__(self: R) -> R:
         """Another name for this recorder. Both wrap one env, so each must know what the other has recorded."""
@@ -102,11 +102,14 @@ class Recorder(ForksItself, Generic[E, T]):
         self._collector.label(envs=envs, ended=ended, **labels)
 
     def discard(self, *, envs: Ids | None = None, ended: bool | None = None) -> None:
-        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`."""
+        """Forget an episode, such as a bad take. It is not drained, and not in `stats`. Name it as for `label`.
+
+        If it has ended in a dataset, it is then in that dataset's `removed`.
+        """
         self._collector.discard(envs=envs, ended=ended)
 
     def close(self, **options: Any) -> None:
-        """Close the env. A dataset that it records into first gets the running episodes."""
+        """Close the env. A dataset that it records into first gets the rest of the running episodes."""
         try:
             self._collector.close()
         finally:
@@ -127,13 +130,17 @@ class Recorder(ForksItself, Generic[E, T]):
         """
         return self._collector._read_whole(self._recording)  # type: ignore[no-any-return]
 
-    def set_recording(self, state: Mapping[str, Any]) -> None:
+    def set_recording(self, state: Mapping[str, Any], *, rollback: bool | None = None) -> None:
         """Go on from what `get_recording` gave, on a new env that was made and recorded in the same way.
 
         With `keep_history=True` the env repeats its history, and goes on bit for bit, or that is a `ForkError`. Else
         the next call must be a reset.
+
+        Args:
+            rollback: Whether to take a dataset back to where this recorder had it at the save, so that no step is
+                stored twice. What goes is in its `removed`. By default, that is done if the env is restored.
         """
-        self._collector._guard.write(self._set_recording, state)
+        self._collector._guard.write(self._set_recording, state, rollback)
 
     # Calling the env. From then on recording is blocked, until the collector has taken the result.
 
@@ -183,7 +190,7 @@ class Recorder(ForksItself, Generic[E, T]):
         self._deliver()
 
     def _deliver(self) -> None:
-        """Add the episodes that have ended to the dataset. If that fails, the caller does not get the env's result."""
+        """Store in the dataset what is due. If that fails, the caller does not get the env's result."""
         try:
             self._collector._deliver()
         except BaseException:
@@ -209,12 +216,13 @@ class Recorder(ForksItself, Generic[E, T]):
         saved = None if history is None else state_of_history(history, self.env, calls)
         return recording_of(collector, self._described_settings(), blocked, notes, saved)
 
-    def _set_recording(self, state: Mapping[str, Any]) -> None:
+    def _set_recording(self, state: Mapping[str, Any], rollback: bool | None) -> None:
         saved = checked_recording(self._collector, self._described_settings(), state)
         history, blocked = self._history, saved.blocked
         with reading_state():
             notes = {name: saved.own[name] for name in self._notes}
             calls = None if history is None else checked_calls(state["history"], self.env)
+            mark = self._collector._mark_to_resume(state, rollback, is_restored=calls is not None)
         if history is None or calls is None:
             blocked = RESUMED
         else:
@@ -228,7 +236,7 @@ class Recorder(ForksItself, Generic[E, T]):
             if history is not None:
                 history.watch(self.env)
 
-        commit(write)
+        self._collector._resume(mark, write)
 
     # Forks.
 

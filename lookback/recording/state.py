@@ -48,6 +48,7 @@ def recording_of(
         "blocked": next((name for name, why in _BLOCKS.items() if why == blocked), "interrupted"),
         "own": copy_value(engine._state() | own, keep_objects=True),
         "history": history,
+        "dataset": None if engine._delivery is None else copy_value(engine._delivery.mark.state()),
     }
 
 

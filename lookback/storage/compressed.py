@@ -2,6 +2,9 @@
 
 Frames of one env have much in common. So every 256th row stays as it is, and serves the following ones as lz4's
 dictionary: their key. A row is held as a pair of its bytes and its key, or 0 if it is one.
+
+lz4 looks back only 64 kB, and misses matches well before that. So a row of more than 32 kB is cut into slices, and each
+gets the same slice of the key.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,6 +32,8 @@ _LEAST_BYTES = 1000
 _BYTES_AT_ONCE = 1 << 22
 _ROWS_AT_ONCE = 1 << 12
 _PAIR = Leaf(OBJECT, (2,))
+_SLICE_BYTES = 1 << 15
+_SLICED = bytes(3)  # A row in slices starts with this. No lz4 block can, as it would be a match at distance 0.
 
 
 def lz4_block() -> Any:
@@ -65,12 +71,24 @@ class Compressor:
         pairs = np.zeros((len(rows), 2), object)
         for index, row in enumerate(rows):
             if self._uses % ROWS_PER_KEY:
-                pairs[index, 0] = self._compress(row.tobytes(), store_size=False, dict=self._key)
+                pairs[index, 0] = self._compressed(row.tobytes())
                 pairs[index, 1] = self._key
             else:
                 pairs[index, 0] = self._key = row.tobytes()
             self._uses += 1
         return pairs
+
+    def _compressed(self, row: bytes) -> bytes:
+        if len(row) <= _SLICE_BYTES:
+            return self._compress(row, store_size=False, dict=self._key)  # type: ignore[no-any-return]
+        pairs = zip(_slices(row), _slices(self._key), strict=True)
+        blocks = [self._compress(own, store_size=False, dict=key) for own, key in pairs]
+        return b"".join([_SLICED, np.array(list(map(len, blocks)), "<u2").tobytes(), *blocks])
+
+
+def _slices(row: Any) -> list[memoryview]:
+    whole = memoryview(row)
+    return [whole[start : start + _SLICE_BYTES] for start in range(0, len(whole), _SLICE_BYTES)]
 
 
 class Compressed(list[Array]):
@@ -158,13 +176,25 @@ class CompressedStore(Store):
         return found.reshape(shape + leaf.shape)
 
     def _expanded(self, pairs: Array, order: list[int], leaf: Leaf) -> Array:
-        size, decompress = row_bytes(leaf), self._lz4.decompress
+        size = row_bytes(leaf)
+        decompress = self._lz4.decompress if size <= _SLICE_BYTES else self._large_row
         try:
             rows = [decompress(blob, size, False, key) if key else blob or bytes(size) for blob, key in pairs.tolist()]
             data = bytearray().join([rows[place] for place in order])
             return np.frombuffer(data, leaf.dtype).reshape(len(order), *leaf.shape)
         except (self._lz4.LZ4BlockError, ValueError) as error:
             raise CorruptFileError(f"a compressed observation is damaged ({error})") from error
+
+    def _large_row(self, blob: Any, size: int, as_bytearray: bool, key: Any) -> bytes:
+        """lz4's `decompress`, for a row that may be in slices. Release 0.2 stored even large ones as one block."""
+        if blob[: len(_SLICED)] != _SLICED:
+            return self._lz4.decompress(blob, size, as_bytearray, key)  # type: ignore[no-any-return]
+        keys = _slices(key)
+        sizes = np.frombuffer(blob, "<u2", len(keys), len(_SLICED))
+        bounds = pairwise(accumulate(sizes.tolist(), initial=len(_SLICED) + sizes.nbytes))
+        blocks = [memoryview(blob)[start:stop] for start, stop in bounds]
+        pairs = zip(blocks, keys, strict=True)
+        return b"".join([self._lz4.decompress(block, len(own), as_bytearray, own) for block, own in pairs])
 
 
 def _distinct(rows: Array) -> tuple[Array, list[int]]:

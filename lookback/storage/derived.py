@@ -11,7 +11,7 @@ from lookback.items.paths import layout_at, layout_with_only
 from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.storage.arrays import ArrayStore
-from lookback.storage.store import Rows, Store
+from lookback.storage.store import Encoded, Rows, Store
 
 FLAG = layout_of_item(np.False_)
 
@@ -46,7 +46,7 @@ class Marks(ReadOnlyStore):
     def __init__(self, marked: Array, size: int) -> None:
         self.layout = FLAG
         self.size = size
-        self._marked = np.concatenate([marked, [size]])
+        self._marked = marked if len(marked) else np.array([size])
 
     def take(self, rows: Array) -> list[Array]:
         if 16 * rows.size < self.size:
@@ -68,11 +68,21 @@ class Stretches(ReadOnlyStore):
         self.layout = store.layout
         self.size = int(self._stops[-1]) if len(counts) else 0
 
+    @staticmethod
+    def stopping_at(store: Store, stops: Array, shifts: Array) -> Stretches:
+        """The stretches that stop at these rows of the result, and lie so many rows later in the store."""
+        result = Stretches(store, stops[:0], stops[:0])
+        result._stops, result._shifts, result.size = stops, shifts, int(stops[-1]) if len(stops) else 0
+        return result
+
     def take(self, rows: Array) -> list[Array]:
         return self._store.take(self._rows_in_store(rows))
 
     def take_leaf(self, index: int, rows: Array) -> Array:
         return self._store.take_leaf(index, self._rows_in_store(rows))
+
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        return self._store.video_of(index, self._rows_in_store(rows))
 
     def _rows_in_store(self, rows: Array) -> Array:
         return rows + self._shifts.take(self._stops.searchsorted(rows, "right"), mode="clip") if self.size else rows
@@ -94,6 +104,29 @@ class Picked(ReadOnlyStore):
 
     def take_leaf(self, index: int, rows: Array) -> Array:
         return self._store.take_leaf(index, self._rows.take(rows, mode="clip"))
+
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        return self._store.video_of(index, self._rows.take(rows, mode="clip"))
+
+
+class SideBySide(ReadOnlyStore):
+    """A store that reads each leaf from a store of its own."""
+
+    __slots__ = ("_stores",)
+
+    def __init__(self, layout: Layout, stores: list[Store], size: int) -> None:
+        self.layout = layout
+        self.size = size
+        self._stores = stores
+
+    def take(self, rows: Array) -> list[Array]:
+        return [store.take_leaf(0, rows) for store in self._stores]
+
+    def take_leaf(self, index: int, rows: Array) -> Array:
+        return self._stores[index].take_leaf(0, rows)
+
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        return self._stores[index].video_of(0, rows)
 
 
 class Narrowed(ReadOnlyStore):

@@ -9,7 +9,7 @@ import numpy as np
 from lookback.items.layout import Layout
 from lookback.items.values import Array
 from lookback.storage.arrays import ArrayStore
-from lookback.storage.store import Rows, Store
+from lookback.storage.store import Encoded, Rows, Store
 
 
 class JoinedStore(Store):
@@ -39,6 +39,16 @@ class JoinedStore(Store):
 
     def take_leaf(self, index: int, rows: Array) -> Array:
         return self._from_both(lambda store, own: [store.take_leaf(index, own)], rows)[0]
+
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        is_later = rows >= self.first.size
+        first = self.first.video_of(index, rows[~is_later])
+        second = self.second.video_of(index, rows[is_later] - self.first.size)
+        if first is None or second is None or first[0] is not second[0]:
+            return None
+        numbers = np.empty_like(rows)
+        numbers[~is_later], numbers[is_later] = first[1], second[1]
+        return first[0], numbers
 
     def _from_both(self, take: Callable[[Store, Array], list[Array]], rows: Array) -> list[Array]:
         border = self.first.size

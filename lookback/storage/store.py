@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,26 @@ from lookback.items.values import Array, own_objects
 
 Rows: TypeAlias = "slice | Array"
 Blanks: TypeAlias = "Array | None"  # Places within an array of rows, counted as if it were flat.
+
+
+class FrameGroup(NamedTuple):
+    """A key frame of a video and the frames that build on it, with a packet for each.
+
+    Attributes:
+        codec: The codec's name, a newline, and its extradata.
+        shown: For each row of the store that is meant, which of the packets has its frame.
+    """
+
+    codec: bytes
+    packets: list[bytes]
+    shown: Array
+
+
+class Encoded(Protocol):
+    """The packets of a video, which are numbered."""
+
+    def groups(self, numbers: Array) -> Iterator[FrameGroup]:
+        """The packets that the frames with these numbers need, in the order of the numbers."""
 
 
 class Store(ABC):
@@ -58,6 +78,10 @@ class Store(ABC):
     def take_leaf(self, index: int, rows: Array) -> Array:
         """One leaf of `take`."""
         return self.take(rows)[index]
+
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        """If a leaf is kept as video: that, and the number of each row's packet. A copy need then not encode it."""
+        return None
 
     def prepared(self, leaves: list[Array]) -> list[Array]:
         """Leaves for `put`, with whatever work could fail already done."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import resource
 import subprocess
 import sys
@@ -93,6 +94,21 @@ def opening(folder):
     row("open 100,000 episodes and sample once", race(jobs, rounds=5), 40)
 
 
+def growing(folder):
+    """How much longer some small jobs take in a dataset that is ten times as large."""
+    datasets = [lookback.Dataset(folder / f"{count}", "a") for count in (100_000, 1_000_000)]
+    for dataset, count in zip(datasets, (100_000, 1_000_000), strict=True):
+        dataset.add(lookback.Episodes.from_columns(columns_of(count, 1)))
+    one, pickles = lookback.Episodes.from_columns(columns_of(10, 10)), [pickle.dumps(own[:10]) for own in datasets]
+    jobs = {
+        "add an episode and sample": [lambda own=own: (own.add(one), own.sample(256)) for own in datasets],
+        "unpickle ten episodes": [lambda own=own: pickle.loads(own) for own in pickles],
+    }
+    for name, pair in jobs.items():
+        small, large = race(dict(enumerate(pair))).values()
+        limit_row(f"{name}, among a million episodes ({figure(large)} µs) over among 100,000", large / small, 1.5)
+
+
 def played(game, **options):
     """A buffer with 8,000 steps of random play, in the usual grey frames of 84 by 84."""
     from ale_py.vector_env import AtariVectorEnv
@@ -148,6 +164,7 @@ def main():
         for part in (adding, chunks, opening, compression):
             part(Path(name))
         limits_header("A large dataset")
+        growing(Path(name))
         sys.stdout.flush()
         subprocess.run([sys.executable, "-m", "tests.benchmarks.datasets", Path(name, "large")], check=True)
 

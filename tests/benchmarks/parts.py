@@ -54,7 +54,7 @@ def padded_by_hand(lists):
     return batch
 
 
-def tokens():
+def tokens(folder):
     lists = talks()
     episodes = lookback.Episodes(map(as_episode, lists))
     expected, found = padded_by_hand(lists), lookback.tokens(episodes)
@@ -62,6 +62,8 @@ def tokens():
         raise RuntimeError("the two ways give different batches")
     jobs = {"ours": lambda: lookback.tokens(episodes), "lists, padded by hand": lambda: padded_by_hand(lists)}
     row("`tokens` of 512 episodes of 4 turns, from `Episodes`", race(jobs), 1.5)
+    (dataset := lookback.Dataset(folder / "talks", "a")).add(episodes)
+    row("the same, from a dataset", race(jobs | {"ours": lambda: lookback.tokens(dataset)}), 1)
 
 
 def robot_dataset(folder, has_cameras, compress):
@@ -104,8 +106,8 @@ def one_leaf(folder):
 
 def main():
     header("Tokens, and parts of fields")
-    tokens()
     with tempfile.TemporaryDirectory() as folder:
+        tokens(Path(folder))
         peaks = one_leaf(Path(folder))
     limits_header("Memory for one leaf")
     for kind, ratio in peaks.items():

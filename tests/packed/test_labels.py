@@ -31,7 +31,7 @@ def episodes(request, tmp_path):
 
 
 def test_a_label_is_a_column_with_a_row_per_episode(episodes):
-    with mock.patch.object(Fields, "checksum", side_effect=AssertionError("it read steps")):
+    with mock.patch.object(Fields, "checksums_of", side_effect=AssertionError("it read steps")):
         found = {name: (column.dtype.kind, plain(column)) for name, column in episodes.labels.items()}
     assert found == {
         "env_index": ("O", [1, None]),

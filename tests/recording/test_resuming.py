@@ -87,7 +87,9 @@ def test_a_dataset_gets_the_resumed_episode_whole(tmp_path):
         lookback.record(Counting([3]), into=lookback.Dataset(tmp_path, "a"), keep_history=True) for _ in range(2)
     )
     old.reset(seed=0), old.step(0)
-    env.set_recording(old.get_recording())
+    state = old.get_recording()
+    old.close()
+    env.set_recording(state)
     env.step(1), env.step(0)
     assert plain(lookback.Dataset(tmp_path)["action"]) == [0, 1, 0]
 

@@ -1,9 +1,8 @@
-"""One `.npy` file that grows. The index says how many of its rows count; its header only serves other readers."""
+"""`.npy` files that grow. The index says how many of their rows count; their headers only serve other readers."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import re
 from functools import lru_cache
@@ -13,11 +12,13 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.archive import npy_header
+from lookback.files.dataset.mappings import mapped_bytes
 from lookback.files.replacement import sync_file
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
 
 FILE_NAME = re.compile(r"\d+\.[\w.]*npy")
+_MOST_WAITING_BYTES = 1 << 21
 _DIGITS = 20  # The number of rows has a fixed width, so that the header can be written anew in place.
 
 
@@ -46,8 +47,7 @@ class ArrayFile(NamedTuple):
         """The file's first `rows` rows, mapped read-only."""
         if not rows * self._row_bytes():
             return np.zeros((rows, *self.shape), self.dtype)
-        with open(os.path.join(folder, self.name), "rb", buffering=0) as file:
-            memory = mmap.mmap(file.fileno(), self._offset(rows), access=mmap.ACCESS_READ)
+        memory = mapped_bytes(os.path.join(folder, self.name), self._offset(rows))
         return np.frombuffer(memory, self.dtype, offset=self._offset(0)).reshape(rows, *self.shape)
 
     def write(self, folder: str, first_row: int, values: Array) -> None:
@@ -94,6 +94,58 @@ class ArrayFile(NamedTuple):
         return self.dtype.itemsize * math.prod(self.shape)
 
 
-@lru_cache(maxsize=1024)
+class Appender:
+    """Appends rows to the files of a folder, which start with these sizes. Small appends are written together.
+
+    Attributes:
+        sizes: By the name of a file, its rows so far.
+    """
+
+    def __init__(self, folder: str, sizes: dict[str, int]) -> None:
+        self.sizes = dict(sizes)
+        self._folder = folder
+        self._waiting: dict[ArrayFile, list[Array]] = {}
+        self._waiting_bytes = 0
+        self._written: dict[ArrayFile, None] = {}
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self._written)
+
+    def create(self, file: ArrayFile) -> None:
+        """Make a file, unless it is there."""
+        if file.name not in self.sizes:
+            self.sizes[file.name] = 0
+            self.append(file, np.zeros((0, *file.shape), file.dtype))
+
+    def append(self, file: ArrayFile, values: Array) -> None:
+        """Append rows that the file's dtype holds. Nobody may change them afterwards."""
+        self._waiting.setdefault(file, []).append(values.astype(file.dtype, copy=False))
+        self.sizes[file.name] += len(values)
+        self._waiting_bytes += values.nbytes
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._flush()
+
+    def mapped(self, file: ArrayFile) -> Array:
+        """All rows of a file so far."""
+        if file in self._waiting:
+            self._flush()
+        return file.mapped(self._folder, self.sizes[file.name])
+
+    def sync(self) -> None:
+        """Bring all rows to the disk."""
+        self._flush()
+        for file in self._written:
+            file.sync(self._folder)
+
+    def _flush(self) -> None:
+        for file, parts in self._waiting.items():
+            self._written[file] = None
+            values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=file.dtype)
+            file.write(self._folder, self.sizes[file.name] - len(values), values)
+        self._waiting, self._waiting_bytes = {}, 0
+
+
+@lru_cache(maxsize=4096)
 def _header_size(file: ArrayFile) -> int:
     return len(file._header(0))

@@ -30,6 +30,7 @@ _SYSTEM_ERRORS = {
 _SETTINGS = [
     "PRAGMA synchronous = EXTRA",
     "PRAGMA fullfsync = ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
+    "PRAGMA temp_store = MEMORY",  # So that a reader needs to write nowhere.
     "PRAGMA cache_spill = OFF",  # Else a large add would need every other connection gone long before its commit.
 ]
 _BEGIN_READING = ["BEGIN", "SELECT count(*) FROM sqlite_master"]  # The second takes SQLite's lock for a reader.

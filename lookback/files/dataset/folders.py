@@ -9,7 +9,9 @@ from sqlite3 import Connection
 from lookback.errors import CorruptFileError
 from lookback.files.dataset import index
 from lookback.files.dataset.arrays import FILE_NAME
-from lookback.files.dataset.connections import INDEX, JOURNAL, writing
+from lookback.files.dataset.connections import INDEX, JOURNAL, finish, writing
+from lookback.files.dataset.fields import Fields, Settings
+from lookback.files.dataset.presence import clear_away_the_dead
 from lookback.files.paths import exists
 from lookback.files.replacement import sync_folder
 from lookback.text import printable
@@ -35,7 +37,7 @@ def check_exists(folder: str) -> None:
 
 
 def make_writable(folder: str, compress: bool) -> None:
-    """Create the dataset, unless it is there. Many processes may do so at once."""
+    """Create the dataset unless it is there, and clear away what dead writers left. Many may do so at once."""
     if not _has_index(folder):
         os.makedirs(folder, exist_ok=True)
         sync_folder(os.path.dirname(folder))
@@ -44,7 +46,10 @@ def make_writable(folder: str, compress: bool) -> None:
 
     def create(connection: Connection) -> None:
         if index.summary_in(connection, folder) is None:
-            index.create(connection, folder, compress)
+            index.create_tables(connection)
+            index.set_summary(connection, index.first_summary(Fields([], Settings(compress))))
+            finish(connection, folder)
+        clear_away_the_dead(folder)
 
     writing(folder, create, create=True)
 

@@ -1,71 +1,170 @@
-"""The tables of a dataset's index. docs/datasets.md specifies them."""
+"""The tables of a dataset's index. docs/dataset-format.md specifies them."""
 
 from __future__ import annotations
 
 import json
 import os
 import zlib
-from itertools import chain
+from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lookback.episodes.episode import new_id
 from lookback.errors import CorruptFileError
-from lookback.files.dataset.connections import INDEX, JOURNAL, finish
+from lookback.files.dataset.connections import INDEX, JOURNAL
 from lookback.files.dataset.fields import Fields, fields_in
-from lookback.items.values import Array
-from lookback.packed.state import checked_chunks
-from lookback.packed.steps import Chunks
-from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
-VERSION = 2
+FORMAT = 2
+KEPT, REMOVED, RECORDING, DROPPED = "kept", "removed", "recording", "dropped"  # The states of an episode.
 LABELS = (
     *("id", "agent_id", "module_id", "multi_agent_episode_id", "observation_space", "action_space", "in_team"),
-    *("is_reset", "env_index", "start_time", "last_step_time", "extras", "custom_data", "infos"),
+    *("is_reset", "env_index", "start_time", "last_step_time", "extras", "custom_data"),
 )
 _APPLICATION = int.from_bytes(b"lkbk", "big")
-_CHUNKS = "length, lookback, t_started, terminated, truncated"
-_UNKNOWN = "last_obs_unknown"  # Format 1 lacks this column.
-_CHUNK_COLUMNS = ("lengths", "lookbacks", "t_started", "terminated", "truncated", _UNKNOWN)  # For `checked_chunks`.
-_ROWS_AT_ONCE = 1 << 12
+_NUMBERS_AT_ONCE = 500  # Older builds of SQLite take at most 999 parameters.
 _SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
-_TABLES = {
-    "summary": "name, episodes, rows, sizes, fields, checksum",
-    "episodes": f"number INTEGER PRIMARY KEY, first_row, {_CHUNKS}, checksum, {_UNKNOWN} DEFAULT 0",
-    "labels": f"number INTEGER PRIMARY KEY, {', '.join(LABELS)}",
-    "spaces": "number INTEGER PRIMARY KEY, packet, checksum",
+
+# The columns of the tables. Their order is part of the format, and is that of the records below.
+_SUMMARY = "name, version, stamp, entries, kept, pieces, rows, edited, sizes, fields"
+_PIECE = "number, previous, first_row, rows, infos_start, infos_stop, infos_checksum, last_frames"
+_FACTS = (
+    "number, replaces, state, place, recorder, last_piece, pieces, "
+    "length, lookback, t_started, terminated, truncated, last_obs_unknown, seam"
+)
+_ENTRY = f"{_FACTS}, {', '.join(LABELS)}"
+_KEY = "number INTEGER PRIMARY KEY"
+_SCHEMA = [
+    f"CREATE TABLE summary ({_SUMMARY}, checksum)",
+    f"CREATE TABLE versions ({_KEY}, stamp)",
+    f"CREATE TABLE pieces ({_PIECE.replace('number', _KEY)}, checksum)",
+    f"CREATE TABLE entries ({_ENTRY.replace('number', _KEY)}, checksum, replaced_by)",
+    f"CREATE TABLE IF NOT EXISTS spaces ({_KEY}, packet, checksum)",
+    "CREATE INDEX main.seams ON entries (seam) WHERE seam IS NOT NULL AND replaced_by IS NULL",
+    f"CREATE INDEX main.takes ON entries (recorder) WHERE state = '{RECORDING}' AND replaced_by IS NULL",
+]
+# These let a connection read format 1 as format 2. Each episode there is one piece and one entry.
+_VIEWS_OF_FORMAT_1 = {
+    f"pieces ({_PIECE}, checksum)": "SELECT number, NULL, first_row, lookback + length, 0, 0, 0, NULL, 0 FROM episodes",
+    f"entries ({_ENTRY}, checksum, replaced_by)": (
+        f"SELECT number, NULL, '{KEPT}', number, NULL, number, 1, length, lookback, t_started, terminated, truncated, "
+        f"0, NULL, {', '.join(LABELS)}, 0, NULL FROM episodes LEFT JOIN labels USING (number)"
+    ),
 }
 
 
-class Summary(NamedTuple):
-    """What the last add has left."""
-
-    name: str  # It tells this dataset from another in the same place.
-    episodes: int
-    rows: int  # Of each field of a step, lookback included.
-    sizes: dict[str, int]  # By file, the rows that count.
-    fields: Fields
-
-
 class Identity(NamedTuple):
-    """What tells a dataset from another in its place, even from a copy of it that has since grown in another way."""
+    """One version of one dataset. It tells that from another in its place, even a copy that has grown apart.
+
+    Attributes:
+        stamp: A random number for that version. Pickles of release 0.2 lack it.
+        entries: How many entries the index then had.
+    """
 
     name: str
-    episodes: int = 0  # How many of them are known,
-    checksum: int | None = None  # and the checksum of the last of those. Pickles of release 0.2 lack it.
+    version: int
+    stamp: int | None
+    entries: int
 
 
-def checksum_of(row: Any) -> int:
-    """Of values from a table: the CRC-32 of their JSON, in which a blob stands as its own CRC-32."""
-    return zlib.crc32(_JSON.encode(row).encode())
+class Summary(NamedTuple):
+    """What the last write has left.
+
+    Attributes:
+        kept: How many episodes have that state.
+        rows: Those of each field of a step, lookback included.
+        edited: The last version in which a column was set or dropped.
+        sizes: By file, the rows that count.
+    """
+
+    identity: Identity
+    kept: int
+    pieces: int
+    rows: int
+    edited: int
+    sizes: dict[str, int]
+    fields: Fields
+    format: int = FORMAT
 
 
-def checksum_of_episode(facts: tuple[Any, ...], last_obs_unknown: int, cells: tuple[Any, ...]) -> int:
-    """Of what the index has of an episode. The flag counts only if it is set, so format 1 has the same checksums."""
-    return checksum_of(facts + cells + ((last_obs_unknown,) if last_obs_unknown else ()))
+class Piece(NamedTuple):
+    """Consecutive rows of one episode. Its number is also its row among the last observations and the checksums.
+
+    Attributes:
+        previous: The piece that it continues.
+        infos_start, infos_stop: Where its packet of infos lies.
+        last_frames: If it may be continued, the CRC-32 of its last observation's frames before they became video.
+        is_whole: Whether its row in the index passed its checksum.
+    """
+
+    number: int
+    previous: int | None
+    first_row: int
+    rows: int
+    infos_start: int
+    infos_stop: int
+    infos_checksum: int
+    last_frames: int | None
+    is_whole: bool = True
+
+
+class Entry(NamedTuple):
+    """What an episode is from one version on. A change to the episode adds an entry that `replaces` this one.
+
+    Attributes:
+        place: Episodes are read in the order of this.
+        recorder: The name of the recorder that wrote this entry, if one did.
+        last_piece, pieces: The last of its pieces, and how many it has.
+        seam: If a chunk may continue it, a hash of its id and its next t.
+        cells: One for each of `LABELS`.
+        is_whole: Whether it passed its checksum. What is made from a damaged entry stays damaged.
+    """
+
+    number: int
+    replaces: int | None
+    state: str
+    place: int
+    recorder: str | None
+    last_piece: int
+    pieces: int
+    length: int
+    lookback: int
+    t_started: int
+    terminated: int
+    truncated: int
+    last_obs_unknown: int
+    seam: int | None
+    cells: tuple[Any, ...]
+    is_whole: bool = True
+    replaced_by: int | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.terminated or self.truncated or self.last_obs_unknown)
+
+    @property
+    def is_agent(self) -> bool:
+        return self.cell("multi_agent_episode_id") is not None
+
+    def cell(self, name: str) -> Any:
+        return self.cells[LABELS.index(name)]
+
+    def with_cells(self, cells: dict[str, Any]) -> Entry:
+        return self._replace(cells=tuple(cells.get(name, own) for name, own in zip(LABELS, self.cells, strict=True)))
+
+    def with_seam(self) -> Entry:
+        """An agent that is done keeps its seam, as its team's later chunks still have it, with no steps."""
+        has_seam = (self.is_agent or not self.is_done) and self.cell("is_reset") is None
+        return self._replace(seam=seam_of(self.cell("id"), self.t_started + self.length) if has_seam else None)
+
+
+def seam_of(id_cell: Any, t: int) -> int:
+    return checksum_of((id_cell, t))
+
+
+def checksum_of(row: Any, format_: int = FORMAT) -> int:
+    """Of values from a table: the CRC-32 of their JSON, in which a blob stands as a list of its own CRC-32."""
+    return zlib.crc32(_JSON[format_].encode(row).encode())
 
 
 def files_in(folder: str) -> list[str]:
@@ -73,113 +172,172 @@ def files_in(folder: str) -> list[str]:
     return [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _SYSTEMS_OWN]
 
 
+# The summary.
+
+
 def summary_in(connection: Connection, folder: str) -> Summary | None:
-    """None if the dataset has yet to be created."""
-    application, version, tables = (
+    """None if the dataset has yet to be created. From then on, the connection reads any format as the newest."""
+    application, format_, tables = (
         connection.execute(statement).fetchone()[0]
         for statement in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
     )
     if not (application or tables or set(files_in(folder)) - {INDEX, JOURNAL}):
         return None
-    if application != _APPLICATION or version < 1:
+    if application != _APPLICATION or format_ < 1:
         raise CorruptFileError(f"its {INDEX} is damaged, cut off or someone else's")
-    if version > VERSION:
+    if format_ > FORMAT:
         raise CorruptFileError(
-            f"it has format version {version}, and this release reads up to {VERSION}; upgrade lookback-rl"
+            f"it has format version {format_}, and this release reads up to {FORMAT}; upgrade lookback-rl"
         )
-    found = connection.execute(f"SELECT {_TABLES['summary']} FROM summary").fetchall()
-    if len(found) != 1 or checksum_of(found[0][:-1]) != found[0][-1]:
-        raise CorruptFileError(f"the summary in its {INDEX} is damaged")
-    name, episodes, rows, sizes, fields, _ = found[0]
-    return Summary(name, episodes, rows, json.loads(sizes), fields_in(fields))
+    if format_ == 1:
+        return _summary_of_format_1(connection)
+    name, version, stamp, entries, kept, pieces, rows, edited, sizes, fields = _summary_row(connection, _SUMMARY)
+    return Summary(
+        Identity(name, version, stamp, entries), kept, pieces, rows, edited, json.loads(sizes), fields_in(fields)
+    )
 
 
 def checked_summary(connection: Connection, folder: str, known: Identity | None) -> Summary:
     """That of the dataset that is known, or of any for None."""
     summary = summary_in(connection, folder)
-    if summary is None or (known is not None and not _is_same(connection, summary, known)):
+    if summary is None or (known is not None and not has_version(connection, summary, known)):
         raise ValueError(printable(f"{folder} no longer holds the dataset that was opened there"))
     return summary
 
 
-def identity_of(connection: Connection, name: str, episodes: int) -> Identity:
-    """That of this dataset, as far as its first episodes go."""
-    last = selected(connection, "episodes", "checksum", range(max(episodes - 1, 0), episodes))
-    return Identity(name, episodes, last[0][0] if last else None)
-
-
-def _is_same(connection: Connection, summary: Summary, known: Identity) -> bool:
-    if known.name != summary.name or known.episodes > summary.episodes:
+def has_version(connection: Connection, summary: Summary, known: Identity) -> bool:
+    """Whether the dataset is the one that is known, or has grown from it."""
+    newest = summary.identity
+    if known.name != newest.name or known.version > newest.version:
         return False
-    return known.checksum is None or known == identity_of(connection, summary.name, known.episodes)
+    if known.stamp is None or not known.version:
+        return True
+    if known.version == newest.version:
+        return known.stamp == newest.stamp
+    return bool(known.stamp == _stamp_of(connection, known.version, summary.format))
 
 
-def create(connection: Connection, folder: str, compress: bool) -> None:
+def create_tables(connection: Connection) -> None:
     connection.execute(f"PRAGMA application_id = {_APPLICATION}")
-    connection.execute(f"PRAGMA user_version = {VERSION}")
-    for table, columns in _TABLES.items():
-        connection.execute(f"CREATE TABLE {table} ({columns})")
-    set_summary(connection, Summary(new_id(), 0, 0, {}, Fields({}, compress)))
-    finish(connection, folder)
+    connection.execute(f"PRAGMA user_version = {FORMAT}")
+    for statement in _SCHEMA:
+        connection.execute(statement)
 
 
-def upgrade(connection: Connection) -> None:
-    """Bring the index to the newest format, as part of the transaction that is about to write to it."""
-    if _version(connection) == 1:
-        connection.execute(f"ALTER TABLE episodes ADD COLUMN {_UNKNOWN} DEFAULT 0")
-        connection.execute(f"PRAGMA user_version = {VERSION}")
-
-
-def episode_rows(connection: Connection, numbers: Array) -> list[tuple[Any, ...]]:
-    """The whole rows of these episodes, as the newest format has them."""
-    return rows_at(connection, "episodes", f"number, first_row, {_CHUNKS}, checksum, {_unknown(connection)}", numbers)
-
-
-def _version(connection: Connection) -> int:
-    return int(connection.execute("PRAGMA user_version").fetchone()[0])
-
-
-def _unknown(connection: Connection) -> str:
-    """What to select for the flag `last_obs_unknown`."""
-    return "0" if _version(connection) == 1 else _UNKNOWN
+def first_summary(fields: Fields) -> Summary:
+    return Summary(Identity(new_id(), 0, None, 0), 0, 0, 0, 0, {}, fields)
 
 
 def set_summary(connection: Connection, summary: Summary) -> None:
-    row = (summary.name, summary.episodes, summary.rows, json.dumps(summary.sizes), summary.fields.packet)
+    name, version, stamp, entries = summary.identity
+    counts = summary.kept, summary.pieces, summary.rows, summary.edited
     connection.execute("DELETE FROM summary")
-    insert(connection, "summary", [(*row, checksum_of(row))])
+    _insert(
+        connection,
+        "summary",
+        (name, version, stamp, entries, *counts, json.dumps(summary.sizes), summary.fields.packet),
+    )
+    connection.execute("INSERT INTO versions VALUES (?, ?)", (version, stamp))
 
 
-def insert(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> None:
-    connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+def _summary_row(connection: Connection, columns: str, format_: int = FORMAT) -> Sequence[Any]:
+    found = connection.execute(f"SELECT {columns}, checksum FROM summary").fetchall()
+    if len(found) != 1 or checksum_of(found[0][:-1], format_) != found[0][-1]:
+        raise CorruptFileError(f"the summary in its {INDEX} is damaged")
+    return found[0][:-1]  # type: ignore[no-any-return]
 
 
-def selected(connection: Connection, table: str, columns: str, numbers: range) -> list[tuple[Any, ...]]:
+def _summary_of_format_1(connection: Connection) -> Summary:
+    name, count, rows, sizes, fields = _summary_row(connection, "name, episodes, rows, sizes, fields", 1)
+    for view, query in _VIEWS_OF_FORMAT_1.items():
+        connection.execute(f"CREATE TEMP VIEW IF NOT EXISTS {view} AS {query}")
+    identity = Identity(name, count, _stamp_of(connection, count, 1), count)
+    return Summary(identity, count, count, rows, 0, json.loads(sizes), fields_in(fields), 1)
+
+
+def _stamp_of(connection: Connection, version: int, format_: int) -> Any:
+    """In format 1 a version is a number of episodes, and its stamp is the checksum of the last of them."""
+    query = "checksum FROM episodes WHERE number = ? - 1" if format_ == 1 else "stamp FROM versions WHERE number = ?"
+    found = connection.execute(f"SELECT {query}", (version,)).fetchall()
+    return found[0][0] if found else None
+
+
+# Entries and pieces.
+
+
+def rows_at(connection: Connection, table: str, columns: str, numbers: Sequence[int]) -> list[tuple[Any, ...]]:
     """Some columns of the rows with these numbers, which must all be there."""
-    statement = f"SELECT {columns} FROM {table} WHERE number >= ? AND number < ? ORDER BY number"
-    rows = connection.execute(statement, (numbers.start, numbers.stop)).fetchall()
-    if len(rows) != len(numbers):
-        raise CorruptFileError(f"its {INDEX} lacks some of the {table} {numbers.start} to {numbers.stop - 1}")
-    return rows
+    found = {}
+    for start in range(0, len(numbers), _NUMBERS_AT_ONCE):
+        own = numbers[start : start + _NUMBERS_AT_ONCE]
+        statement = f"SELECT number, {columns} FROM {table} WHERE number IN ({', '.join('?' * len(own))})"
+        found.update({row[0]: row[1:] for row in connection.execute(statement, own).fetchall()})
+    if not found.keys() >= set(numbers):
+        raise CorruptFileError(f"its {INDEX} lacks some of its {table}")
+    return [found[number] for number in numbers]
 
 
-def rows_at(connection: Connection, table: str, columns: str, numbers: Array) -> list[tuple[Any, ...]]:
-    """As `selected`, for numbers in any order."""
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1) if len(numbers) else []
-    return [row for run in runs for row in selected(connection, table, columns, range(run[0], run[-1] + 1))]
+def entries_at(connection: Connection, numbers: Sequence[int]) -> list[Entry]:
+    return list(map(_entry, rows_at(connection, "entries", f"{_ENTRY}, checksum, replaced_by", numbers)))
 
 
-def chunks_in(connection: Connection, numbers: range) -> Chunks:
-    parts, names = [np.zeros(0, np.int64)], f"{_CHUNKS}, {_unknown(connection)}"
-    try:
-        for start in numbers[::_ROWS_AT_ONCE]:
-            rows = selected(connection, "episodes", names, range(start, min(start + _ROWS_AT_ONCE, numbers.stop)))
-            parts.append(np.fromiter(chain.from_iterable(rows), np.int64))
-        columns = np.concatenate(parts).reshape(-1, len(_CHUNK_COLUMNS)).T.copy()
-        return checked_chunks(dict(zip(_CHUNK_COLUMNS, columns, strict=True)))
-    except (OverflowError, TypeError, ValueError) as error:
-        raise_if_from_handler(error)
-        raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({error})") from error
+def entries_where(connection: Connection, condition: str, *parameters: Any) -> list[Entry]:
+    """The newest entries of the episodes for which a condition holds, in the order of their places."""
+    statement = f"SELECT {_ENTRY}, checksum, replaced_by FROM entries WHERE replaced_by IS NULL AND {condition}"
+    return sorted(map(_entry, connection.execute(statement, parameters).fetchall()), key=lambda entry: entry.place)
+
+
+def newest_entry(connection: Connection, number: int) -> Entry:
+    """The newest entry of the episode that has had this one."""
+    (entry,) = entries_at(connection, [number])
+    while entry.replaced_by is not None and entry.replaced_by > entry.number:
+        (entry,) = entries_at(connection, [entry.replaced_by])
+    return entry
+
+
+def insert_entry(connection: Connection, entry: Entry) -> None:
+    _insert(connection, "entries", (*entry[:-3], *entry.cells), entry.is_whole, None)
+    if entry.replaces is not None:
+        connection.execute("UPDATE entries SET replaced_by = ? WHERE number = ?", (entry.number, entry.replaces))
+
+
+def pieces_of(connection: Connection, ends: Iterable[tuple[int, int]]) -> list[list[Piece]]:
+    """For each pair of an entry's `last_piece` and `pieces`, those pieces, first to last."""
+    ends = list(ends)
+    lasts = map(_piece, rows_at(connection, "pieces", f"{_PIECE}, checksum", [last for last, _ in ends]))
+    statement = (
+        "WITH RECURSIVE chain (piece) AS (VALUES (?) UNION ALL SELECT previous FROM pieces JOIN chain "
+        f"ON number = piece LIMIT ?) SELECT {_PIECE}, checksum FROM chain JOIN pieces ON number = piece ORDER BY number"
+    )
+    found = []
+    for last, (_, count) in zip(lasts, ends, strict=True):
+        own = [last] if count == 1 else list(map(_piece, connection.execute(statement, (last.number, count))))
+        if len(own) != count:
+            raise CorruptFileError(f"its {INDEX} lacks some of its pieces")
+        found.append(own)
+    return found
+
+
+def insert_piece(connection: Connection, piece: Piece) -> None:
+    _insert(connection, "pieces", piece[:-1])
+
+
+def _entry(row: tuple[Any, ...]) -> Entry:
+    facts = len(row) - len(LABELS) - 2
+    return Entry._make((*row[:facts], row[facts:-2], checksum_of(row[:-2]) == row[-2], row[-1]))
+
+
+def _piece(row: tuple[Any, ...]) -> Piece:
+    return Piece._make((*row[:-1], checksum_of(row[:-1]) == row[-1]))
+
+
+def _insert(connection: Connection, table: str, row: tuple[Any, ...], is_whole: bool = True, *after: Any) -> None:
+    """Insert a row with its checksum, which is spoilt unless it `is_whole`."""
+    values = (*row, checksum_of(row) ^ (not is_whole), *after)
+    connection.execute(f"INSERT INTO main.{table} VALUES ({', '.join('?' * len(values))})", values)
+
+
+# Spaces.
 
 
 def space_packet(connection: Connection, number: int) -> bytes:
@@ -199,4 +357,5 @@ def space_number(connection: Connection, packet: bytes) -> int:
     return connection.execute("INSERT INTO spaces VALUES (NULL, ?, ?)", (packet, checksum)).lastrowid or 0
 
 
-_JSON = json.JSONEncoder(default=zlib.crc32)
+# Format 1 has no list around a blob's checksum, so it cannot tell an empty blob from 0.
+_JSON = {1: json.JSONEncoder(default=zlib.crc32), 2: json.JSONEncoder(default=lambda blob: [zlib.crc32(blob)])}

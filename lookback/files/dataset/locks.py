@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _PAUSE = 0.002  # Seconds between two tries.
 _LONG_WAIT = 3.0
-_UNSUPPORTED = (errno.EBADF, errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # Of some network file systems.
+NO_FLOCK = (errno.EBADF, errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # Of some network file systems.
 _ANOTHER_HOLDER = "another process or thread to finish reading or writing it"
 
 
@@ -67,6 +67,10 @@ class FolderLock:
             except Busy as reason:
                 wait.pause(reason)
 
+    def is_held_here(self) -> bool:
+        """Whether this very thread is in the middle of a call, as when a signal handler has interrupted one."""
+        return bool(self._turn._is_owned())
+
     def take(self, exclusive: bool) -> None:
         """Take the lock in this mode, or raise `Busy`. A function that was called with it may change the mode."""
         if sys.platform == "win32":
@@ -103,7 +107,7 @@ class FolderLock:
         except BlockingIOError:
             raise Busy(_ANOTHER_HOLDER) from None
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in NO_FLOCK:
                 raise
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +19,20 @@ from lookback.episodes.multi_agent.env_step import EnvStep, final_flags
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.multi_agent.track import Track
 from lookback.items.layout import layout_of_space
+from lookback.items.ragged import bytes_in
 from lookback.items.values import Array, copy_value
 from lookback.packed.episodes import Episodes
 from lookback.recording import progress
-from lookback.recording.engine import Drain, Engine
+from lookback.recording.engine import Drain, Engine, Shipment
 from lookback.recording.multi_agent.replay_writer import AgentsWriter
+from lookback.recording.multi_agent.shipments import work_for
 from lookback.recording.settings import ENDED, INTERRUPTED, NOT_RESET, Settings, needs_reset
 from lookback.recording.windows import WindowShape, last_values
 from lookback.storage.arrays import ArrayStore
 from lookback.text import printable
+
+if TYPE_CHECKING:
+    from lookback.recording.delivery import Delivery
 
 _MOST_FED_STEPS = 256  # An episode keeps so many env steps that are in a replay buffer already, and is then trimmed.
 
@@ -135,7 +140,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         return copy_value(step.actions), copy_value(extras)
 
     def _add_outcome(self, step: EnvStep, alive: Iterable[Any]) -> bool:
-        """Take an env step, and say whether it ends the episode. The env still runs the agents in `alive`."""
+        """Take an env step, and say whether `_deliver` now has work. The env still runs the agents in `alive`."""
         episode = self._newest()
         alive = {agent for agent in alive if not episode._is_agent_done(agent)}
         # Rewards for an agent that is done still count, but it observes no more. One that vanished was cut short.
@@ -144,8 +149,10 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         step.observations = {a: value for a, value in step.observations.items() if not episode._is_agent_done(a)}
         step.goes_on = bool(alive)
         self._learn_spaces(episode, step.agents(()))
+        if self._delivery is not None:
+            self._delivery.note_steps(1, bytes_in([step.observations, step.actions, step.extras, step.infos]))
         self._add(episode, step, episode.env_t + 1, ENDED)
-        return self._blocked == ENDED
+        return self._delivery is not None and (self._blocked == ENDED or self._delivery.is_due)
 
     def _add(
         self, episode: MultiAgentEpisode, step: EnvStep, now: int, blocked_if_done: str, afterwards: Write = nothing
@@ -247,22 +254,25 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
 
     def _label(self, envs: Any, ended: bool | None, labels: dict[str, Any]) -> None:
         self._check_one_env(envs, ended)
-        episode = self._newest()
-        if episode.is_done and not self._is_finished(episode) and not self._undrained.is_discarded:
-            raise self._too_late("label", "the episode")
-        episode.custom_data.update(self._own_labels(labels))
+        episode, own = self._newest(), self._own_labels(labels)
+        has_left = episode.is_done and not self._is_finished(episode) and not self._undrained.is_discarded
+        self._label_stored({0: own} if has_left else {}, partial(episode.custom_data.update, own))
 
     def _discard(self, envs: Any, ended: bool | None) -> None:
         self._check_one_env(envs, ended)
         episode, (_, finished, is_discarded) = self._newest(), self._undrained
         if is_discarded:
             return
-        if episode.env_t_started or (episode.is_done and not self._is_finished(episode)):
-            raise self._too_late("discard", "some of the episode")
-        if episode.is_done:  # It is the last in the stats too, unless those have been taken.
-            self._undrained, self._ended = Undrained(episode, finished[:-1], True), self._ended[:-1]
-        else:
-            self._undrained = Undrained(episode, finished, True)
+        is_finished = self._is_finished(episode)
+        has_left = episode.is_done and not is_finished
+        stored = self._stored_ends("discard", [0] if has_left else [])
+        undrained = Undrained(episode, finished[:-1] if is_finished else finished, True)
+        ended_stats = self._ended[:-1] if episode.is_done else self._ended  # It is their last, unless they were taken.
+
+        def write() -> None:
+            self._undrained, self._ended = undrained, ended_stats
+
+        self._discard_stored(stored, [0] if episode.env_t_started and not has_left else [], write)
 
     def _is_finished(self, episode: MultiAgentEpisode) -> bool:
         """Whether the newest episode has ended, and has yet to be drained."""
@@ -279,6 +289,15 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         elif episodes and episodes[-1] is newest:  # What is handed out is the caller's, so windows read from a copy.
             newest = self._trimmed(episodes[-1])
         return Drain(Episodes(episodes) if packed else episodes, Undrained(newest, [], is_discarded))
+
+    def _plan_shipment(self, delivery: Delivery, running: bool, is_closing: bool) -> Shipment:
+        drain, newest = self._plan_drain(running, False), self._undrained.newest
+        shows = is_closing and (delivery.mark.has_takes or bool(delivery.mark.shown))
+        if not (drain.episodes or shows):
+            return Shipment(None, drain.rest)
+        return Shipment(
+            work_for(delivery, drain.episodes, newest if is_closing else None), drain.rest, delivery.start_block
+        )
 
     def _take_stats(self) -> dict[str, Any]:
         ended = self._ended[-progress.MOST_EPISODES :]

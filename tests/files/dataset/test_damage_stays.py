@@ -35,8 +35,8 @@ def execute(folder, statement):
 DAMAGE = {  # Each hits episode 1 alone.
     "action": lambda folder: flip(folder, "*.action.npy", 8),
     "last observation": lambda folder: flip(folder, "*.last_obs.t.npy", 8),
-    "flag": lambda folder: execute(folder, "UPDATE episodes SET terminated = 0 WHERE number = 1"),
-    "label": lambda folder: execute(folder, "UPDATE labels SET env_index = 5 WHERE number = 1"),
+    "flag": lambda folder: execute(folder, "UPDATE entries SET terminated = 0 WHERE number = 1"),
+    "label": lambda folder: execute(folder, "UPDATE entries SET env_index = 5 WHERE number = 1"),
 }
 COPIES = {
     "index": lambda dataset: dataset[1],
@@ -81,7 +81,7 @@ def test_nor_is_it_converted(tmp_path, capsys):
 def test_a_damaged_key_frame_does_not_reach_the_episodes_that_are_compressed_against_it(tmp_path, file):
     made(tmp_path, compress=True)
     flip(tmp_path, file, 5)
-    with pytest.raises(CorruptFileError, match=r"episode: 0 \(id '0-0'\); .* compressed against frames there"):
+    with pytest.raises(CorruptFileError, match=r"damaged in 1 episode: 2 \(id '0-2'\)"):
         Dataset(tmp_path)[2]
 
 

@@ -77,7 +77,8 @@ def test_agents_keep_their_ids(tmp_path):
 
 def test_episodes_with_no_steps_do_not_fix_the_extras(tmp_path):
     just_reset = SingleAgentEpisode(observations=[5], len_lookback_buffer=0)
-    episodes = [just_reset, simple(extra_model_outputs={"v": [0.5]}), SingleAgentEpisode(), just_reset]
+    episodes = [just_reset, simple(extra_model_outputs={"v": [0.5]}), SingleAgentEpisode(), just_reset.fork()]
+    episodes[-1].id_ = "another"
     dataset = Dataset(tmp_path, "a")
     with pytest.raises(ValueError, match="expected an observation in a dataset's first episodes"):
         dataset.add(SingleAgentEpisode())
@@ -104,14 +105,8 @@ def test_other_dtypes_are_taken_where_no_value_changes(tmp_path):
         (simple(extra_model_outputs={"v": [1]}), ValueError, r"extra fields, \[\]; found \['v'\]"),
         (simple(np.zeros((2, 3))), ValueError, r"obs: expected shape \(\), found \(3,\)"),
         (simple([{"a": 1}] * 2), ValueError, "obs: expected a single value or array, found a dict"),
-        (simple(action=300), ValueError, "action: expected a value that uint8 holds.*found 300"),
         (simple([0, 0.1]), ValueError, "last_obs: expected a value that float32 holds.*found 0.1"),
         (simple(reward=2**53 + 1), ValueError, "reward: expected a value that float64 holds"),
-        (
-            simple(id_="x", infos=[{}, {"f": print}]),
-            TypeError,
-            r"episode x: infos\[1\]\['f'\], of type .* no plain form",
-        ),
         ("text", TypeError, "expected an episode"),
     ],
 )
@@ -128,8 +123,8 @@ def test_a_large_add_that_fails_late_is_taken_back(tmp_path):
     dataset, frames = Dataset(tmp_path, "a"), np.zeros((2, 1 << 20))
     dataset.add(simple(frames))
     before = files_in(tmp_path)
-    with pytest.raises(ValueError, match=r"found 0\.5"):
-        dataset.add([simple(frames), simple(frames), simple(frames, 0.5)])
+    with pytest.raises(ValueError, match=r"expected shape"):
+        dataset.add([simple(frames), simple(frames, 0.5), simple(frames, [1, 2])])
     assert files_in(tmp_path) == before
     dataset.add(dataset)
     assert plain(dataset.lengths) == [1, 1]
@@ -141,10 +136,6 @@ def test_wrong_uses(tmp_path):
     for reader in (Dataset(tmp_path / "data"), writer[:], copy.deepcopy(writer)):
         with pytest.raises(ValueError, match="opened with mode='a', found a reader"):
             reader.add(simple())
-    with pytest.raises(TypeError, match="never change"):
-        writer["reward"] = [2]
-    with pytest.raises(TypeError, match="never change"):
-        lookback.add_advantages(writer, None)
     with pytest.raises(ValueError, match="mode: expected 'r' to read or 'a' to append"):
         Dataset(tmp_path / "data", "w")
     with pytest.raises(FileNotFoundError, match="holds no dataset"):
@@ -239,16 +230,13 @@ def test_floats_are_stored_at_the_precision_of_their_space(tmp_path, compress):
     assert dataset["obs"]["narrow"].dtype == np.float32
 
 
-def test_a_float_that_does_not_fit_is_refused_with_cures_that_work(tmp_path):
-    def valued(value):
-        return simple(extra_model_outputs={"v": [value]})
-
+def test_an_observation_that_does_not_fit_is_refused_with_cures_that_work(tmp_path):
     narrow = Dataset(tmp_path / "narrow", "a")
-    narrow.add(valued(np.float32(0.5)))
-    with pytest.raises(ValueError, match="first episode has v as float64; to round it, cast it to float32"):
-        narrow.add(valued(np.float64(0.1)))
-    narrow.add(valued(np.float32(0.1)))
+    narrow.add(simple(np.float32([0.5, 1])))
+    with pytest.raises(ValueError, match="first episode or space has obs as float64; to round it, cast it to float32"):
+        narrow.add(simple([0.1, 1]))
+    narrow.add(simple(np.float32([0.1, 1])))
     wide = Dataset(tmp_path / "wide", "a")
-    wide.add(valued(np.float64(0.5)))
-    wide.add(valued(np.float64(0.1)))
-    assert wide["v"].tolist() == [0.5, 0.1]
+    wide.add(simple(np.float32([0.5, 1]), observation_space=Box(-1, 1, (), np.float64)))
+    wide.add(simple([0.1, 1]))
+    assert wide["obs"].tolist() == [0.5, 0.1]

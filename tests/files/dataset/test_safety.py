@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from gymnasium.spaces import Discrete
 import lookback
 from lookback import Dataset
 from lookback.errors import CorruptFileError
+from tests.files.dataset.cameras import filmed
 from tests.files.dataset.writers import checked_ids, episode_of, files_in, finished, start
 from tests.interrupts import interrupted
 
@@ -23,6 +26,12 @@ DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 def test_writers_that_are_killed(tmp_path):
     output = finished(start("kill_writers(sys.argv[1], int(sys.argv[2]))", tmp_path / "data", 200 if DEEP else 12))
     assert int(output.split()[0]) > 0
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True], ids=["killed", "out of room"])
+def test_recorders_editors_and_upgrades_that_are_cut_off(tmp_path, is_disk_full):
+    code = f"from tests.files.dataset.kills import kill; kill(sys.argv[1], {300 if DEEP else 9}, {is_disk_full})"
+    assert "edit: returned" in finished(start(code, tmp_path))
 
 
 def test_four_writers_create_the_folder_at_once_beside_a_reader(tmp_path):
@@ -140,7 +149,7 @@ live, folder, of_folder, of_files = sys.argv[1:]
 write(live, 0, 2)
 checked_ids(lookback.Dataset(live))
 connection = sqlite3.connect(f"{live}/index.sqlite")
-connection.executescript("PRAGMA cache_size = 1; BEGIN; DELETE FROM summary; UPDATE labels SET id = zeroblob(99999)")
+connection.executescript("PRAGMA cache_size = 1; BEGIN; DELETE FROM summary; UPDATE entries SET id = zeroblob(99999)")
 shutil.copytree(live, folder)
 assert os.path.getsize(f"{folder}/index.sqlite-journal")
 for path in Path(folder).iterdir():
@@ -172,8 +181,24 @@ def stored(tmp_path):
     return episodes
 
 
-def test_flipped_bytes_and_cut_files_are_found_or_change_nothing(tmp_path, stored):
+def curated(folder):
+    """A dataset with video, ragged items, joined chunks, edits and a removed episode. It gives all its episodes."""
+    dataset, whole = Dataset(folder, "a", video=True), filmed(0, 12, infos=[{"t": t} for t in range(13)])
+    for chunk in (whole[:5], filmed(50, 2), whole[5:], filmed(70, 3)):
+        dataset.add(chunk)
+    dataset["words"] = [np.arange(step % 3 + 1) for step in range(17)]
+    dataset.labels["task"] = "pick"
+    dataset.remove(1)
+    return [*dataset, *dataset.removed]
+
+
+@pytest.mark.parametrize("kind", ["compressed", "curated", "format 1"])
+def test_flipped_bytes_and_cut_files_are_found_or_change_nothing(tmp_path, kind, request):
     rng, outcomes = np.random.default_rng(0), []
+    if kind == "format 1":
+        stored = list(Dataset(shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)))
+    else:
+        stored = curated(tmp_path) if kind == "curated" else request.getfixturevalue("stored")
     for name, whole in files_in(tmp_path).items():
         used = np.flatnonzero(np.frombuffer(whole, np.uint8))
         places = range(len(whole)) if DEEP else [*rng.choice(used, 250 if "sqlite" in name else 20), 18, 19, 63, 71]
@@ -185,7 +210,7 @@ def test_flipped_bytes_and_cut_files_are_found_or_change_nothing(tmp_path, store
             except CorruptFileError:
                 outcomes.append("found")
             else:
-                assert "sqlite" in name and list(Dataset(tmp_path)) == stored
+                assert "sqlite" in name and [*Dataset(tmp_path), *Dataset(tmp_path).removed] == stored
         (tmp_path / name).write_bytes(whole)
     assert len(outcomes) > 400
 

@@ -79,7 +79,7 @@ def test_an_open_cursor_holds_up_only_the_add_to_its_own_dataset(tmp_path, told)
     held, other = Dataset(tmp_path / "held", "a"), Dataset(tmp_path / "other", "a")
     held.add([episode_of(0, 0), episode_of(0, 1), episode_of(0, 2)])
     with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "held/index.sqlite")) as connection:
-        cursor = connection.execute("SELECT * FROM episodes")
+        cursor = connection.execute("SELECT * FROM entries")
         adding = pool.submit(held.add, episode_of(0, 3))
         assert told.event.wait(300)
         other.add(episode_of(1, 0))

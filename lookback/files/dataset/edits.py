@@ -1,0 +1,101 @@
+"""Curating: removing episodes, taking them back, and setting labels and columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lookback.files.dataset import columns, index
+from lookback.files.dataset.change import Change
+from lookback.files.dataset.index import KEPT, REMOVED, Entry
+from lookback.files.dataset.labels import cell_of
+from lookback.files.dataset.presence import has_live_recorder
+from lookback.files.dataset.snapshots import Snapshot
+from lookback.items.values import Array
+from lookback.packed.steps import ranges
+from lookback.storage.store import Store
+from lookback.text import counted, printable
+
+_ENTRIES_AT_ONCE = 4096
+
+
+class Edit:
+    """An edit of the episodes that a snapshot has. It is refused if anyone has changed one of them since."""
+
+    def __init__(self, change: Change, seen: Snapshot) -> None:
+        self._change = change
+        self._seen = seen
+        self._entries = seen.entries.copy()
+        since, connection = 0 if seen.identity is None else seen.identity.entries, change.connection
+        statement = (
+            "SELECT 1 FROM entries AS new JOIN entries AS old ON old.number = new.replaces "
+            f"WHERE new.number >= :since AND old.number < :since AND old.state = '{KEPT}' LIMIT 1"
+        )
+        if change.before.edited > max(seen.version, 0) or connection.execute(statement, {"since": since}).fetchall():
+            raise stale(change.folder)
+        for at, number in enumerate(seen.orphans, len(self._entries) - len(seen.orphans)):
+            adopted = index.newest_entry(connection, number)
+            if (adopted.state, adopted.recorder, adopted.replaces) != (KEPT, None, number):
+                raise stale(change.folder)
+            self._entries[at] = adopted.number
+
+    def remove(self, indices: Array) -> None:
+        for entry in _entries_at(self._change, self._entries[indices].tolist()):
+            self._change.enter(entry, entry, REMOVED)
+
+    def set_labels(self, values: Mapping[str, list[Any]]) -> None:
+        """Set some cells of each episode."""
+        for at, entry in enumerate(_entries_at(self._change, self._entries.tolist())):
+            new = entry.with_cells({name: cell_of(name, own[at], entry.cell("id")) for name, own in values.items()})
+            if new.cells != entry.cells:
+                self._change.enter(new, entry)
+
+    def set_columns(self, stores: Mapping[Any, Store]) -> None:
+        """Set fields to stores with a row for each row of the episodes."""
+        change, listing = self._change, self._seen.listing
+        if not change.rows:
+            raise ValueError(f"expected steps to set {list(stores)} for, found none in the dataset")
+        if stores.keys() - change.fields.by_key.keys():
+            self._check_is_alone("added")
+        rows = ranges(listing["first_rows"], listing["sizes"]) if listing.count else np.zeros(0, np.int64)
+        for key, store in stores.items():
+            columns.set_column(change, key, store, rows)
+
+    def drop_extra(self, key: Any) -> None:
+        self._check_is_alone("dropped")
+        columns.drop_column(self._change, key)
+
+    def _check_is_alone(self, done: str) -> None:
+        if has_live_recorder(self._change.folder):
+            raise ValueError(
+                f"an extra cannot be {done} while a recorder writes to the dataset; close the recorder first"
+            )
+        if unseen := self._change.kept - len(self._entries):
+            raise ValueError(
+                f"an extra cannot be {done} while the dataset has {counted(unseen, 'episode')} that this handle has "
+                "not seen; call refresh() first"
+            )
+
+
+def stale(folder: str) -> ValueError:
+    return ValueError(
+        printable(f"the episodes of {folder} have been changed since this handle saw them, so nothing was done; ")
+        + "call refresh(), and work the edit out again"
+    )
+
+
+def take_back(change: Change, numbers: Sequence[int]) -> None:
+    """Keep removed episodes again. They come after all others."""
+    fields = change.fields
+    for entry in _entries_at(change, numbers):
+        if entry.replaced_by is not None:
+            raise stale(change.folder)
+        fields.check_extras([key for key in fields.extras if fields.by_key[key].since <= entry.number])
+        change.enter(entry, entry, KEPT)
+
+
+def _entries_at(change: Change, numbers: Sequence[int]) -> Iterator[Entry]:
+    for start in range(0, len(numbers), _ENTRIES_AT_ONCE):
+        yield from index.entries_at(change.connection, numbers[start : start + _ENTRIES_AT_ONCE])

@@ -1,0 +1,72 @@
+"""Reading a growing file as an array, with no descriptor kept open.
+
+Up to Python 3.12, each `mmap` object holds a descriptor, so a few hundred leaves would use up all that a process has.
+This module therefore asks the C library itself. A process maps each file once, with room to grow, for all its readers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lookback.items.values import Array
+from lookback.processes import fork_safe_lock, locked
+
+_LEAST_ROOM = 1 << 16
+_HEAD_BYTES = 128  # These have the number of rows that a `.npy` file states.
+
+
+class _Mapping:
+    """The first `size` bytes of a file, mapped read-only. They may reach past its end, where nothing may be read."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        library = _c_library()
+        self.size = size
+        self.address = library.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, library.munmap, self.address, size).atexit = False
+
+    def follows(self, descriptor: int) -> bool:
+        """Whether it shows what the file has now. In a container, the first write swaps a file for a copy."""
+        head = os.read(descriptor, _HEAD_BYTES)
+        return ctypes.string_at(self.address, len(head)) == head
+
+
+_BY_FILE: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
+_BY_FILE_LOCK = fork_safe_lock()
+
+
+def mapped_bytes(path: str, size: int) -> Array:
+    """The first bytes of a file, which must have them, as a read-only array."""
+    with open(path, "rb", buffering=0) as file:
+        if sys.platform == "win32":  # It has handles to spare, and cannot map past a file's end.
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        mapping = locked(_BY_FILE_LOCK, _mapping_of, file.fileno(), size)
+    interface = {"version": 3, "data": (mapping.address, True), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping))
+
+
+def _mapping_of(descriptor: int, size: int) -> _Mapping:
+    status = os.fstat(descriptor)
+    mapping = _BY_FILE.get((status.st_dev, status.st_ino))
+    if mapping is None or mapping.size < size or not mapping.follows(descriptor):
+        mapping = _BY_FILE[status.st_dev, status.st_ino] = _Mapping(descriptor, size + size // 4 + _LEAST_ROOM)
+    return mapping
+
+
+@cache
+def _c_library() -> Any:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    library.mmap.restype = ctypes.c_void_p
+    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return library

@@ -1,0 +1,1 @@
+"""Whatever holds episodes, as a source to copy them from. Start at `convert`."""

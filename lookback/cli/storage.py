@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--video", action="store_true", help="keep all cameras as video, which is lossy")
     flags.add_argument("--camera", action="append", metavar="PATH", help="keep this one as video, as in obs.front")
     flags.add_argument(
-        "--crf", type=float, metavar="X", help="the video's quality, from 0, the best, to 51 (default: 20)"
+        "--crf", type=float, metavar="X", help="the video's quality, from 0, the best, to 51 (default: 21)"
     )
 
 

@@ -870,7 +870,7 @@ class Collector(Engine[SingleAgentEpisode]):
 
     # Draining.
 
-    def _plan_drain(self, running: bool, packed: bool) -> Drain:
+    def _plan_drain(self, running: bool, packed: bool, copy: bool = True) -> Drain:
         self._settle()
         undrained = self._undrained
         if "action" not in self._rollout.fields.stores or not (running or undrained.endings or undrained.held):
@@ -878,7 +878,7 @@ class Collector(Engine[SingleAgentEpisode]):
         plan = self._drain_plan(undrained, self._progress.running_t(), running)
         self._rollout.full_at = 0  # The next step drops the rows that are no longer needed.
         if not undrained.held:
-            found = Episodes._holding(plan.packed(self._spaces)) if packed else plan.episodes(self._spaces)
+            found = Episodes._holding(plan.packed(self._spaces, copy)) if packed else plan.episodes(self._spaces)
             return Drain(found, plan.rest, plan.first_calls)
         episodes, held = released(with_held(undrained.held, plan.episodes(self._spaces)), running)
         return Drain(Episodes(episodes) if packed else episodes, plan.rest._replace(held=held))
@@ -900,7 +900,7 @@ class Collector(Engine[SingleAgentEpisode]):
         undrained, mark = self._undrained, delivery.mark
         if not (running or undrained.endings or undrained.held):
             return Shipment(None, undrained)
-        drain = self._plan_drain(running, True)
+        drain = self._plan_drain(running, True, copy=False)
         contents = drain.episodes._current()
         discarded = self._ended_but_discarded()
         if not (contents.labels.count or discarded or (is_closing and (mark.has_takes or mark.shown))):

@@ -142,7 +142,7 @@ class Delivery:
     @property
     def is_due(self) -> bool:
         """Whether the steps of running episodes should be stored now."""
-        envs, least = self._num_envs, 2 * FRAMES_PER_KEY if self.cameras else _LEAST_STEPS_OF_PIECE
+        envs, least = self._num_envs, 4 * FRAMES_PER_KEY if self.cameras else _LEAST_STEPS_OF_PIECE
         if self._steps >= least * envs and self._bytes >= max(_BLOCK_BYTES, envs * _LEAST_BYTES_OF_PIECE):
             return True
         return self._steps > 0 and time.monotonic() - self._since >= _SECONDS

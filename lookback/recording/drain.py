@@ -19,6 +19,7 @@ from lookback.recording.infos import InfoLog, LazyInfos
 from lookback.recording.notes import Notes, names_of
 from lookback.recording.rollout import Rollout
 from lookback.storage.arrays import ArrayStore
+from lookback.storage.derived import Picked
 from lookback.storage.store import Store
 
 Held = dict[int, list[SingleAgentEpisode]]
@@ -247,13 +248,13 @@ class DrainPlan:
             episode.custom_data.update(copy_value(labels or {}))
         return episodes
 
-    def packed(self, spaces: Mapping[Any, Space | None]) -> Contents:
-        """The chunks as packed episodes, which takes one `take` for each leaf."""
+    def packed(self, spaces: Mapping[Any, Space | None], copy: bool) -> Contents:
+        """The chunks as packed episodes. Without `copy` they read the rollout, and last only until its next call."""
         index, ends, count = self._index, self._ends, len(self._ends.envs)
         positions = ranges(self._starts, self._sizes, index.stride)
         obs_rows, rows = index.rows(positions), index.rows(positions + index.stride)
         columns: dict[Any, Store] = {
-            name: ArrayStore.taken(store, obs_rows if name == "obs" else rows)
+            name: (ArrayStore.taken if copy else Picked)(store, obs_rows if name == "obs" else rows)
             for name, store in self._rollout.fields.stores.items()
             if name not in FLAGS
         }

@@ -25,8 +25,8 @@ from lookback.signals import raise_if_from_handler
 from lookback.storage.derived import ReadOnlyStore
 from lookback.storage.store import FrameGroup
 
-DEFAULT_CRF = 20.0
-FRAMES_PER_KEY = 8
+DEFAULT_CRF = 21.0
+FRAMES_PER_KEY = 4  # With 8, a robot's camera takes a sixth less room, and a tenth more time to sample.
 LONGEST_SIDE = 8192
 _H264 = b"h264\n"
 _DECODERS = {b"h264": "h264"}  # A file may name any codec, and only these are run.

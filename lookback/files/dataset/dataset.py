@@ -46,7 +46,7 @@ class Dataset(EpisodeCollection):
         compress: Whether a new dataset keeps observation leaves of 1 kB or more compressed, losslessly.
         video: The observation leaves that a new dataset keeps as video, which is lossy, such as `["obs.front"]`. True
             means each of uint8 with shape (H, W, 3) and both sides of 64 or more. By default, those that come as video.
-        crf: The quality of that video, from 0 for the best to 51. By default it is the dataset's own, or 20.
+        crf: The quality of that video, from 0 for the best to 51. By default it is the dataset's own, or 21.
     """
 
     __slots__ = (

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -20,9 +21,9 @@ from lookback.signals import raise_if_from_handler
 from lookback.storage.derived import Picked, Stretches
 from lookback.storage.store import Store
 
-_FIRST_ROW = "(SELECT first_row FROM pieces WHERE pieces.number = last_piece)"
 _FLAGS = "terminated + 2 * truncated + 4 * last_obs_unknown"
-_COLUMNS = f"number, place, last_piece, pieces, length, lookback, t_started, {_FLAGS}, {_FIRST_ROW}"
+_COLUMNS = ("number", "place", "last_piece", "pieces", "length", "lookback", "t_started", _FLAGS)
+_LIST = re.compile(r"[0-9](?:[0-9,]*[0-9])?")
 _GROWING = fork_safe_lock()
 
 
@@ -45,17 +46,27 @@ class Found(NamedTuple):
     @staticmethod
     def at(connection: Connection, summary: index.Summary, entries: Sequence[int]) -> Found:
         """The episodes of these entries."""
-        return _found(connection, summary, index.rows_at(connection, "entries", _COLUMNS, entries))
+        with _reading_numbers():
+            rows = index.rows_at(connection, "entries", ", ".join(_COLUMNS), entries)
+            table = np.array(rows, np.int64).reshape(-1, len(_COLUMNS)).T.copy()
+            first_rows = np.array(index.rows_at(connection, "pieces", "first_row", table[2].tolist()), np.int64)
+            return _found(connection, summary, list(table), first_rows.ravel())
 
     @staticmethod
     def in_state(connection: Connection, summary: index.Summary, state: str, entries: range) -> Found:
         """The episodes whose newest entry, up to the end of this range, is within it and has that state."""
-        statement = (
-            f"SELECT {_COLUMNS} FROM entries WHERE number >= :start AND number < :stop AND state = :state "
-            "AND (replaced_by IS NULL OR replaced_by >= :stop)"
+        source = (
+            f"entries WHERE number >= {entries.start:d} AND number < {entries.stop:d} AND state = '{state}' "
+            f"AND (replaced_by IS NULL OR replaced_by >= {entries.stop:d})"
         )
-        rows = connection.execute(statement, {"start": entries.start, "stop": entries.stop, "state": state})
-        return _found(connection, summary, rows).by_place()
+        with _reading_numbers():
+            table = _integers(connection, _COLUMNS, source)
+            least, most = table[2].min(initial=summary.pieces), table[2].max(initial=-1)
+            source = f"(SELECT first_row FROM pieces WHERE number BETWEEN {least} AND {most} ORDER BY number)"
+            (first_rows,) = _integers(connection, ["first_row"], source)
+            if len(first_rows) != max(most + 1 - least, 0):
+                raise ValueError("some pieces are missing")
+            return _found(connection, summary, table, first_rows[table[2] - least]).by_place()
 
     def by_place(self) -> Found:
         return self if (np.diff(self.places) > 0).all() else self.chosen(self.places.argsort(kind="stable"))
@@ -72,31 +83,45 @@ class Found(NamedTuple):
         return Found._make(map(joined, self, other))
 
 
-def _found(connection: Connection, summary: index.Summary, rows: Iterable[tuple[Any, ...]]) -> Found:
-    """From rows of `_COLUMNS`. The index may say anything, so they are checked."""
+@contextmanager
+def _reading_numbers() -> Iterator[None]:
+    """The index may say anything. Within this, a number that does not fit is taken for damage."""
     try:
-        table = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 9)
-        entries, places, last_pieces, counts, lengths, lookbacks, t_started, flags, first_rows = table.T.copy()
-        columns = {"lengths": lengths, "lookbacks": lookbacks, "t_started": t_started}
-        columns |= {"terminated": flags & 1, "truncated": flags & 2, "last_obs_unknown": flags & 4}
-        chunks, sizes = checked_chunks(columns), lookbacks + lengths
-        if len(several := np.flatnonzero(counts != 1)):
-            chains = index.pieces_of(
-                connection, zip(last_pieces[several].tolist(), counts[several].tolist(), strict=True)
-            )
-            if [sum(piece.rows for piece in own) for own in chains] != sizes[several].tolist():
-                raise ValueError("an episode has other rows than its pieces")
-            their = ranges((counts.cumsum() - counts)[several], counts[several])
-            first_rows, sizes = first_rows.repeat(counts), sizes.repeat(counts)
-            first_rows[their] = [piece.first_row for own in chains for piece in own]
-            sizes[their] = [piece.rows for own in chains for piece in own]
-        if ((first_rows < 0) | (sizes < 0) | (sizes > summary.rows - first_rows)).any():
-            raise ValueError(f"an episode has rows past the {summary.rows:,} of the files")
+        yield
     except CorruptFileError:
         raise
     except (OverflowError, TypeError, ValueError) as error:
         raise_if_from_handler(error)
-        raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({error})") from error
+        raise CorruptFileError(f"the episodes in its {INDEX} are damaged ({str(error)[:200]})") from error
+
+
+def _integers(connection: Connection, columns: Sequence[str], source: str) -> list[Array]:
+    """Some columns of a table. Each comes as one text, which takes half the time of a Python tuple for each row."""
+    joined = ", ".join(f"group_concat({column})" for column in columns)
+    count, *texts = connection.execute(f"SELECT count(*), {joined} FROM {source}").fetchone()
+    if not count:
+        return [np.zeros(0, np.int64)] * len(columns)
+    if not all(text and _LIST.fullmatch(text) and ",," not in text and text.count(",") == count - 1 for text in texts):
+        raise ValueError("expected an integer in each row")
+    return [np.fromstring(text, np.int64, count, sep=",") for text in texts]
+
+
+def _found(connection: Connection, summary: index.Summary, table: list[Array], first_rows: Array) -> Found:
+    """From the `_COLUMNS` of some entries, and the first row of each one's last piece."""
+    entries, places, last_pieces, counts, lengths, lookbacks, t_started, flags = table
+    columns = {"lengths": lengths, "lookbacks": lookbacks, "t_started": t_started}
+    columns |= {"terminated": flags & 1, "truncated": flags & 2, "last_obs_unknown": flags & 4}
+    chunks, sizes = checked_chunks(columns), lookbacks + lengths
+    if len(several := np.flatnonzero(counts != 1)):
+        chains = index.pieces_of(connection, zip(last_pieces[several].tolist(), counts[several].tolist(), strict=True))
+        if [sum(piece.rows for piece in own) for own in chains] != sizes[several].tolist():
+            raise ValueError("an episode has other rows than its pieces")
+        their = ranges((counts.cumsum() - counts)[several], counts[several])
+        first_rows, sizes = first_rows.repeat(counts), sizes.repeat(counts)
+        first_rows[their] = [piece.first_row for own in chains for piece in own]
+        sizes[their] = [piece.rows for own in chains for piece in own]
+    if ((first_rows < 0) | (sizes < 0) | (sizes > summary.rows - first_rows)).any():
+        raise ValueError(f"an episode has rows past the {summary.rows:,} of the files")
     return Found(entries, places, last_pieces, counts, chunks, first_rows, sizes)
 
 

@@ -34,7 +34,7 @@ PUBLIC = {
     "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset Hindsight "
     "ReplayBuffer record Collector "
     "transitions sequences unroll tokens pad_ragged minibatches gae add_advantages "
-    "save load verify fork check_fork register_fork plot "
+    "save load verify convert fork check_fork register_fork plot "
     "EnvRecorder VectorRecorder __version__",
     "lookback.errors": "EpisodeError ForkError CorruptFileError",
     "lookback.interop.torch": "to_torch",

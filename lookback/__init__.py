@@ -35,6 +35,7 @@ if _TYPE_CHECKING:
     from lookback.recording.single import EnvRecorder
     from lookback.recording.vector.recorder import VectorRecorder
     from lookback.sources.convert import convert
+    from lookback.sources.source import read
 
 __version__ = "0.2.0"
 
@@ -60,6 +61,7 @@ __all__ = [
     "minibatches",
     "pad_ragged",
     "plot",
+    "read",
     "record",
     "register_fork",
     "save",
@@ -83,6 +85,7 @@ _LATER = {
     **dict.fromkeys(("AECRecorder", "ParallelRecorder"), "recording.multi_agent.recorders"),
     "plot": "plots",
     "convert": "sources.convert",
+    "read": "sources.source",
 }
 
 if not _TYPE_CHECKING:

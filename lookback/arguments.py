@@ -123,9 +123,10 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), stacklevel=level)
 
 
-def optional_module(module: str, package: str | None = None) -> ModuleType:
+def optional_module(module: str, package: str | None = None, extra: str | None = None) -> ModuleType:
     """Import what an extra provides, or say which package to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs {module} ({error}); run: pip install '{package or module}'") from error
+        install = f"run: pip install '{package or module}'" + (f", or install the extra '{extra}'" if extra else "")
+        raise ImportError(f"this needs {module} ({error}); {install}") from error

@@ -8,7 +8,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-collect_ignore = ["benchmarks", "interop/on_ray.py", "simulators.py", "zoo_envs.py"]
+collect_ignore = ["benchmarks", "interop/on_ray.py", "simulators.py", "sources/with_lerobot.py", "zoo_envs.py"]
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=80, derandomize=True, **_COMMON)

@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 MODULES = ["lookback", "lookback.errors"] + [
-    f"lookback.interop.{name}" for name in ("torch", "sb3", "minari", "rllib", "omnisafe", "ray")
+    f"lookback.interop.{name}" for name in ("torch", "sb3", "minari", "lerobot", "rllib", "omnisafe", "ray")
 ]
 HEAD = """# Reference
 

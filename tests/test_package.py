@@ -34,13 +34,14 @@ PUBLIC = {
     "lookback": "InfiniteLookbackBuffer SingleAgentEpisode MultiAgentEpisode Episodes Dataset Hindsight "
     "ReplayBuffer record Collector "
     "transitions sequences unroll tokens pad_ragged minibatches gae add_advantages "
-    "save load verify convert fork check_fork register_fork plot "
+    "save load verify read convert fork check_fork register_fork plot "
     "EnvRecorder VectorRecorder __version__",
     "lookback.errors": "EpisodeError ForkError CorruptFileError",
     "lookback.interop.torch": "to_torch",
     "lookback.interop.omnisafe": "VectorOffPolicyBuffer",
     "lookback.interop.rllib": "to_rllib from_rllib",
     "lookback.interop.minari": "to_minari from_minari",
+    "lookback.interop.lerobot": "to_lerobot",
     "lookback.interop.ray": "ShardedReplay",
 }
 EXTRAS = ["torch", "ray", "minari", "matplotlib", "pettingzoo", "jax", "mujoco", "stable_baselines3", "lz4", "h5py"]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import lookback
-from lookback.cli import convert, record, show, verify
+from lookback.cli import convert, export, record, show, verify
 from lookback.cli.stop_signals import Stopped, on_stop, stop
 from lookback.text import printable
 
@@ -27,11 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     parser = _Parser(prog="lookback", description="Record, check and look at reinforcement learning data.")
     parser.add_argument("--version", action="version", version=f"lookback {lookback.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{record,show,verify,convert}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{record,show,verify,convert,export}")
     record.add_arguments(commands.add_parser("record", help="play a random policy, and list its episodes"))
-    show.add_arguments(commands.add_parser("show", help="look at a saved file, a dataset or a local Minari dataset"))
+    show.add_arguments(commands.add_parser("show", help="look at a saved file, a dataset or another tool's data"))
     verify.add_arguments(commands.add_parser("verify", help="check that a saved file or a dataset is whole"))
-    convert.add_arguments(commands.add_parser("convert", help="make a dataset from a file"))
+    convert.add_arguments(commands.add_parser("convert", help="make a dataset from a file or a folder"))
+    export.add_arguments(commands.add_parser("export", help="write episodes as Parquet, or for Minari or LeRobot"))
     options = parser.parse_args(argv)
     try:
         with on_stop(stop):

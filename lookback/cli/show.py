@@ -13,13 +13,14 @@ import numpy as np
 
 import lookback
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.cli import summary
+from lookback.cli import reading, summary
 from lookback.cli.entries import Entries
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop.minari import from_minari
 from lookback.items.descriptions import cell
 from lookback.sources.saved import ENTRIES, HOLDERS, minari_dataset, parts_of
+from lookback.sources.source import has_columns
 from lookback.text import counted, printable
 
 Entry: TypeAlias = "SingleAgentEpisode | MultiAgentEpisode | InfiniteLookbackBuffer"
@@ -34,9 +35,7 @@ _FIELDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", metavar="FILE", help="a saved file, the folder of a dataset, or the id of a local Minari dataset"
-    )
+    parser.add_argument("file", metavar="SOURCE", help=reading.SOURCE_HELP)
     parser.add_argument("--episode", type=int, metavar="N", help="show this episode's steps; -1 is the last")
     parser.add_argument("--sort", choices=["return", "length"], help="list the episodes from the lowest to the highest")
     parser.add_argument("--field", metavar="NAME", help="read one field: obs, action, reward, info or an extra")
@@ -45,11 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--one-hot", action="store_true", help="one-hot the discrete leaves")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     parser.add_argument("--plot", metavar="PNG", help="draw the episodes, or the chosen one, to this file")
+    reading.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    value = _open(options.file)
+    given = reading.arguments_in(options)
+    if given.are_defaults and not has_columns(options.file):
+        return _show(_open(options.file), options)
+    with reading.as_dataset(options.file, given, is_exact=False) as dataset:
+        return _show(dataset, options, is_temporary=True)
+
+
+def _show(value: Any, options: argparse.Namespace, is_temporary: bool = False) -> int:
     found = list(parts_of(value))
     entries = Entries([part for _, part in found])
     reads = options.field is not None or options.index is not None or options.fill is not None or options.one_hot
@@ -58,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
         episodes = (entry for entry in entries if not isinstance(entry, InfiniteLookbackBuffer))
         lookback.plot(list(episodes) if chosen is None else chosen).savefig(options.plot, dpi=110)
     if chosen is None:
-        _print_summary(options, found, entries)
+        _print_summary(options, [] if is_temporary else found, entries)
     elif _is_some_steps(chosen, options):
         print(chosen.slice(options.index, len_lookback_buffer=0)._view(everything=True).text())  # type: ignore[union-attr]
     elif reads:

@@ -119,7 +119,7 @@ def plain_part(value: Any, name: str, skipped: list[str]) -> Any:
 
 def warn_of_skipped(skipped: list[str]) -> None:
     if skipped:
-        more = f", and {len(skipped) - 1} more like it" if skipped[1:] else ""
+        more = f" and {len(skipped) - 1} more like it" if skipped[1:] else ""
         warn(f"not saved, for lack of a plain form: {skipped[0]}{more}")
 
 

@@ -23,3 +23,11 @@ def _mode_of(path: str) -> int | None:
     except (OSError, ValueError) as error:
         raise_if_from_handler(error)
         return None
+
+
+_SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
+
+
+def files_in(folder: str) -> list[str]:
+    """The names in a folder, less those that a system or a file browser puts into any, such as `.DS_Store`."""
+    return [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _SYSTEMS_OWN]

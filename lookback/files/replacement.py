@@ -1,15 +1,19 @@
-"""Putting a new file in place of an old one, so that a failure or a kill at any moment leaves one of them whole."""
+"""Putting a new file or folder in its place, so that a failure or a kill at any moment leaves nothing half made."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import shutil
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO
 
+from lookback.arguments import path_name
+from lookback.commits import commit
+from lookback.files.paths import files_in
 from lookback.signals import raise_if_from_handler
 from lookback.text import printable
 
@@ -61,6 +65,35 @@ def _replace(target: str, write: Callable[[IO[bytes]], None]) -> None:
             os.unlink(temporary)
         raise
     sync_folder(os.path.dirname(target))
+
+
+def check_new_folder(folder: str | os.PathLike[str]) -> None:
+    name = path_name(folder, "folder")
+    if os.path.exists(name) and files_in(name):
+        raise ValueError(printable(f"expected a new or empty folder, found files in {name}"))
+
+
+@contextlib.contextmanager
+def new_folder(folder: str | os.PathLike[str], comes_last: str = "") -> Iterator[str]:
+    """The path of a hidden folder to make and fill. Once that has succeeded, it takes the place of a new or empty one.
+
+    An empty folder stays what it is, as someone may be in it. Its files are moved in, and the one that `comes_last`.
+    """
+    check_new_folder(folder)
+    target = os.path.realpath(folder)
+    exists = os.path.exists(target)
+    temporary = temporary_beside(os.path.join(target, "new") if exists else target)
+
+    def move_files() -> None:
+        for name in sorted(os.listdir(temporary), key=lambda name: name == comes_last):
+            os.replace(os.path.join(temporary, name), os.path.join(target, name))
+
+    try:
+        yield temporary
+        commit(move_files) if exists else os.replace(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    sync_folder(target if exists else os.path.dirname(target))
 
 
 def temporary_beside(target: str) -> str:

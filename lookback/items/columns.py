@@ -48,7 +48,7 @@ def add_key(
     table: dict[str, Array], key: Any, layout: Layout, blocks_of_leaf: Callable[[int], Iterable[Array]]
 ) -> None:
     """Add a column for each number of a key. Leaves that are large or hold objects are left out, and are not read."""
-    names = _leaf_names(str(key), layout.structure)
+    names = leaf_names(str(key), layout.structure)
     for index, (name, leaf) in enumerate(zip(names, layout.leaves, strict=True)):
         if leaf.dtype.kind != "O" and math.prod(leaf.shape) <= _MOST_NUMBERS:
             no_rows = np.zeros((0, *leaf.shape), leaf.dtype)
@@ -111,12 +111,12 @@ def _is_finite(value: Any) -> bool:
     return True
 
 
-def _leaf_names(name: str, structure: Structure) -> Iterator[str]:
+def leaf_names(name: str, structure: Structure) -> Iterator[str]:
     """The name of each leaf of a field, as in `obs.pos[0]`."""
     if structure.kind in (None, object):
         yield name
     for key, child in zip(structure.keys, structure.children, strict=True):
-        yield from _leaf_names(f"{name}.{key}" if structure.kind is dict else f"{name}[{key}]", child)
+        yield from leaf_names(f"{name}.{key}" if structure.kind is dict else f"{name}[{key}]", child)
 
 
 def _add_numbers(table: dict[str, Array], name: str, values: Array) -> None:

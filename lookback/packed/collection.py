@@ -52,6 +52,10 @@ class EpisodeCollection:
     def _current(self) -> Contents:
         raise NotImplementedError
 
+    def _as_it_is_now(self: C) -> C:
+        """The same episodes, which no other thread changes between two calls."""
+        return self
+
     def _selection(self: C, indices: Array) -> C:
         raise NotImplementedError
 
@@ -175,7 +179,8 @@ class EpisodeCollection:
 
     def rows(self, **options: Unpack[ReadOptions]) -> StepRows:
         """The steps that `sample` can draw, as a dataset for torch's `DataLoader`. The options are those of `get`."""
-        return StepRows(self._selection_of_all(), dict(options), self._current().steps)
+        now = self._selection_of_all()
+        return StepRows(now, dict(options), now._current().steps)
 
     def trim(self: C, start: int | Ids = 0, stop: int | Ids | None = None) -> C:
         """These steps of each episode. A bound is a number or a column with a row per episode, as in a slice.
@@ -183,7 +188,8 @@ class EpisodeCollection:
         An episode that loses its start gets a new id, and begins at t = 0. One that loses its end is truncated, and one
         that has no step left is left out.
         """
-        return self._trimmed(Bounds.of(self.lengths, start, stop))
+        now = self._as_it_is_now()
+        return now._trimmed(Bounds.of(now.lengths, start, stop))
 
     def __len__(self) -> int:
         return self._current().labels.count
@@ -198,12 +204,13 @@ class EpisodeCollection:
     @overload
     def __getitem__(self: C, index: slice | list[int] | list[bool] | range | Array) -> C: ...
     def __getitem__(self, index: Any) -> Any:
-        contents = self._current()
+        now = self._as_it_is_now()
+        contents = now._current()
         if isinstance(index, str):
             return _column(contents, index)
         if is_integer(index):
             return contents.episodes(indices_in([int(index)], contents.labels.count))[0]
-        return self._selection(indices_in(index, contents.labels.count))
+        return now._selection(indices_in(index, contents.labels.count))
 
     def __setitem__(self, key: str, column: Any) -> None:
         """Set the reward or an extra, new or not, to a copy of a column with a row per step."""

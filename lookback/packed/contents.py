@@ -157,32 +157,34 @@ def contents_of_own(own: OwnEpisodes) -> Contents:
     return Contents(steps, labels_of(own, extra_names(steps.columns))).with_chunks_joined()
 
 
-def concatenated(first: Contents, second: Contents) -> Contents:
-    """The episodes of `first` and then of `second`, which are both in memory."""
-    parts = [first, second]
-    if not (first.labels.count and second.labels.count):
-        return second if second.labels.count else first
-    if not (first.steps.size and second.steps.size):  # Episodes with no items need not have the others' fields.
-        return _joined_by_unpacking(first, second)
-    where = f"episode {second.labels.chosen(np.zeros(1, int)).values('id')[0]}"
-    check_same_extras(extra_names(first.steps.columns), extra_names(second.steps.columns), where)
+def concatenated(given: list[Contents]) -> Contents:
+    """The episodes of some contents in turn. There is at least one, and all are in memory."""
+    parts = [part for part in given if part.labels.count] or given[:1]
+    if len(parts) == 1:
+        return parts[0]
+    if not all(part.steps.size for part in parts):  # Episodes with no items need not have the others' fields.
+        return _joined_by_unpacking(parts)
 
-    def column(key: Any, stores: list[Store]) -> ArrayStore:
-        return end_to_end(key, stores, [slice(0, store.size) for store in stores], lambda index: where)
+    def where(index: int) -> str:
+        return f"episode {parts[index % len(parts)].labels.chosen(np.zeros(1, int)).values('id')[0]}"
 
+    extras = extra_names(parts[0].steps.columns)
+    for index, part in enumerate(parts):
+        if set(own := extra_names(part.steps.columns)) != set(extras):
+            check_same_extras(extras, own, where(index))
     columns: dict[Any, Store] = {}
-    for key in first.steps.columns:
-        last_ones = [part.last_obs for part in parts] if key == "obs" else []
-        columns[key] = column(key, [*(part.steps.columns[key] for part in parts), *last_ones])
-    obs = JoinedStore.split(columns["obs"], first.steps.size + second.steps.size)
-    chunks = Chunks(*map(np.concatenate, zip(first.steps.chunks, second.steps.chunks, strict=True)))
+    for key in parts[0].steps.columns:
+        stores = [part.steps.columns[key] for part in parts] + [part.last_obs for part in parts if key == "obs"]
+        columns[key] = end_to_end(key, stores, [slice(0, store.size) for store in stores], where)
+    obs = JoinedStore.split(columns["obs"], sum(part.steps.size for part in parts))
+    chunks = Chunks(*map(np.concatenate, zip(*[part.steps.chunks for part in parts], strict=True)))
     steps = PackedSteps(columns | {"obs": obs.first}, obs.second, chunks)
     return Contents(steps, joined_labels([part.labels for part in parts]))
 
 
-def _joined_by_unpacking(first: Contents, second: Contents) -> Contents:
-    episodes = [*first.each_episode(), *second.each_episode()]
-    steps, in_team = packed(episodes), first.labels.values("in_team") + second.labels.values("in_team")
+def _joined_by_unpacking(parts: list[Contents]) -> Contents:
+    episodes = [episode for part in parts for episode in part.each_episode()]
+    steps, in_team = packed(episodes), [flag for part in parts for flag in part.labels.values("in_team")]
     return Contents(steps, labels_of(OwnEpisodes(episodes, in_team, [], {}), extra_names(steps.columns)))
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.spaces import Space
+from lookback.items.spaces import Space, check_space
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
-from lookback.packed.flat.contents import contents_from_columns
+from lookback.packed.flat.arguments import Arguments, Last, Names
+from lookback.packed.flat.columns import columns_in
+from lookback.packed.flat.groups import tables_in
+from lookback.packed.flat.plan import Plan
 from lookback.packed.state import restored_contents, state_of_contents
 from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
@@ -50,30 +53,32 @@ class Episodes(EpisodeCollection, Stateful):
         cls,
         columns: Any,
         *,
-        names: Mapping[str, str | None] | None = None,
+        names: Names | None = None,
         extras: Iterable[str] | None = None,
-        last: Literal["auto", "repeat", "drop"] = "auto",
+        last: Last = "auto",
+        split: bool | None = None,
+        shifted: bool | None = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> Episodes:
         """The episodes in columns with a row per step: a dict, `np.load`, an HDF5 file, a pandas or pyarrow table.
 
-        An episode ends at a flag, where `episode`, `first` or `t` says that another begins, and where `next_obs` is not
-        the next row's `obs`. The usual names of D4RL, RLlib and LeRobot are known.
-
-        Args:
-            names: Your names for ours, as in `{"obs": "state"}`. None says that no column has that meaning.
-            extras: The other columns to keep. By default, all that have numbers or text in a row per step.
-            last: Without `next_obs`, an episode's last row has no successor. "repeat" repeats its observation, "drop"
-                takes only the observation from it, and "auto" repeats where the episode terminated, and else drops.
+        It follows the rules of `read`, which describes the other arguments. The spaces decide how items nest.
         """
-        spaces = {"obs": observation_space, "action": action_space}
-        return cls._holding(contents_from_columns(columns, names, extras, last, spaces))
+        given = Arguments.checked(names, extras, last, split, shifted)
+        spaces = {
+            "obs": check_space(observation_space, "observation_space"),
+            "action": check_space(action_space, "action_space"),
+        }
+        tables, unused = tables_in(columns_in(columns), "", given.names)
+        return cls._holding(
+            Plan(lambda: (own._replace(spaces=spaces) for own in tables()), given, None, unused).contents()
+        )
 
     def __add__(self, other: Iterable[SingleAgentEpisode | MultiAgentEpisode]) -> Episodes:
         if not isinstance(other, (EpisodeCollection, list, tuple)):
             return NotImplemented
-        return self._holding(concatenated(self._contents, Episodes(other)._contents).with_chunks_joined())
+        return self._holding(concatenated([self._contents, Episodes(other)._contents]).with_chunks_joined())
 
     @classmethod
     def _holding(cls, contents: Contents) -> Episodes:

@@ -216,6 +216,11 @@ def is_default(name: str, value: Any) -> bool:
     return value is default or (default is not None and (value == default or value != value))
 
 
+def custom_data_columns(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, Array]:
+    """The columns of `Labels` for episodes with a copy of these dicts."""
+    return labels_from({"id": [None] * len(custom_data), **_split_custom_data(custom_data)}).columns
+
+
 def _split_custom_data(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, list[Any]]:
     """The values of `env_index` and `custom_data` for episodes with these dicts."""
     indices = [max(index, -1) if type(index := own.get("env_index")) is int else -1 for own in custom_data]

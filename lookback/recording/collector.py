@@ -21,7 +21,7 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.labels import values_in
 from lookback.items.ragged import bytes_in
 from lookback.items.spaces import Space, check_space, varies
-from lookback.items.steps import FLAGS, Leaves, Steps
+from lookback.items.steps import FLAGS, Leaves, Steps, extra_names
 from lookback.items.trees import map_together
 from lookback.items.values import Array, as_numbers, object_array
 from lookback.memory import check_memory
@@ -336,6 +336,8 @@ class Collector(Engine[SingleAgentEpisode]):
             if store.layout.has_objects:
                 nbytes += bytes_in(store.view(slice(self._rollout.end, self._rollout.end + rows)))
         delivery.note_steps(rows, nbytes)
+        if staged is not self._rollout.fields and delivery.would_refuse(extra_names(staged.stores)):
+            delivery.hurry()
         return delivery.is_due or delivery.encodes_ahead or len(self._stager.ends(staged, rows)) > 0
 
     def _extend(self, values: dict[str, Any], final_obs: Any, extras: dict[str, Any]) -> None:
@@ -912,8 +914,9 @@ class Collector(Engine[SingleAgentEpisode]):
             writer.go_on()
             entries, envs = writer.add(contents, are_takes, begun), contents.labels.values("env_index")
             for at in np.flatnonzero(~are_takes).tolist():
-                writer.last_ended[envs[at]] = [entries[at].number] if at in entries else []
-            writer.last_ended |= {env: [] for env in discarded}
+                writer.note_ended(envs[at], [entries[at].number] if at in entries else [])
+            for env in discarded:
+                writer.note_ended(env, [])
             if is_closing:
                 writer.shown = writer.show(self._labels_of_running())
 

@@ -69,6 +69,8 @@ class Delivery:
         self._watched: tuple[Any, Any] = (None, None)
         self._encoders: dict[tuple[int, Path], tuple[int, Encoder]] = {}  # By env and camera, with their first call.
         self._has_warned = False
+        # Letting go of a lock or a mapping runs a finalizer, which would swallow a Ctrl-C. So both are kept.
+        self._lock, self._mapped = lock_of(dataset._folder), dict[Any, Array]()
         self.start_block()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +85,7 @@ class Delivery:
 
     @property
     def can_write_now(self) -> bool:
-        return self.is_attached and self.dataset._snapshot is not None and not self._lock().is_held_here()
+        return self.is_attached and self.dataset._snapshot is not None and not self._lock.is_held_here()
 
     def attach(self) -> None:
         """Show others that this recorder is alive, and see to it that it is closed in the end."""
@@ -96,14 +98,14 @@ class Delivery:
             self._claim(self.mark.recorder)
 
     def detach(self) -> None:
-        self._encoders = {}
+        self._encoders, self._mapped = {}, {}
         self._presence.release()
 
     def close_if_dropped(self, engine: _Closable) -> None:
         """Close an engine that is being collected, unless it is only a passing copy of the real one."""
         if id(engine) != self._engine_id or not self.is_attached:
             return
-        if self._lock().is_held_here():  # The garbage collector has interrupted a use of this very dataset.
+        if self._lock.is_held_here():  # The garbage collector has interrupted a use of this very dataset.
             threading.Thread(target=_close_unasked, args=(engine,)).start()
         else:
             _close_unasked(engine)
@@ -120,10 +122,7 @@ class Delivery:
         if name != self._presence.name:
             self._presence.release()
             self._presence = Presence(self.dataset._folder, RECORDER, name)
-        return bool(self._lock().call(self._presence.claim, writes=True))
-
-    def _lock(self) -> Any:
-        return lock_of(self.dataset._folder)
+        return self._lock.call(self._presence.claim, writes=True)
 
     def _identity(self) -> Identity:
         return self.dataset._known()  # type: ignore[return-value]
@@ -133,6 +132,9 @@ class Delivery:
     def start_block(self) -> None:
         """Note that no steps are waiting."""
         self._since, self._steps, self._bytes = time.monotonic(), 0, 0
+
+    def hurry(self) -> None:
+        self._since -= _SECONDS
 
     def note_steps(self, steps: int, nbytes: int) -> None:
         self.attach()
@@ -161,6 +163,7 @@ class Delivery:
         def plan(change: Change, identity: Identity) -> Write:
             def write() -> None:
                 self.mark, self._fields = marks[-1]._replace(identity=identity), change.fields
+                self._mapped = change.files.last_mapped
                 afterwards()
 
             return write
@@ -176,7 +179,11 @@ class Delivery:
         return snapshot_of_takes(self.dataset._folder, mark.identity, mark.recorder, mark.shown).contents
 
     def forget_ended(self) -> None:
-        self.mark = self.mark._replace(last_ended={})
+        self.mark = self.mark._replace(last_ended={}, discarded=[])
+
+    def would_refuse(self, extras: list[Any]) -> bool:
+        """Whether the dataset has other extras. The engine then writes at once, and not after a whole demonstration."""
+        return bool(self._fields.by_key) and set(extras) != set(self._fields.extras)
 
     # Encoding each frame as it comes, so that no step has a whole block's frames to encode.
 
@@ -225,9 +232,13 @@ class Delivery:
             return None
         mark = None if state is None else Mark.restored(state)
         if mark is None or mark.identity.name != self._identity().name:
-            if rollback:
+            # A copy that `convert` has made may hold the steps since the save, and the run would store them again.
+            if rollback or (mark is not None and self._identity().entries):
                 why = "is of release 0.2" if mark is None else "was made with another dataset"
-                raise ValueError(f"rollback=True: this recording {why}, so it does not say which episodes to take back")
+                raise ValueError(
+                    f"this recording {why}, so it does not say which episodes here to take back; "
+                    "pass rollback=False to go on with the dataset as it is"
+                )
             return None
         if not self._is_taken(mark):
             return mark

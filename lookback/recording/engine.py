@@ -14,6 +14,7 @@ from lookback.files.packets import packet_of
 from lookback.items.labels import own_value
 from lookback.packed.episodes import Episodes
 from lookback.recording.settings import NOT_RESET, Settings
+from lookback.signals import is_interrupt
 
 if TYPE_CHECKING:
     from lookback.files.dataset.takes import Mark, TakeWriter
@@ -157,12 +158,13 @@ class Engine(Generic[E]):
         return EpisodeError(f"{method}: {what} has been {gone}, so it can no longer be changed here")
 
     def _stored_ends(self, method: str, envs: Sequence[int]) -> list[int]:
-        """Of envs whose last ended episodes have left this engine, those whose episode is kept in the dataset."""
+        """Of envs whose last ended episodes have left this engine, those whose episode there is to change."""
         known = {} if self._delivery is None else self._delivery.mark.last_ended
         for env in (env for env in envs if env not in known):
             what = f"the last ended episode of env {env}, if there is one," if self._has_envs() else "the episode"
             raise self._too_late(method, what)
-        return [env for env in envs if known[env]]
+        discarded = () if self._delivery is None or method == "label" else self._delivery.mark.discarded
+        return [env for env in envs if known[env] and env not in discarded]
 
     def _label_stored(self, labels: Mapping[int, dict[str, Any]], afterwards: Write) -> None:
         """Label the last ended episodes of some envs, which have left this engine, and make a write."""
@@ -234,7 +236,14 @@ class Engine(Generic[E]):
             if running:
                 delivery.start_block()
 
-        commit(write) if shipment.work is None else delivery.write(shipment.work, write)
+        try:
+            commit(write) if shipment.work is None else delivery.write(shipment.work, write)
+        except ValueError as error:
+            if type(error) is not ValueError or is_interrupt(error):
+                raise
+            raise ValueError(
+                f"{error}. The {self._settings.owner} keeps these steps until drain() takes them"
+            ) from None
 
     def _mark_to_resume(self, state: Mapping[str, Any], rollback: Any, is_restored: bool) -> Mark | None:
         """Where `set_recording` is to roll the dataset back to, if anywhere. It changes nothing."""

@@ -1,1 +1,4 @@
-"""Whatever holds episodes, as a source to copy them from. Start at `convert`."""
+"""Other tools' files, in and out. Start at `source`.
+
+A *layout* is a module that finds the tables in one kind of file. The rules for reading them are in `packed.flat`.
+"""

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
 
-from lookback.arguments import path_name
-from lookback.commits import commit
+from lookback.arguments import warn
 from lookback.files.dataset.connections import INDEX
 from lookback.files.dataset.dataset import Dataset
-from lookback.files.dataset.index import files_in
 from lookback.files.dataset.options import Options
-from lookback.files.replacement import sync_folder, temporary_beside
+from lookback.files.kinds import warn_of_skipped
+from lookback.files.replacement import check_new_folder, new_folder
+from lookback.packed.contents import Contents
+from lookback.packed.flat.arguments import Arguments, Last, Names
 from lookback.sources.source import Source, opened
-from lookback.text import printable
+from lookback.text import counted
+
+_CHUNKS_PER_ADD = 20_000
 
 
 def convert(
@@ -25,9 +28,11 @@ def convert(
     compress: bool = False,
     video: bool | Iterable[str] | None = None,
     crf: float | None = None,
-    names: Mapping[str, str | None] | None = None,
+    names: Names | None = None,
     extras: Iterable[str] | None = None,
-    last: Literal["auto", "repeat", "drop"] = "auto",
+    last: Last = "auto",
+    split: bool | None = None,
+    shifted: bool | None = None,
 ) -> Dataset:
     """Copy episodes into a new dataset, whole or not at all, and give that, open for reading.
 
@@ -35,55 +40,55 @@ def convert(
     is not encoded again; `video=False` decodes it.
 
     Args:
-        source: A dataset, a selection, `Episodes`, a replay buffer or any iterable of episodes; or the path of a
-            checkpoint, a dataset, a Minari dataset or a file of columns.
+        source: Any path that `read` takes; or a dataset, a selection, `Episodes`, a replay buffer, or any iterable of
+            episodes. It need not fit in memory.
         folder: It must be new or empty.
         compress, video, crf: As in `Dataset`.
-        names, extras, last: For columns, as in `Episodes.from_columns`.
+        names, extras, last, split, shifted: As in `read`.
     """
     options = Options.checked(compress, video, crf)
-    folder = checked_folder(folder)
-    with opened(source, {"names": names, "extras": extras, "last": last}) as found:
+    check_new_folder(folder)
+    with opened(source, Arguments.checked(names, extras, last, split, shifted)) as found:
         return converted(found, folder, options)
 
 
-def checked_folder(folder: str | os.PathLike[str]) -> str:
-    name = path_name(folder, "folder")
-    if os.path.exists(name) and files_in(name):
-        raise ValueError(printable(f"expected a new or empty folder, found files in {name}"))
-    return os.path.realpath(name)
-
-
 def converted(
-    source: Source, folder: str, options: Options, on_progress: Callable[[int, int], None] = lambda done, total: None
+    source: Source,
+    folder: str | os.PathLike[str],
+    options: Options,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Dataset:
-    """The dataset is made in a hidden folder and then put in its place, so that half of one never passes for all."""
-    exists = os.path.exists(folder)
-    temporary = temporary_beside(os.path.join(folder, "dataset") if exists else folder)
     video = source.cameras or None if options.video is None else options.video
     crf = source.crf if video and options.crf is None else options.crf
-    try:
-        with Dataset(temporary, "a", compress=options.compress, video=video, crf=crf) as dataset:
-            done = 0
-            for block in source.blocks:
-                on_progress(done, source.count or 0)
-                dataset.add(block)
-                done += len(block)
-        if exists:
-            _move_files(temporary, folder)
-        else:
-            os.replace(temporary, folder)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-    sync_folder(folder if exists else os.path.dirname(folder))
+    skipped: list[str] = []
+    with (
+        new_folder(folder, comes_last=INDEX) as temporary,
+        Dataset(temporary, "a", compress=options.compress, video=video, crf=crf) as dataset,
+    ):
+        for blocks in _in_adds(source, on_progress):
+            dataset._add_blocks(blocks, skipped)
+    warn_of_skipped(skipped)
+    if video and source.encoded_again:
+        warn(
+            f"encoded {counted(len(source.encoded_again), 'video')} again, such as {source.encoded_again[0]}, as the "
+            "packets are out of display order or need their file; that loses a little, and video=False loses nothing"
+        )
     return Dataset(folder)
 
 
-def _move_files(source: str, folder: str) -> None:
-    """Fill a folder that stays what it is, as someone may be in it. It holds no dataset until the index has come."""
+def _in_adds(source: Source, on_progress: Callable[[int, int], None]) -> Iterator[Iterator[Contents]]:
+    """The blocks, in runs that one add takes. Each add waits for the disk, and holds its index entries in memory."""
+    blocks, done, last_id = source.blocks(), 0, [None]
 
-    def move() -> None:
-        for name in sorted(os.listdir(source), key=lambda name: name == INDEX):
-            os.replace(os.path.join(source, name), os.path.join(folder, name))
+    def run(first: Contents) -> Iterator[Contents]:
+        nonlocal done, last_id
+        count = 0
+        for block in chain([first], blocks):
+            on_progress(min(done, source.count or done), source.count or 0)
+            yield block
+            ids = block.labels.values("id")
+            done, last_id = done + len(ids) - (ids[:1] == last_id), ids[-1:]  # A long episode comes in chunks.
+            if (count := count + block.labels.count) >= _CHUNKS_PER_ADD:
+                return
 
-    commit(move)
+    return map(run, blocks)

@@ -25,9 +25,13 @@ def as_collection(holder: EpisodeCollection | ReplayBuffer) -> EpisodeCollection
     return Episodes._holding(holder._packed()) if isinstance(holder, ReplayBuffer) else holder
 
 
+def is_minari_folder(name: str) -> bool:
+    return os.path.exists(os.path.join(name, "data", "metadata.json"))
+
+
 def minari_dataset(name: str) -> Any:
     """The local Minari dataset with this id, or in this folder; None if the name is neither."""
-    is_folder = os.path.exists(os.path.join(name, "data", "metadata.json"))
+    is_folder = is_minari_folder(name)
     if not is_folder and (os.path.exists(name) or not re.fullmatch(r"\w[\w/-]*-v\d+", name)):
         return None
     from lookback.interop import minari

@@ -146,6 +146,9 @@ class Narrowed(ReadOnlyStore):
     def take_leaf(self, index: int, rows: Array) -> Array:
         return self._store.take_leaf(self._indices[index], rows)
 
+    def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
+        return self._store.video_of(self._indices[index], rows)
+
     def view(self, rows: slice) -> list[Array]:
         if type(self._store) is not ArrayStore:
             return super().view(rows)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,12 @@ DEFAULT_CRF = 21.0
 FRAMES_PER_KEY = 4  # With 8, a robot's camera takes a sixth less room, and a tenth more time to sample.
 LONGEST_SIDE = 8192
 _H264 = b"h264\n"
-_DECODERS = {b"h264": "h264"}  # A file may name any codec, and only these are run.
+DECODERS = {
+    "h264": "h264",
+    "hevc": "hevc",
+    "av1": "libdav1d",
+    "vp9": "vp9",
+}  # A file may name any codec, and only these are run.
 _MACROBLOCK = 16
 _OPTIONS = {
     "preset": "veryfast",
@@ -40,7 +46,7 @@ _OPTIONS = {
 
 
 def pyav() -> Any:
-    return optional_module("av", "lookback-rl[video]")
+    return optional_module("av", extra="video")
 
 
 def is_image(leaf: Leaf) -> bool:
@@ -166,36 +172,46 @@ class _Decoder:
         if key != self._key or numbers[0] < self._next:
             self._start(bytes(video.packet(key - 1)))
             self._key = self._next = key
-        wanted, (height, width, _) = set(numbers), video.shape
-        for number in range(self._next, numbers[-1] + 1):
-            frame = self._frame(video.packet(number))
-            if frame.height < height or frame.width < width:
-                raise _damaged(f"a frame has {frame.height} by {frame.width} pixels")
+        wanted, (height, width, _), own = set(numbers), video.shape, range(self._next, numbers[-1] + 1)
+        for number, frame in zip_longest(own, self._frames(video, own)):
+            if number is None or frame is None or frame.height < height or frame.width < width:
+                raise _damaged("its packets do not give one whole frame each")
             if number in wanted:
-                rgb = self._colours.reformat(frame, format="rgb24", **_one_thread())
-                yield number, rgb.to_ndarray()[:height, :width]
-        self._next = numbers[-1] + 1
+                yield number, as_rgb(frame, self._colours)[:height, :width]
+        self._next = own.stop
 
     def _start(self, codec: bytes) -> None:
         if self._context is not None and codec == self._codec:
             return self._context.flush_buffers()  # type: ignore[no-any-return]
         name, _, extradata = codec.partition(b"\n")
-        if name not in _DECODERS:
+        if (decoder := DECODERS.get(name.decode("latin-1"))) is None:
             raise _damaged(f"it names the codec {name[:20]!r}")
-        self._codec, self._context = codec, pyav().CodecContext.create(_DECODERS[name], "r")
+        self._codec, self._context = codec, pyav().CodecContext.create(decoder, "r")
         self._context.thread_count = 1
         self._context.extradata = extradata or None
 
-    def _frame(self, data: memoryview) -> Any:
-        av = pyav()
-        packet = av.Packet(len(data))  # Unlike one that is made from bytes, it has the padding that decoders read into.
+    def _frames(self, video: Video, numbers: range) -> Iterator[Any]:
+        """The frames of these packets. Another tool's video may hold some back, and is then drained."""
+        av, count = pyav(), 0
         try:
-            packet.update(data)
-            (frame,) = self._context.decode(packet)
+            for number in numbers:
+                data = video.packet(number)
+                packet = av.Packet(len(data))  # Unlike one made from bytes, it has the padding that decoders read into.
+                packet.update(data)
+                frames = self._context.decode(packet)
+                count += len(frames)
+                yield from frames
+            if count < len(numbers):
+                self._key = -1
+                yield from self._context.decode(None)
         except (av.FFmpegError, ValueError) as error:
             raise_if_from_handler(error)
-            raise _damaged("a packet does not give one frame") from error
-        return frame
+            raise _damaged("a packet cannot be decoded") from error
+
+
+def as_rgb(frame: Any, colours: Any) -> Array:
+    """A frame of PyAV's as an array, by way of a `VideoReformatter`."""
+    return colours.reformat(frame, format="rgb24", **_one_thread()).to_ndarray()  # type: ignore[no-any-return]
 
 
 class VideoStore(ReadOnlyStore):

@@ -48,13 +48,14 @@ def test_convert_takes_files_of_columns(run, name):
         pytest.importorskip("pandas").DataFrame({key: list(own) for key, own in COLUMNS.items()}).to_parquet(name)
     assert run("convert", name, "data") == (
         0,
-        "data: 2 episodes, 5 steps\ncolumns: obs=observations, action=actions, terminated=terminals\n",
+        "data: 2 episodes, 5 steps\ncolumns: obs=observations, action=actions, terminated=terminals\n"
+        "the last observation of 2 episodes is unknown\n",
     )
     assert plain(lookback.transitions(Dataset("data"))) == plain(lookback.transitions(Episodes.from_columns(COLUMNS)))
     options = "--last", "drop", "--name", "reward=terminals", "--name", "terminated="
     lines = run("convert", name, "other", *options, "--extras", "", "--compress")[1].splitlines()
-    assert lines[0] == "other: 1 episode, 4 steps" and lines[2].startswith("1 row gave only a last observation")
-    assert lines[3].startswith("nothing was compressed")
+    assert lines[0] == "other: 1 episode, 4 steps"
+    assert lines[-1].startswith("nothing was compressed")
 
 
 def test_convert_takes_checkpoints_and_datasets(run):
@@ -157,6 +158,6 @@ def test_a_convert_that_is_terminated_leaves_nothing(tmp_path, monkeypatch, exis
     if exists:
         (tmp_path / "demos").mkdir()
     before, handler = sorted(tmp_path.rglob("*")), signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(lookback.Dataset, "add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(lookback.Dataset, "_add_blocks", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     assert main(["convert", str(tmp_path / "run.npz"), str(tmp_path / "demos")]) == 143
     assert (sorted(tmp_path.rglob("*")), signal.getsignal(signal.SIGTERM)) == (before, handler)

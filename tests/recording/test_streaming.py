@@ -316,3 +316,61 @@ def test_a_resume_that_is_refused_changes_nothing(tmp_path):
         env.set_recording(state | {"dataset": None}, rollback=True)
     play(old, 2, 3, 4, 5)
     assert rewards_in(Dataset(tmp_path / "data")) == [[1, 2, 3, 4, 5]]
+
+
+def test_a_compact_copy_is_another_dataset_and_so_is_not_resumed_into_unasked(tmp_path):
+    old = play(recorder(tmp_path / "data", keep_history=True), 1, 2, 3)
+    state = old.get_recording()
+    play(old, 4, 5).close()
+    lookback.convert(tmp_path / "data", tmp_path / "copy")
+    with pytest.raises(ValueError, match=r"another dataset.*rollback=False"):
+        resumed(tmp_path / "copy", state, keep_history=True)
+
+
+@pytest.mark.parametrize("is_saved_after_closing", [False, True])
+def test_a_running_episode_that_was_removed_runs_on_whole(tmp_path, is_saved_after_closing):
+    old = play(recorder(tmp_path, keep_history=True), 1, 2, 3)
+    states = old.get_recording(), old.close(), old.get_recording()
+    Dataset(tmp_path, "a").remove(0)
+    play(resumed(tmp_path, states[2 * is_saved_after_closing], keep_history=True)[0], 4, 5)
+    assert rewards_in(Dataset(tmp_path)) == [[1, 2, 3, 4, 5]]
+
+
+def test_what_a_rollback_removed_joins_its_episode_again(tmp_path):
+    old = play(recorder(tmp_path, keep_history=True), 1, 2, 3)
+    state = old.get_recording()
+    play(old, 4, 5).close()
+    resumed(tmp_path, state, keep_history=True)[0].close()
+    (dataset := Dataset(tmp_path, "a")).add(dataset.removed)
+    assert (rewards_in(dataset), len(dataset.removed), plain(dataset.terminated)) == ([[1, 2, 3, 4, 5]], 0, [True])
+
+
+def test_a_discarded_episode_can_be_told_why(tmp_path):
+    env = play(recorder(tmp_path, 1), 1)
+    env.discard(), env.label(why="dropped it")
+    assert plain(Dataset(tmp_path).removed.labels["why"]) == ["dropped it"]
+
+
+def test_an_edit_is_refused_if_a_recorder_has_brought_another_handles_removal_into_view(tmp_path):
+    env = lookback.record(Adding(1), into=(dataset := Dataset(tmp_path, "a")))
+    for action in (1, 2, 3):
+        env.reset(), env.step(action)
+    is_bad = dataset.returns == 2
+    Dataset(tmp_path, "a").remove(0)
+    env.reset(), env.step(4)
+    with pytest.raises(ValueError, match="call refresh"):
+        dataset.remove(is_bad)
+    dataset.refresh()
+    dataset.remove(dataset.returns == 2)
+    assert plain(dataset.returns) == [3, 4]
+
+
+def test_steps_that_lack_an_extra_are_refused_at_once_and_the_error_shows_the_way_out(tmp_path):
+    play(recorder(tmp_path, 1), 1).close()
+    lookback.add_advantages(dataset := Dataset(tmp_path, "a"), None)
+    env = recorder(tmp_path, 99)
+    with pytest.raises(ValueError, match=r"del dataset\['advantage'\].*until drain\(\) takes them"):
+        env.step(1)
+    assert rewards_in(env.drain()) == [[1]]
+    env.close()
+    del dataset["advantage"]

@@ -140,15 +140,9 @@ class Addition:
     def _enter(self, chunk: Entry, earlier: Entry | None) -> Entry:
         if earlier is None:
             return self._change.enter(chunk.with_seam(), None, chunk.state)
-        whole = earlier.with_cells(labels.cells_of_whole(earlier, chunk))._replace(
-            last_piece=chunk.last_piece,
-            pieces=earlier.pieces + 1,
-            length=earlier.length + chunk.length,
-            terminated=earlier.terminated | chunk.terminated,
-            truncated=earlier.truncated | chunk.truncated,
-            last_obs_unknown=earlier.last_obs_unknown | chunk.last_obs_unknown,
+        return self._change.enter(
+            joined(earlier, chunk), earlier, None if chunk.state == earlier.state else chunk.state
         )
-        return self._change.enter(whole.with_seam(), earlier, None if chunk.state == earlier.state else chunk.state)
 
     # The files.
 
@@ -231,3 +225,16 @@ class Addition:
         infos = contents.labels.infos_of(at)
         infos = infos and infos_if_any(infos[chunk.lookback - lookback :])
         return packet_of_plain_part(infos, f"episode {chunk.cell('id')}: infos", self._skipped) if infos else b""
+
+
+def joined(earlier: Entry, later: Entry) -> Entry:
+    """The entry of an episode once it has the pieces of a later chunk too."""
+    whole = earlier.with_cells(labels.cells_of_whole(earlier, later))._replace(
+        last_piece=later.last_piece,
+        pieces=earlier.pieces + later.pieces,
+        length=earlier.length + later.length,
+        terminated=earlier.terminated | later.terminated,
+        truncated=earlier.truncated | later.truncated,
+        last_obs_unknown=earlier.last_obs_unknown | later.last_obs_unknown,
+    )
+    return whole.with_seam()

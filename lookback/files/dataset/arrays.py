@@ -12,7 +12,7 @@ import numpy as np
 
 from lookback.errors import CorruptFileError
 from lookback.files.archive import npy_header
-from lookback.files.dataset.mappings import mapped_bytes
+from lookback.files.dataset.mappings import mapped_bytes, note_written
 from lookback.files.replacement import sync_file
 from lookback.items.dtypes import DType
 from lookback.items.values import Array
@@ -99,10 +99,12 @@ class Appender:
 
     Attributes:
         sizes: By the name of a file, its rows so far.
+        last_mapped: While these are kept, no file needs to be mapped anew.
     """
 
     def __init__(self, folder: str, sizes: dict[str, int]) -> None:
         self.sizes = dict(sizes)
+        self.last_mapped: dict[ArrayFile, Array] = {}
         self._folder = folder
         self._waiting: dict[ArrayFile, list[Array]] = {}
         self._waiting_bytes = 0
@@ -130,7 +132,8 @@ class Appender:
         """All rows of a file so far."""
         if file in self._waiting:
             self._flush()
-        return file.mapped(self._folder, self.sizes[file.name])
+        self.last_mapped[file] = file.mapped(self._folder, self.sizes[file.name])
+        return self.last_mapped[file]
 
     def sync(self) -> None:
         """Bring all rows to the disk."""
@@ -143,6 +146,7 @@ class Appender:
             self._written[file] = None
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=file.dtype)
             file.write(self._folder, self.sizes[file.name] - len(values), values)
+        note_written(self._waiting_bytes)
         self._waiting, self._waiting_bytes = {}, 0
 
 

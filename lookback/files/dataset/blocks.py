@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from lookback.commits import nothing
 from lookback.episodes.episode import new_id
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
@@ -19,7 +17,7 @@ from lookback.files.dataset.folders import make_writable
 from lookback.files.dataset.locks import lock_of
 from lookback.files.dataset.options import Options
 from lookback.files.dataset.presence import ADD, Presence
-from lookback.files.dataset.snapshots import newest_snapshot, snapshot_at
+from lookback.files.dataset.snapshots import newest_snapshot
 from lookback.items.ragged import bytes_in
 from lookback.packed.contents import Contents, contents_of
 
@@ -97,9 +95,6 @@ def _gather(folder: str, contents: Contents, fields: Fields, options: Options, s
 
 
 def _blocks_in(folder: str) -> Iterator[Contents]:
-    """The episodes of a dataset. Each block maps the files anew, so that the pages of earlier ones are let go."""
-    whole = newest_snapshot(folder)
-    identity, parts = whole.identity, [np.array(whole.entries[part]) for part in whole.contents.parts()]
-    del whole
-    for entries in parts if identity is not None else ():
-        yield snapshot_at(folder, identity, entries).contents.detached()  # type: ignore[arg-type]
+    """The episodes of a dataset."""
+    whole = newest_snapshot(folder).contents
+    return (whole.selected(part).detached() for part in whole.parts())

@@ -43,7 +43,8 @@ def not_held(leaf: PlainLeaf, values: Array) -> ValueError:
     found = f"{name}: expected a value that {dtype} holds"
     if name == "reward":
         return ValueError(f"{found}, found {dtypes.first_not_held(dtype, values, exact=True)}")
-    cure = f"To keep it, begin a new dataset whose first episode or space has {name} as {values.dtype}"
+    field = name.removeprefix("last_")
+    cure = f"To keep it, begin a new dataset whose first episode or space has {field} as {values.dtype}"
     if dtype.kind == "f" and dtypes.holds(dtype, values):
         cure += f"; to round it, cast it to {dtype} yourself"
     return ValueError(

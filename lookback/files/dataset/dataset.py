@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from lookback.episodes.selection import AnyEpisodes
 from lookback.files.dataset.addition import Addition
 from lookback.files.dataset.blocks import add_from_iterator, lists_in
 from lookback.files.dataset.change import Change, change_dataset
-from lookback.files.dataset.edits import Edit, stale, take_back
+from lookback.files.dataset.edits import Edit, has_changed_since, stale, take_back
 from lookback.files.dataset.folders import check_exists, make_writable
 from lookback.files.dataset.index import Identity
 from lookback.files.dataset.options import Options
@@ -50,7 +51,7 @@ class Dataset(EpisodeCollection):
     """
 
     __slots__ = (
-        *("_bounds", "_chosen", "_contents", "_folder", "_is_removed", "_is_selection"),
+        *("_bounds", "_chosen", "_contents", "_folder", "_is_removed", "_is_selection", "_is_stale"),
         *("_mode", "_options", "_recorders", "_snapshot", "_written"),
     )
 
@@ -87,15 +88,7 @@ class Dataset(EpisodeCollection):
         """
         self._check_writable()
         skipped: list[str] = []
-
-        def add(blocks: Iterable[Contents]) -> None:
-            def work(change: Change) -> None:
-                addition = Addition(change, self._options, skipped)
-                for contents in blocks:
-                    addition.add(contents)
-
-            self._change(work)
-
+        add = partial(self._add_blocks, skipped=skipped)
         if isinstance(episodes, Dataset) and (removed := episodes._removed_entries_of(self)) is not None:
             self._change(lambda change: take_back(change, removed))
         elif isinstance(episodes, EpisodeCollection):
@@ -110,13 +103,14 @@ class Dataset(EpisodeCollection):
         """Remove the episodes that `dataset[index]` gives. Their steps stay on the disk, and `removed` has them."""
         self._check_writable()
         seen = self._caught_up()
-        if isinstance(index, (str, EpisodeCollection)):
+        is_array = getattr(index, "ndim", 0) > 0
+        if not (is_integer(index) or isinstance(index, (slice, list, tuple, range)) or is_array):
             raise TypeError(f"expected an index, a slice, a list of indices or a mask; found {shown(index)}")
         indices = indices_in([index] if is_integer(index) else index, seen.listing.count)
         distinct, counts = np.unique(indices, return_counts=True)
         if len(distinct) < len(indices):
             raise ValueError(f"expected distinct indices, found episode {distinct[counts.argmax()]} more than once")
-        self._change(lambda change: Edit(change, seen).remove(indices))
+        self._edit(seen, lambda edit: edit.remove(indices))
 
     @property
     def removed(self) -> Dataset:
@@ -129,7 +123,7 @@ class Dataset(EpisodeCollection):
 
     def refresh(self) -> None:
         """See what others have added and changed since. A selection stays as it is."""
-        earlier = self._caught_up()
+        earlier, self._is_stale = self._caught_up(), False
         if not self._is_selection:
             locked(_SNAPSHOTS, self._take, newest_snapshot(self._folder, self._known(), earlier))
 
@@ -176,6 +170,7 @@ class Dataset(EpisodeCollection):
         self._recorders: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self._snapshot = snapshot
         self._written: Identity | None = None  # As of its own last write, which is read when it is needed.
+        self._is_stale = False  # Whether such a write has brought others' edits into view, which the user may not know.
         self._chosen = chosen
         self._bounds = bounds
         self._contents: Contents | None = None
@@ -250,34 +245,54 @@ class Dataset(EpisodeCollection):
     ) -> None:
         """Make one write. `afterwards` gives a write that is made if, and only if, that one takes effect."""
         self._check_writable()
+        others_edited: list[bool] = []
+
+        def checked_work(change: Change) -> None:
+            others_edited.append(has_changed_since(change, self._known()))
+            work(change)
 
         def plan(change: Change, identity: Identity) -> Write:
             own = nothing if afterwards is None else afterwards(change, identity)
 
             def write() -> None:
                 if change.is_seen:  # So a take in progress does not move the indices that the user has in hand.
-                    self._written = identity
+                    self._written, self._is_stale = identity, self._is_stale or others_edited[-1]
                 own()
 
             return write
 
-        change_dataset(self._folder, self._known(), work, plan)
+        change_dataset(self._folder, self._known(), checked_work, plan)
+
+    def _edit(self, seen: Snapshot, work: Callable[[Edit], None]) -> None:
+        if self._is_stale:
+            raise stale(self._folder)
+        self._change(lambda change: work(Edit(change, seen)))
+
+    def _add_blocks(self, blocks: Iterable[Contents], skipped: list[str]) -> None:
+        """Add them in one write. They are `detached`, and whatever gives them must not wait for this dataset."""
+
+        def work(change: Change) -> None:
+            addition = Addition(change, self._options, skipped)
+            for contents in blocks:
+                addition.add(contents)
+
+        self._change(work)
 
     def _set_label(self, name: Any, column: Any) -> None:
         self._check_writable()
         seen = self._caught_up()
         values = seen.contents.labels.values_with(name, column)
-        self._change(lambda change: Edit(change, seen).set_labels(values))
+        self._edit(seen, lambda edit: edit.set_labels(values))
 
     def _set_columns(self, steps: PackedSteps, columns: dict[Any, Store]) -> None:
         seen = self._caught_up()
         if steps.chunks is not seen.contents.steps.chunks:  # Another thread has written through this object.
             raise stale(self._folder)
-        self._change(lambda change: Edit(change, seen).set_columns(columns))
+        self._edit(seen, lambda edit: edit.set_columns(columns))
 
     def _drop_extra(self, key: Any) -> None:
         seen = self._caught_up()
-        self._change(lambda change: Edit(change, seen).drop_extra(key))
+        self._edit(seen, lambda edit: edit.drop_extra(key))
 
     def _removed_entries_of(self, other: Dataset) -> list[int] | None:
         """Its entries, if its episodes are whole and distinct ones that were removed from the other dataset."""
@@ -288,6 +303,9 @@ class Dataset(EpisodeCollection):
         return entries if len(set(entries)) == len(entries) else None
 
     # Selections.
+
+    def _as_it_is_now(self) -> Dataset:
+        return self if self._is_selection else self._selection_of_all()
 
     def _selection(self, indices: Array) -> Dataset:
         return self._reader(self._in_snapshot(indices), None if self._bounds is None else self._bounds[indices])

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lookback.files.dataset import columns, index
+from lookback.files.dataset.addition import joined
 from lookback.files.dataset.change import Change
-from lookback.files.dataset.index import KEPT, REMOVED, Entry
+from lookback.files.dataset.index import DROPPED, KEPT, REMOVED, Entry, Identity
 from lookback.files.dataset.labels import cell_of
 from lookback.files.dataset.presence import has_live_recorder
 from lookback.files.dataset.snapshots import Snapshot
@@ -28,12 +29,8 @@ class Edit:
         self._change = change
         self._seen = seen
         self._entries = seen.entries.copy()
-        since, connection = 0 if seen.identity is None else seen.identity.entries, change.connection
-        statement = (
-            "SELECT 1 FROM entries AS new JOIN entries AS old ON old.number = new.replaces "
-            f"WHERE new.number >= :since AND old.number < :since AND old.state = '{KEPT}' LIMIT 1"
-        )
-        if change.before.edited > max(seen.version, 0) or connection.execute(statement, {"since": since}).fetchall():
+        connection = change.connection
+        if has_changed_since(change, seen.identity):
             raise stale(change.folder)
         for at, number in enumerate(seen.orphans, len(self._entries) - len(seen.orphans)):
             adopted = index.newest_entry(connection, number)
@@ -79,6 +76,16 @@ class Edit:
             )
 
 
+def has_changed_since(change: Change, seen: Identity | None) -> bool:
+    """Whether any episode that was kept at a version had been changed before this write began."""
+    version, entries = (0, 0) if seen is None else (seen.version, seen.entries)
+    statement = (
+        "SELECT 1 FROM entries AS new JOIN entries AS old ON old.number = new.replaces "
+        f"WHERE new.number >= :since AND old.number < :since AND old.state = '{KEPT}' LIMIT 1"
+    )
+    return change.before.edited > version or bool(change.connection.execute(statement, {"since": entries}).fetchall())
+
+
 def stale(folder: str) -> ValueError:
     return ValueError(
         printable(f"the episodes of {folder} have been changed since this handle saw them, so nothing was done; ")
@@ -87,13 +94,20 @@ def stale(folder: str) -> ValueError:
 
 
 def take_back(change: Change, numbers: Sequence[int]) -> None:
-    """Keep removed episodes again. They come after all others."""
+    """Keep removed episodes again. They come after all others, but the rest of a running one is joined to that."""
     fields = change.fields
     for entry in _entries_at(change, numbers):
         if entry.replaced_by is not None:
             raise stale(change.folder)
         fields.check_extras([key for key in fields.extras if fields.by_key[key].since <= entry.number])
-        change.enter(entry, entry, KEPT)
+        ((first, *_),) = index.pieces_of(change.connection, [(entry.last_piece, entry.pieces)])
+        seam = index.seam_of(entry.cell("id"), entry.t_started)
+        found = index.entries_where(
+            change.connection, "seam = ? AND state = ? AND last_piece = ?", seam, KEPT, first.previous
+        )
+        if found:
+            change.enter(joined(found[0], entry), found[0])
+        change.enter(entry, entry, DROPPED if found else KEPT)
 
 
 def _entries_at(change: Change, numbers: Sequence[int]) -> Iterator[Entry]:

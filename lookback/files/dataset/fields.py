@@ -68,6 +68,8 @@ class Field:
 
     def places_in(self, other: Layout) -> list[int]:
         """Where each leaf is among those of another layout. It refuses one with another structure or other shapes."""
+        if other is not self.layout and {*other.paths} != {*self.layout.paths}:
+            raise ValueError(printable(f"{self.name}: expected items like {self.layout}, found {other}"))
         self.layout.aligned(other, other.allocate(0), self.name)
         places = {path: index for index, path in enumerate(other.paths)}
         return [places[path] for path in self.layout.paths]

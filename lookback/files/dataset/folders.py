@@ -12,7 +12,7 @@ from lookback.files.dataset.arrays import FILE_NAME
 from lookback.files.dataset.connections import INDEX, JOURNAL, finish, writing
 from lookback.files.dataset.fields import Fields, Settings
 from lookback.files.dataset.presence import clear_away_the_dead
-from lookback.files.paths import exists
+from lookback.files.paths import exists, files_in
 from lookback.files.replacement import sync_folder
 from lookback.text import printable
 
@@ -58,7 +58,7 @@ def _has_index(folder: str) -> bool:
     """Whether the folder has an index. A folder that has other files and no index is an error."""
     check_path(folder)
     try:
-        names = index.files_in(folder)
+        names = files_in(folder)
     except FileNotFoundError:
         return False
     except NotADirectoryError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import zlib
 from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
@@ -13,6 +12,7 @@ from lookback.episodes.episode import new_id
 from lookback.errors import CorruptFileError
 from lookback.files.dataset.connections import INDEX, JOURNAL
 from lookback.files.dataset.fields import Fields, fields_in
+from lookback.files.paths import files_in
 from lookback.text import printable
 
 FORMAT = 2
@@ -23,7 +23,6 @@ LABELS = (
 )
 _APPLICATION = int.from_bytes(b"lkbk", "big")
 _NUMBERS_AT_ONCE = 500  # Older builds of SQLite take at most 999 parameters.
-_SYSTEMS_OWN = ("desktop.ini", "thumbs.db", "lost+found", "@eadir")
 
 # The columns of the tables. Their order is part of the format, and is that of the records below.
 _SUMMARY = "name, version, stamp, entries, kept, pieces, rows, edited, sizes, fields"
@@ -165,11 +164,6 @@ def seam_of(id_cell: Any, t: int) -> int:
 def checksum_of(row: Any, format_: int = FORMAT) -> int:
     """Of values from a table: the CRC-32 of their JSON, in which a blob stands as a list of its own CRC-32."""
     return zlib.crc32(_JSON[format_].encode(row).encode())
-
-
-def files_in(folder: str) -> list[str]:
-    """The names in a folder, less those that a system or a file browser puts into any, such as `.DS_Store`."""
-    return [name for name in os.listdir(folder) if not name.startswith(".") and name.lower() not in _SYSTEMS_OWN]
 
 
 # The summary.

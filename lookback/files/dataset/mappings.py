@@ -21,6 +21,7 @@ from lookback.items.values import Array
 from lookback.processes import fork_safe_lock, locked
 
 _LEAST_ROOM = 1 << 16
+_BYTES_BETWEEN_RELEASES = 1 << 25
 _HEAD_BYTES = 128  # These have the number of rows that a `.npy` file states.
 
 
@@ -43,6 +44,7 @@ class _Mapping:
 
 _BY_FILE: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
 _BY_FILE_LOCK = fork_safe_lock()
+_written = 0
 
 
 def mapped_bytes(path: str, size: int) -> Array:
@@ -53,6 +55,20 @@ def mapped_bytes(path: str, size: int) -> Array:
         mapping = locked(_BY_FILE_LOCK, _mapping_of, file.fileno(), size)
     interface = {"version": 3, "data": (mapping.address, True), "shape": (size,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping))
+
+
+def note_written(nbytes: int) -> None:
+    """Now and then, have the system take the pages of all mappings out of this process. They stay in its cache.
+
+    A long copy or recording reads each page once, and would else seem to hold them all.
+    """
+    global _written
+    _written += nbytes
+    if _written >= _BYTES_BETWEEN_RELEASES and sys.platform != "win32":
+        _written = 0
+        mappings: list[_Mapping] = locked(_BY_FILE_LOCK, list, _BY_FILE.values())
+        for mapping in mappings:
+            _c_library().madvise(mapping.address, mapping.size, mmap.MADV_DONTNEED)
 
 
 def _mapping_of(descriptor: int, size: int) -> _Mapping:
@@ -69,4 +85,5 @@ def _c_library() -> Any:
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     library.mmap.restype = ctypes.c_void_p
     library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return library

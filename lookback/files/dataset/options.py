@@ -12,7 +12,7 @@ from lookback.items.layout import Layout
 from lookback.items.paths import Part, dotted, part_named
 from lookback.items.structure import Path
 from lookback.storage.compressed import lz4_block
-from lookback.storage.video import DEFAULT_CRF, is_image, pyav
+from lookback.storage.video import DEFAULT_CRF, LONGEST_SIDE, is_image, pyav
 from lookback.text import printable
 
 _LEAST_SIDE = 64  # Smaller images are more often grids of symbols than views of a camera, and must stay exact.
@@ -27,6 +27,8 @@ class Options(NamedTuple):
 
     @staticmethod
     def checked(compress: Any, video: Any, crf: Any) -> Options:
+        if isinstance(video, str):
+            raise TypeError(printable(f"video: expected True or a list of paths, such as [{video!r}]; found a string"))
         if video is not None:
             video = bool(video) if isinstance(video, (bool, np.bool_)) else tuple(key_list(video, "video"))
         for name in video if isinstance(video, tuple) else ():
@@ -60,7 +62,8 @@ class Options(NamedTuple):
                 raise ValueError(printable(f"video: expected any of {known}, found {name!r}"))
             for path in (path for path in own if not is_image(leaves[path])):
                 raise ValueError(
-                    printable(f"video: expected {dotted('obs', path)} to be of uint8 with shape (H, W, 3), ")
+                    printable(f"video: expected {dotted('obs', path)} to be of uint8 with shape (H, W, 3) ")
+                    + f"and sides of at most {LONGEST_SIDE}, "
                     + f"found {leaves[path].dtype} with shape {leaves[path].shape}"
                 )
             found += own

@@ -28,7 +28,8 @@ class Mark(NamedTuple):
     Attributes:
         recorder: The name that the recorder writes under.
         identity: The dataset's, as of the recorder's last write.
-        last_ended: By env, the entries of the episode that ended last, one for each agent; none if it was discarded.
+        last_ended: By env, the entries of the episode that ended last, one for each agent; none if it was not stored.
+        discarded: The envs whose last ended episode it has removed.
         has_takes: Whether any of its takes is hidden.
         shown: The entries of the takes that it showed when it was closed. They are hidden again if it goes on.
         paid: By the id of an agent's take, the late reward that has been added to it so far.
@@ -37,13 +38,14 @@ class Mark(NamedTuple):
     recorder: str
     identity: Identity
     last_ended: dict[int, list[int]]
+    discarded: list[int]
     has_takes: bool
     shown: list[int]
     paid: dict[Any, Any]
 
     @staticmethod
     def first(recorder: str, identity: Identity) -> Mark:
-        return Mark(recorder, identity, {}, False, [], {})
+        return Mark(recorder, identity, {}, [], False, [], {})
 
     def state(self) -> dict[str, Any]:
         name, version, stamp, entries = self.identity
@@ -51,6 +53,7 @@ class Mark(NamedTuple):
             "recorder": self.recorder,
             "dataset": {"name": name, "version": version, "stamp": stamp, "entries": entries},
             "last_ended": self.last_ended,
+            "discarded": self.discarded,
             "has_takes": self.has_takes,
             "shown": self.shown,
             "paid": self.paid,
@@ -62,14 +65,22 @@ class Mark(NamedTuple):
         if not isinstance(recorder, str) or not recorder.isalnum():  # It becomes part of the name of a file.
             raise ValueError(f"expected the name of a recorder in the recording, found {recorder!r}")
         identity = Identity(own["name"], own["version"], own["stamp"], own["entries"])
-        return Mark(recorder, identity, state["last_ended"], state["has_takes"], state["shown"], state["paid"])
+        return Mark(
+            recorder,
+            identity,
+            state["last_ended"],
+            state["discarded"],
+            state["has_takes"],
+            state["shown"],
+            state["paid"],
+        )
 
 
 class TakeWriter:
     """Writes a recorder's episodes within one change.
 
     Attributes:
-        last_ended, shown, paid: What the recorder's `Mark` is to have afterwards.
+        last_ended, discarded, shown, paid: What the recorder's `Mark` is to have afterwards.
     """
 
     def __init__(self, change: Change, mark: Mark, options: Options, skipped: list[str]) -> None:
@@ -77,14 +88,18 @@ class TakeWriter:
         self._change = change
         self._recorder = mark.recorder
         self._addition = Addition(change, options, skipped)
-        self.last_ended, self.shown, self.paid = dict(mark.last_ended), mark.shown, mark.paid
+        self._take_over(mark)
+
+    def _take_over(self, mark: Mark) -> None:
+        self.last_ended, self.discarded = dict(mark.last_ended), set(mark.discarded)
+        self.shown, self.paid = mark.shown, mark.paid
 
     def mark(self, identity: Identity) -> Mark:
         statement = (
             f"SELECT 1 FROM entries WHERE state = '{RECORDING}' AND replaced_by IS NULL AND recorder = ? LIMIT 1"
         )
         has_takes = bool(self._change.connection.execute(statement, (self._recorder,)).fetchall())
-        return Mark(self._recorder, identity, self.last_ended, has_takes, self.shown, self.paid)
+        return Mark(self._recorder, identity, self.last_ended, sorted(self.discarded), has_takes, self.shown, self.paid)
 
     def go_on(self) -> None:
         """Hide the takes again that closing has shown, unless someone has changed them since."""
@@ -128,17 +143,19 @@ class TakeWriter:
         """Forget the takes of these envs, and say which of them had any."""
         return set(map(_env_of, self.drop(lambda take: _env_of(take) in envs)))
 
+    def note_ended(self, env: int, entries: list[int]) -> None:
+        self.last_ended[env] = entries
+        self.discarded.discard(env)
+
     def label_ended(self, env: int, labels: dict[str, Any]) -> None:
         newest = [index.newest_entry(self._change.connection, number) for number in self.last_ended[env]]
-        self.last_ended[env] = [
-            self._change.enter(with_labels(entry, labels), entry).number for entry in newest if entry.state == KEPT
-        ] or self.last_ended[env]
+        self.last_ended[env] = [self._change.enter(with_labels(entry, labels), entry).number for entry in newest]
 
     def remove_ended(self, env: int) -> None:
         for number in self.last_ended[env]:
             if (entry := index.newest_entry(self._change.connection, number)).state == KEPT:
                 self._change.enter(entry, entry, REMOVED)
-        self.last_ended[env] = []
+        self.discarded.add(env)
 
     def roll_back(self, mark: Mark) -> list[int]:
         """Take the recorder's episodes back to a mark. It gives the steps of each thing that it has removed."""
@@ -156,11 +173,12 @@ class TakeWriter:
                 change.enter(later, None, REMOVED)
                 change.recorder = self._recorder
                 lost += [later.length] if is_there else []
-            if before.state == RECORDING or now.recorder == self._recorder or (later is not None and is_there):
+            was_running = before.state == RECORDING or before.number in mark.shown
+            if was_running or now.recorder == self._recorder or (later is not None and is_there):
                 now = change.enter(before, now)
             if before.number in mark.shown and now.state == KEPT:
                 change.enter(now, now, RECORDING)
-        self.last_ended, self.shown, self.paid = dict(mark.last_ended), mark.shown, mark.paid
+        self._take_over(mark)
         self.go_on()
         return lost
 
@@ -196,6 +214,7 @@ def changes_since(connection: Connection, mark: Mark) -> list[Undo]:
     earlier = [first for first in firsts.values() if first < count]
     befores = dict(zip(earlier, index.entries_at(connection, earlier), strict=True))
     takes = {n for n, entry in befores.items() if entry.state == RECORDING and entry.recorder == mark.recorder}
+    takes.update(mark.shown)
     meant = [number for number, first in firsts.items() if first in is_changed or first in takes]
     return [Undo(now, befores.get(firsts[now.number])) for now in index.entries_at(connection, meant)]
 

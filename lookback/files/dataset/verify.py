@@ -29,7 +29,9 @@ def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda
             hit.append(entry)
             indices[entry.number] = done
         on_progress(done + 1, len(numbers))
-    refuse_damaged(folder, hit, lambda entry: str(indices[entry.number]) if entry.state == KEPT else "one not kept")
+    refuse_damaged(
+        folder, hit, lambda entry: str(indices[entry.number]) if entry.state == KEPT else "a removed or running one"
+    )
     for file in summary.fields.files:
         if len(arrays[file.name]) < summary.sizes[file.name]:
             file.check_size(folder, summary.sizes[file.name])

@@ -1,1 +1,5 @@
-"""Episodes from flat columns with a row per step, as offline data comes. Start at `contents`."""
+"""Episodes from columns with a row per step, as offline data comes. All rules for that are here; start at `plan`.
+
+A layout in `sources` only finds a file's `Table`s. `names` says which column means what, `cells` what a value is, and
+`boundaries` where episodes end. `others` sorts the remaining columns, and `plan` puts it all together.
+"""

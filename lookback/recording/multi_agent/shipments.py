@@ -41,7 +41,8 @@ def work_for(
             entries = writer.add(own, np.full(own.labels.count, not is_whole))
             if chunk.is_done:
                 numbers = [entry.number for entry in entries.values()] if is_whole else writer.show(_labels_of(chunk))
-                writer.last_ended[0], writer.paid = numbers, {}
+                writer.note_ended(0, numbers)
+                writer.paid = {}
         if closing is not None:
             writer.shown = writer.show(_labels_of(closing))
 

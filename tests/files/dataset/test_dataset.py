@@ -104,7 +104,7 @@ def test_other_dtypes_are_taken_where_no_value_changes(tmp_path):
     [
         (simple(extra_model_outputs={"v": [1]}), ValueError, r"extra fields, \[\]; found \['v'\]"),
         (simple(np.zeros((2, 3))), ValueError, r"obs: expected shape \(\), found \(3,\)"),
-        (simple([{"a": 1}] * 2), ValueError, "obs: expected a single value or array, found a dict"),
+        (simple([{"a": 1}] * 2), ValueError, r"obs: expected items like float32, found {.a.: int64}"),
         (simple([0, 0.1]), ValueError, "last_obs: expected a value that float32 holds.*found 0.1"),
         (simple(reward=2**53 + 1), ValueError, "reward: expected a value that float64 holds"),
         ("text", TypeError, "expected an episode"),

@@ -176,7 +176,11 @@ def test_other_leaves_are_compressed_beside_it_and_a_small_one_decodes_nothing(t
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"video": ["obs.number"]}, ValueError, r"obs.number to be of uint8 with shape \(H, W, 3\), found int64"),
+        (
+            {"video": ["obs.number"]},
+            ValueError,
+            r"obs.number to be of uint8 with shape \(H, W, 3\) and sides of at most 8192, found int64",
+        ),
         ({"video": ["obs.wrist"]}, ValueError, r"any of \['obs.front', 'obs.number'\], found 'obs.wrist'"),
         ({"video": True}, ValueError, "sides of 64 or more, found obs="),
         ({"video": ["action"]}, ValueError, "expected paths of observations"),

@@ -50,7 +50,7 @@ def test_python_blocks(page, tmp_path, monkeypatch):
 
 
 def test_commands(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("matplotlib")
+    pytest.importorskip("matplotlib"), pytest.importorskip("pyarrow")
     monkeypatch.chdir(tmp_path)
     for command, shown in re.findall(
         r"^\$ lookback (.*)\n((?:[^$].*\n)*)", "".join(blocks(ROOT / "docs/cli.md", "console")), re.M

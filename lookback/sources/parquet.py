@@ -75,6 +75,7 @@ class ParquetColumn(Column):
             rows = min(max(_BYTES_AT_ONCE * group.num_rows // max(nbytes, 1), 1), _MOST_ROWS)
             for batch in self._file.iter_batches(rows, [at], [self._name], use_threads=False):
                 yield batch.column(self._name)
+                self._file.reader.set_batch_size(rows)  # A file has one for all columns, and another has set its own.
 
 
 def _shape_in(metadata: Mapping[bytes, bytes]) -> tuple[int, ...] | None:

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from lookback.packed.flat.columns import Column, Table, check_distinct
 from lookback.packed.flat.names import has_actions
+from lookback.packed.flat.values import quoted
 from lookback.text import printable
 
 Row = tuple[int, dict[str, Any]]  # The number of a line, and its values by name.
@@ -108,7 +109,8 @@ def _rows_of_json(file: IO[str], path: str) -> Iterator[Row]:
             values = None
         if not isinstance(values, dict):
             raise ValueError(
-                printable(f"{path}: expected a JSON object on each line, found something else on line {number}")
+                printable(f"{path}: expected JSON Lines, with a whole object on each line and nothing around them; ")
+                + printable(f"found {quoted(line.strip())} on line {number}")
             )
         if values.get("type") != "SampleBatch":
             yield number, values

@@ -8,7 +8,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import av
 import numpy as np
 
 import lookback
-from tests.benchmarks.timing import figure, header, limit_row, limits_header, row
+from tests.benchmarks.timing import PrivateMemory, figure, header, limit_row, limits_header, row
 
 FPS, KEY, RNG = 30, "observation.images.front", np.random.default_rng(0)
 
@@ -109,30 +108,25 @@ def beside_lerobot(parent, takes):
 def long_episode(folder, path, steps=10_000):
     """In a process of its own. The two cameras show a video forth and back."""
 
-    def watch():
-        while not done.wait(0.002):
-            peaks.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000)
-
     def observation(t):
         frame = frames[abs((t + len(frames) - 1) % (2 * len(frames) - 2) - len(frames) + 1)]
         return {"front": frame, "wrist": frame[::-1], "t": t}
 
-    frames, peaks, done, seconds = np.load(path, mmap_mode="r"), [], threading.Event(), []
-    threading.Thread(target=watch, daemon=True).start()
-    with lookback.Dataset(Path(folder, "recorded"), "a", video=True) as dataset:
-        collector = lookback.Collector(into=dataset)
-        collector.reset(observation(0))
-        for t in range(1, steps + 1):
-            start = time.perf_counter()
-            collector.step(t, observation(t), 0.0, t == steps, False, {"t": t})
-            seconds.append(time.perf_counter() - start)
-    copy = lookback.convert(Path(folder, "recorded"), Path(folder, "copy"))
-    for start in range(0, steps, 16):
-        if copy.get(range(start, start + 16), keys=["obs"])["obs"]["t"][0] != start:
-            raise RuntimeError("the copy has other steps")
-    done.set()
+    frames, seconds = np.load(path, mmap_mode="r"), []
+    with PrivateMemory() as memory:
+        with lookback.Dataset(Path(folder, "recorded"), "a", video=True) as dataset:
+            collector = lookback.Collector(into=dataset)
+            collector.reset(observation(0))
+            for t in range(1, steps + 1):
+                start = time.perf_counter()
+                collector.step(t, observation(t), 0.0, t == steps, False, {"t": t})
+                seconds.append(time.perf_counter() - start)
+        copy = lookback.convert(Path(folder, "recorded"), Path(folder, "copy"))
+        for start in range(0, steps, 16):
+            if copy.get(range(start, start + 16), keys=["obs"])["obs"]["t"][0] != start:
+                raise RuntimeError("the copy has other steps")
     limits_header(f"An episode of {steps:,} steps with two cameras of {frames.shape[1]} by {frames.shape[2]}")
-    limit_row("private memory to record, convert and read it", max(peaks), 300, " MB")
+    limit_row("private memory to record, convert and read it", memory.peak, 300, " MB")
     for name, share in ("the median step", 50), ("the 99th percentile", 99), ("the slowest step", 100):
         limit_row(name, np.percentile(seconds, share) * 1000, unit=" ms")
 

@@ -7,14 +7,13 @@ import resource
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
 import lookback
-from tests.benchmarks.timing import figure, header, limit_row, limits_header, race, row
+from tests.benchmarks.timing import PrivateMemory, figure, header, limit_row, limits_header, race, row
 
 OBS, ACTION = spaces.Box(-9, 9, (17,), np.float32), spaces.Box(-1, 1, (6,), np.float32)
 GAMES = {"Pong": "pong", "Breakout": "breakout", "Seaquest": "seaquest", "Ms. Pac-Man": "ms_pacman"}
@@ -141,21 +140,16 @@ def compression(folder):
 
 def gigabyte(folder):
     """In a process of its own, which may have 64 descriptors."""
-
-    def watch():
-        while not done.wait(0.002):
-            peaks.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000)
-
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-    peaks, done, dataset = [], threading.Event(), lookback.Dataset(folder, "a")
-    threading.Thread(target=watch).start()
-    for _ in range(1420):
-        frames = RNG.integers(256, size=(101, 84, 84), dtype=np.uint8)
-        dataset.add(lookback.Episodes.from_columns({"obs": frames, "action": np.zeros(101)}))
-    for _ in range(200):
-        dataset.sample(256, stack=4)
-    dataset.statistics("obs"), lookback.verify(folder), done.set()
-    limit_row("private memory to write, sample, sum up and verify 1 GB, with 64 descriptors", max(peaks), 300, " MB")
+    dataset = lookback.Dataset(folder, "a")
+    with PrivateMemory() as memory:
+        for _ in range(1420):
+            frames = RNG.integers(256, size=(101, 84, 84), dtype=np.uint8)
+            dataset.add(lookback.Episodes.from_columns({"obs": frames, "action": np.zeros(101)}))
+        for _ in range(200):
+            dataset.sample(256, stack=4)
+        dataset.statistics("obs"), lookback.verify(folder)
+    limit_row("private memory to write, sample, sum up and verify 1 GB, with 64 descriptors", memory.peak, 300, " MB")
 
 
 def main():

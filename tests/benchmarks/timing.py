@@ -1,7 +1,9 @@
 """Timing several ways to do one job, interleaved, and printing them as a row."""
 
 import gc
+import threading
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -39,6 +41,23 @@ def _run(job, calls):
         for _ in range(calls):
             job()
     return time.perf_counter() - start
+
+
+class PrivateMemory:
+    """Within it, a thread notes the `peak` of this process's private memory, in megabytes."""
+
+    def __enter__(self):
+        self.peak, self._done = 0.0, threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+
+    def _watch(self):
+        while not self._done.wait(0.002):
+            kilobytes = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+            self.peak = max(self.peak, kilobytes / 1000)
 
 
 def header(title):

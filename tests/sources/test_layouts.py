@@ -12,6 +12,8 @@ import pytest
 import lookback
 from lookback.cli import main
 from lookback.errors import CorruptFileError
+from lookback.packed.flat.arguments import Arguments
+from lookback.sources.source import opened
 from tests.plain import plain
 from tests.sources.both_ways import read
 
@@ -333,6 +335,22 @@ def test_one_long_episode_converts_in_flat_memory(tmp_path, ending):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6 and len(dataset) == 1 and np.array_equal(dataset["obs"], obs)  # Of 80 MB.
+
+
+def test_a_narrow_parquet_column_does_not_make_a_wide_one_come_in_large_batches(tmp_path):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    obs = pa.FixedSizeListArray.from_arrays(np.zeros(20_000_000, np.float32), 1000)
+    parquet.write_table(pa.table({"obs": obs, "action": np.zeros(20_000)}), tmp_path / "data.parquet")
+    before = pa.total_allocated_bytes()
+    with opened(tmp_path / "data.parquet", Arguments.checked(None, None, "auto", None, None)) as source:
+        peak = max(pa.total_allocated_bytes() - before for _ in source.blocks())
+    assert peak < 40e6  # Of 80 MB.
+
+
+def test_a_json_array_is_told_from_json_lines(tmp_path):
+    (tmp_path / "log.json").write_text('[{"obs": 1, "action": 2}]')
+    with pytest.raises(ValueError, match=r"expected JSON Lines, .* found '\[\{.* on line 1"):
+        lookback.read(tmp_path / "log.json")
 
 
 def test_the_command_line_says_what_it_took_and_speaks_of_flags(tmp_path, capsys, monkeypatch):

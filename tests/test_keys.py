@@ -104,7 +104,7 @@ def test_a_key_has_the_same_values_whatever_else_is_read_and_from_wherever(name,
 
 def test_hindsight_rewards_do_not_need_next_obs_among_the_keys():
     obs = {"achieved_goal": np.arange(6.0), "desired_goal": np.full(6, 99.0)}
-    walks = Episodes.from_columns({"obs": obs, "action": np.ones(6)})
+    walks = Episodes.from_columns({"obs": obs, "action": np.ones(6)}, last="drop")
     hindsight = Hindsight(lambda achieved, goal: (achieved == goal) - 1.0, terminated=np.equal, ratio=1)
     batch = walks.sample(3, hindsight=hindsight, rng=1, keys=["obs", "reward", "terminated"])
     assert batch["reward"].tolist() == [0, 0, -1]

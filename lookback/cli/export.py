@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
 
 from lookback.cli import reading
 from lookback.files.checkpoints import is_dataset
 from lookback.files.dataset.dataset import Dataset
 from lookback.files.replacement import check_new_folder
 from lookback.interop.lerobot import to_lerobot
-from lookback.interop.minari import to_minari
+from lookback.interop.minari import to_minari, widest_space
 from lookback.sources.to_parquet import to_parquet
 from lookback.text import counted, printable
 
@@ -37,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         if kind == "parquet":
             to_parquet(dataset._current(), options.out)
         elif kind == "minari":
-            to_minari(dataset, options.out)
+            to_minari(dataset, options.out, **_spaces_for_minari(dataset))
         else:
             to_lerobot(dataset, options.out, fps=options.fps, task=options.task)
         print(f"{printable(options.out)}: {counted(len(dataset), 'episode')}, {counted(dataset.num_steps, 'step')}")
@@ -56,3 +59,15 @@ def _checked_format(options: argparse.Namespace) -> str:
     if kind == "parquet" and os.path.lexists(options.out):
         raise ValueError(f"expected the name of a new file, found {options.out} there already")
     return kind
+
+
+def _spaces_for_minari(dataset: Dataset) -> dict[str, Any]:
+    """Most tools' files have no spaces, so those that are missing admit all that the dtypes and shapes do."""
+    if count := np.count_nonzero(dataset.last_obs_unknown & ~dataset.terminated):
+        raise ValueError(
+            f"Minari needs true last observations, and those of {counted(int(count), 'episode')} are unknown; "
+            "read the columns with --last drop, --last terminal or --last repeat"
+        )
+    first, columns = dataset[:1].trim(0, 1)[0], dataset._current().steps.columns
+    keys = {"observation_space": "obs", "action_space": "action"}
+    return {name: widest_space(columns[key].layout) for name, key in keys.items() if getattr(first, name) is None}

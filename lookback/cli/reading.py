@@ -22,6 +22,7 @@ from lookback.text import printable
 
 SOURCE_HELP = "a checkpoint, a dataset, a Minari dataset, a LeRobot folder, or a file or a folder of columns"
 _AS_FLAGS = {
+    r"names=\{'(\w+)': \['(.*?)', '(.*?)'\]\}": r"--name \1=\2,\3",
     r"names=\{'(\w+)': (?:None|'?(.*?)'?)\}": r"--name \1=\2",
     r"last='(\w+)'": r"--last \1",
     r"(split|shifted|video)=True": r"--\1",
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def arguments_in(options: argparse.Namespace) -> Arguments:
     names = dict(options.name or ())
     if len(names) < len(options.name or ()):
-        raise ValueError("--name: expected each of our names once; to stack several columns, write obs=x,y")
+        raise ValueError("--name: expected each of our names once; for several columns, write obs=x,y")
     return Arguments.checked(names, options.extras, options.last, options.split, options.shifted)
 
 

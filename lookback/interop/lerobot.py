@@ -24,7 +24,7 @@ __all__ = ["to_lerobot"]
 
 _COUNTED_BY_LEROBOT = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _NAMES = {"obs": "observation", "reward": "next.reward"}
-_ENDS = ("next.done", "next.truncated")
+_ENDS = ("next.done", "next.terminated", "next.truncated")
 _LEAST_SIDE_OF_VIDEO = 64
 
 
@@ -42,22 +42,23 @@ def to_lerobot(
     """Write episodes as a LeRobot dataset in a new or empty folder, whole or not at all.
 
     The leaves of observations become `observation.*`, or `observation.state` if they do not nest. Cameras become
-    video. Rewards and flags are `next.reward`, `next.done` and `next.truncated`, and extras keep their names. LeRobot
-    has no place for last observations, infos and other labels, so a warning names those.
+    video. Rewards and flags are `next.reward`, `next.done`, `next.terminated` and `next.truncated`, and extras keep
+    their names. LeRobot has no place for last observations, infos and other labels, so a warning names those.
 
     Args:
         fps: The steps per second. By default, the label `fps`, which all episodes must share.
-        task: What the episodes are to do, in words. By default, each one's label `task`.
+        task: What the episodes are to do, in words. By default, the extra `task`, or else each one's label.
     """
     contents = episodes._current().detached() if isinstance(episodes, EpisodeCollection) else contents_of(episodes)
     chosen = np.flatnonzero(contents.steps.chunks.lengths).tolist()
     if not chosen:
         raise ValueError("expected episodes with steps to write, found none")
     labels = [contents.labels.custom_data()[at] for at in chosen]
-    fps, tasks = _checked_fps(fps, labels), _checked_tasks(task, labels)
-    features, lost = _features_of(contents)
+    fps = _checked_fps(fps, labels)
+    features, lost = _features_of(contents, may_have_tasks=task is None)
+    tasks = [""] * len(chosen) if "task" in features else _checked_tasks(task, labels)
     module = optional_module("lerobot.datasets.lerobot_dataset", "lerobot[dataset]", "lerobot")
-    described = {name: own.described for name, own in features.items()}
+    described = {name: own.described for name, own in features.items() if name != "task"}
     described |= {name: {"dtype": "bool", "shape": (1,), "names": None} for name in _ENDS}
     with new_folder(folder) as temporary:
         options = {"root": temporary, "streaming_encoding": True, "encoder_drop_on_full": False}
@@ -65,7 +66,7 @@ def to_lerobot(
         try:
             for at, own_task in zip(chosen, tasks, strict=True):
                 for frame in _frames_of(contents, at, features):
-                    dataset.add_frame(frame | {"task": own_task})
+                    dataset.add_frame({"task": own_task} | frame)
                 dataset.save_episode()
         finally:
             dataset.finalize()
@@ -97,22 +98,19 @@ def _checked_tasks(task: Any, labels: list[Any]) -> list[str]:
     return tasks
 
 
-def _features_of(contents: Contents) -> tuple[dict[str, _Feature], list[str]]:
+def _features_of(contents: Contents, may_have_tasks: bool) -> tuple[dict[str, _Feature], list[str]]:
     """The features by LeRobot's names, and the names of the extras that it cannot hold."""
     steps, features, lost = contents.steps, dict[str, _Feature](), []
-    for key in [
-        "obs",
-        "action",
-        "reward",
-        *(name for name in extra_names(steps.columns) if name not in _COUNTED_BY_LEROBOT),
-    ]:
+    for key in ["obs", "action", "reward", *extra_names(steps.columns)]:
         store = steps.columns[key]
         for index, path in enumerate(store.layout.paths):
             described = _described(store.layout, index, store.take_leaf(index, steps.rows_of(np.zeros(1, np.int64)))[0])
             name = dotted(_NAMES.get(key, key), path)
             if name == "observation":
                 name += ".image" if is_image(store.layout.leaves[index]) else ".state"
-            if described is not None and "/" not in name and name not in (*features, *_ENDS, "task"):
+            is_task = may_have_tasks and described is not None and described["dtype"] == "string"
+            is_taken = name in (*features, *_ENDS, *_COUNTED_BY_LEROBOT) or (name == "task" and not is_task)
+            if described is not None and "/" not in name and not is_taken:
                 features[name] = _Feature(key, index, described)
             elif key in ("obs", "action", "reward"):
                 raise ValueError(
@@ -153,5 +151,5 @@ def _frames_of(contents: Contents, episode: int, features: dict[str, _Feature]) 
                 for name, column in columns.items()
             }
             is_last = row == rows[-1]
-            flags = is_last and (terminated or truncated), is_last and truncated and not terminated
+            flags = [is_last and flag for flag in (terminated or truncated, terminated, truncated)]
             yield frame | {name: np.array([flag], bool) for name, flag in zip(_ENDS, flags, strict=True)}

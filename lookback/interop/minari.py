@@ -16,9 +16,11 @@ from lookback.arguments import is_integer, optional_module, shown, warn
 from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.interop._minari_infos import Lost, columns_of, infos_of, is_name, nested, stored_form
-from lookback.items.layout import layout_of_space
+from lookback.items.accessors import Leaf
+from lookback.items.layout import Layout, layout_of_space
 from lookback.items.spaces import Space, space_at
 from lookback.items.values import numbers_in
+from lookback.text import printable
 
 __all__ = ["from_minari", "to_minari"]
 
@@ -61,6 +63,10 @@ def from_minari(dataset: Any) -> list[SingleAgentEpisode]:
 def opened(dataset: Any) -> Any:
     minari = _minari()
     if isinstance(dataset, str):
+        if not minari.storage.get_dataset_path(dataset).exists():
+            raise FileNotFoundError(
+                printable(f"found no local Minari dataset {dataset}; `minari download` fetches one")
+            )
         dataset = minari.load_dataset(dataset, download=False)
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(f"expected a Minari dataset or its id, found {shown(dataset)}")
@@ -78,6 +84,24 @@ def episodes_in(dataset: Any) -> Iterator[SingleAgentEpisode]:
         episode = _episode(dataset, data, nested(data.infos or {}) if is_flat else dict(data.infos or {}))
         episode.custom_data.update({key: metadata[key] for key in ("seed", "options") if metadata.get(key) is not None})
         yield episode
+
+
+def widest_space(layout: Layout) -> Space:
+    """A space of boxes that holds every item with this layout."""
+
+    def box(leaf: Leaf) -> Space:
+        if leaf.dtype.kind not in "biuf":
+            raise ValueError("Minari needs a space for text; give one to lookback.interop.minari.to_minari")
+        whole = np.iinfo(leaf.dtype) if leaf.dtype.kind in "iu" else None
+        low, high = (whole.min, whole.max) if whole else (0, 1) if leaf.dtype.kind == "b" else (-np.inf, np.inf)
+        return spaces.Box(low, high, leaf.shape, leaf.dtype.type)
+
+    def nested_space(part: Any) -> Space:
+        if isinstance(part, dict):
+            return spaces.Dict([(key, nested_space(own)) for key, own in part.items()])
+        return spaces.Tuple(map(nested_space, part)) if isinstance(part, (tuple, list)) else part
+
+    return nested_space(layout.build([box(leaf) for leaf in layout.leaves]))
 
 
 def _minari() -> Any:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from lookback.files.archive import MANIFEST
 from lookback.files.paths import files_in
 from lookback.packed.flat.columns import Table, columns_in, reading_file
 from lookback.packed.flat.groups import Tables, natural_order, tables_in
-from lookback.sources import parquet, text
+from lookback.sources import parquet, shards, text
 from lookback.text import printable
 
 Names = Mapping[str, Any]
@@ -45,9 +47,18 @@ def _hdf5(path: str, names: Names) -> Iterator[Table]:
 def _zarr(path: str, names: Names) -> Iterator[Table]:
     zarr = optional_module("zarr", extra="zarr")
     with reading_file(path):
-        store = path if os.path.isdir(path) else zarr.storage.ZipStore(path, mode="r")
-        group = zarr.open_group(store, mode="r")
+        if os.path.isdir(path):
+            group = zarr.open_group(path, mode="r")
+        else:
+            group = zarr.open_group(zarr.storage.ZipStore(path, mode="r"), mode="r", path=_top_of_zarr(path))
     yield Table(columns_in(group, path))
+
+
+def _top_of_zarr(path: str) -> str:
+    """`zip -r` puts the folder itself into the archive, and zarr only what is in it."""
+    with zipfile.ZipFile(path) as archive:
+        places = map(posixpath.split, archive.namelist())
+    return min((folder for folder, name in places if name in _ZARR_MARKS), key=len, default="")
 
 
 _OPENERS: dict[str, Opener] = {
@@ -96,6 +107,8 @@ def tables_of_folder(folder: str, names: Names, unused: list[str]) -> Tables:
             printable(f"expected {folder} to be a dataset, a LeRobot folder, or a folder of one kind of {ENDINGS}; ")
             + printable(f"found {what} among {[os.path.basename(path) for path in [*(found or paths)][:10]]}")
         )
+    if parquet.opened in found.values() and shards.cut_episodes(list(found), names):
+        return partial(shards.as_one_table, list(found), folder)
 
     def tables() -> Iterator[Table]:
         for path, opener in found.items():

@@ -33,7 +33,8 @@ def pyarrow(module: str = "pyarrow") -> Any:
 class ParquetColumn(Column):
     """One column of a file. It is read from the front, in batches, so that a row group need not fit in memory."""
 
-    def __init__(self, file: Any, field: Any, path: str) -> None:
+    def __init__(self, file: Any, field: Any, path: str, is_null_nan: bool) -> None:
+        self._is_null_nan = is_null_nan
         self.size = file.metadata.num_rows
         self.may_be_text = any(kind in str(field.type) for kind in ("string", "binary", "null"))
         self.is_typed = not self.may_be_text and "list" not in str(field.type).replace("fixed_size_list", "")
@@ -55,6 +56,8 @@ class ParquetColumn(Column):
                     self._stop += len(self._held[-1])
             kind = self._file.schema_arrow.field(self._name).type
             values = pyarrow().chunked_array(self._held, kind).slice(start - self._start, stop - start)
+            if self._is_null_nan and values.null_count:
+                return values.fill_null(np.nan)
             if self._shape is None or values.null_count:
                 return values
             return store_from(values, None, self._name).leaves()[0].reshape(stop - start, *self._shape)
@@ -100,7 +103,10 @@ def columns_of(file: Any, path: str) -> dict[Any, Column]:
     """pandas stores an index that has no name under one of its own, which says nothing about steps."""
     check_distinct(file.schema_arrow.names)
     fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
-    return {field.name: ParquetColumn(file, field, path) for field in fields}
+    with reading_file(path):  # pandas writes the NaN of NumPy's floats as null.
+        described = (file.schema_arrow.pandas_metadata or {}).get("columns", ())
+        floats = {own.get("field_name") for own in described if own["numpy_type"] in ("float32", "float64")}
+    return {field.name: ParquetColumn(file, field, path, field.name in floats) for field in fields}
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def read(
         source: A checkpoint, a dataset or a Minari dataset; a LeRobot folder; HDF5 with a group per episode; a folder
             with a file per episode; or columns in `.npz`, HDF5, Parquet, CSV, JSON Lines or zarr. Nothing is unpickled.
         names: Your names for ours, as in `{"obs": "state"}`. None says that no column has that meaning. For "obs" and
-            "action", a list of names is stacked, and a dict of them nests.
+            "action", a list of names is put side by side, and a dict of them nests.
         extras: The other columns to keep. By default, all that have a row per step or per observation.
         last: What an episode's last row is, if its successor is not stored. With "auto" it is a step, and the last
             observation is unknown. "unknown" is the same, even if all rewards lie on such steps. "terminal" also takes

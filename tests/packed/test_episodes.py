@@ -132,7 +132,7 @@ def test_tables_name_each_number_and_find_what_is_not_finite():
     obs = {"pos": np.zeros((3, 2)), "pair": (np.zeros(3), np.zeros((3, 1, 1))), "image": np.zeros((3, 257))}
     after = obs | {"pos": np.array([[0, 0], [0, np.nan], [0, 0]])}
     columns = {"obs": obs, "next_obs": after, "action": [0] * 3, "reward": [np.inf, 0, 0], "done": [1] * 3}
-    episodes = Episodes.from_columns(columns)
+    episodes = Episodes.from_columns(columns, split=True)
     assert list(episodes.table())[:7] == [
         *("episode", "t", "obs.pos[0]", "obs.pos[1]", "obs.pair[0]", "obs.pair[1][0,0]", "action")
     ]

@@ -265,7 +265,7 @@ def test_a_row_that_is_only_an_observation():
     assert fields(rlds, "action", "next_obs", "terminated") == [[[7, 8], [1, 2], [False, True]]]
     assert outline(rlds | {"is_terminal": [0, 0, 0]}) == [([0, 1, 2], "t")]
     assert outline({"terminals": [0, 1, 1] * 2, "valids": [1, 1, 0] * 2}) == [([0, 1, 2], "T"), ([3, 4, 5], "T")]
-    with pytest.raises(ValueError, match="a reward in row 2, which 'is_last' marks as only an observation; pass last="):
+    with pytest.raises(ValueError, match="reward in row 2, which 'is_last' marks as only an observation; pass names="):
         fields(rlds | {"reward": [0, 0, 1]})
     assert fields(rlds | {"reward": [0, 0, 1]}, "reward", last="repeat") == [[[0, 0, 1]]]
 

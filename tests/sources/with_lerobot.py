@@ -84,3 +84,13 @@ def test_bad_arguments_leave_no_folder(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         to_lerobot(filmed(0, 2), tmp_path / "out", **options)
     assert not os.listdir(tmp_path)
+
+
+def test_both_flags_and_a_task_that_changes_come_back(tmp_path):
+    columns = {"obs": np.ones((2, 2)), "action": [0, 1], "terminated": [0, 1], "truncated": [0, 1]}
+    episodes = lookback.Episodes.from_columns(columns | {"task": ["reach", "lift"], "timestamp": [0.0, 7.0]})
+    with pytest.warns(UserWarning, match="the extra 'timestamp'"):
+        to_lerobot(episodes, tmp_path / "out", fps=10)
+    (episode,) = lookback.read(tmp_path / "out")
+    assert episode.is_terminated and episode.is_truncated
+    assert list(episode["task"]) == ["reach", "lift"]

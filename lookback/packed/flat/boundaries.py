@@ -189,9 +189,10 @@ def _refuse_lost_rewards(found: Marks, rows: Array, readers: Mapping[str, Reader
     if given.shifted:
         why = "is an episode's first, and with shifted=True is only an observation; pass shifted=False if it is a step"
     else:
+        ours = "last" if "last" in readers else "valids"
         why = (
-            f"{readers['last' if 'last' in readers else 'valids'].name!r} marks as only an observation; pass "
-            "last='repeat' to take such rows as steps, or shifted=True if a row has the reward that led to it"
+            f"{readers[ours].name!r} marks as only an observation; pass names={{{ours!r}: None}} or last='repeat' to "
+            "take such rows as steps, or shifted=True if a row has the reward that led to it"
         )
     raise CellError(f"found a reward in {{row}}, which {why}. last='drop' leaves that reward out", int(paid[0]))
 

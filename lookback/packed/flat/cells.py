@@ -14,10 +14,11 @@ from lookback.items.values import Array, as_numbers, object_array
 from lookback.packed.flat.values import CellError, NoValues, missing, quoted
 from lookback.signals import raise_if_from_handler
 
-_FLAG_WORDS = {"true": True, "false": False}
+_FLAG_WORDS = {"true": True, "false": False, "np.true_": True, "np.false_": False}
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _TOKEN = re.compile(r"[\[\]()]|[^\s,\[\]()]+")
-_PRINTED_ARRAY = re.compile(r"(?:array|tensor|np\.\w+)\((.*?)(?:,\s*dtype=[\w.]+)?\)", re.DOTALL)
+_PRINTED_ARRAY = re.compile(r"(?:array|tensor|np\.\w+)\(([^()]*?)(?:,\s*\w+=[^,()]+)*\)")
+_PRINTED_DICT = re.compile(r"\s*\{.*: (?:array|tensor|np\.\w+)\(", re.DOTALL)
 # These are meant as numbers, though they cannot be read as any: "1,5", "1 000", "50%", "[1. 2. ... 9.]".
 _LOCAL_NUMBER = re.compile(r"[+-]?[0-9][0-9.]*(?:[,'\s][0-9.]+)+(?:[eE][+-]?[0-9]+)?")
 _NUMBER_LIKE = re.compile(rf"{_LOCAL_NUMBER.pattern}|[+-]?[0-9.,]+\s*%|\[+\s*[+-]?[0-9].*\]", re.DOTALL)
@@ -107,15 +108,23 @@ def check_not_all_blank(leaf: Array, name: str) -> None:
         raise NoValues(f"{name}: expected a value in each row, found none in any")
 
 
+def check_no_printed_dicts(leaf: Array, name: str) -> None:
+    """A dict of arrays that was saved with `str` is no text to learn from."""
+    if leaf.size and isinstance(first := leaf.flat[0], str) and _PRINTED_DICT.match(first):
+        raise CellError(
+            f"{name}: expected numbers or text, found the printed dict {quoted(first)} in {{row}}; save a column for "
+            f"each part, such as {name}.pos, or save JSON Lines",
+            0,
+        )
+
+
 def _if_numbers(cell: Any) -> Any:
     return cell if cell is not None and as_numbers(cell) is not None else None
 
 
 def _parsed(text: str) -> Any:
     """The number, the flag or the array that a text spells; None if it spells none."""
-    text = text.strip()
-    if printed := _PRINTED_ARRAY.fullmatch(text):
-        text = printed[1]
+    text = _PRINTED_ARRAY.sub(r"\1", text).strip()
     if not text.startswith(("[", "(")):
         return _scalar(text)
     lists: list[list[Any]] = [[]]

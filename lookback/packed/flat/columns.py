@@ -20,6 +20,7 @@ from lookback.signals import is_interrupt
 from lookback.text import printable
 
 _PICKLED = "is pickled, and pickles are never loaded"
+_CELLS_AT_ONCE = 1024
 
 
 class Column:
@@ -98,9 +99,13 @@ class Group(Column):
 
 
 class Stacked(Column):
-    """Columns that are the entries of one array with this shape, by their names."""
+    """Columns that are the entries of one array with this shape, by their names.
 
-    def __init__(self, parts: dict[Any, Column], shape: tuple[int, ...]) -> None:
+    With `joins_vectors`, columns of vectors make one longer vector.
+    """
+
+    def __init__(self, parts: dict[Any, Column], shape: tuple[int, ...], joins_vectors: bool = False) -> None:
+        self.joins_vectors = joins_vectors
         self.parts = parts
         self.shape = shape
         self.size = next(iter(parts.values())).size
@@ -123,6 +128,14 @@ class Table(NamedTuple):
     names: Mapping[str, Any] = {}
     spaces: Mapping[str, Space | None] = {}
     line_of: Callable[[int], int] | None = None
+
+
+def cells_in(column: Column) -> Iterator[Any]:
+    """Each row of a column as its library gives it, such as a dict or a text. One that is made of others has none."""
+    size = 0 if isinstance(column, (Group, Stacked)) else column.size or 0
+    for start in range(0, size, _CELLS_AT_ONCE):
+        rows = column.rows(start, min(start + _CELLS_AT_ONCE, size))
+        yield from rows.to_pylist() if hasattr(rows, "to_pylist") else rows
 
 
 @contextmanager
@@ -194,7 +207,7 @@ def _keys_of_zarr(group: Any) -> list[str]:
 
 def _column_of(value: Any, path: str | None, depth: int) -> Column:
     if depth > MAX_DEPTH:
-        return Unreadable(f"nests more than {MAX_DEPTH} levels deep")
+        return Unreadable(f"is too deep: expected nesting of at most {MAX_DEPTH} levels")
     if _is_group(value):
         return Group(partial(_parts_of, value, path, depth))
     if isinstance(value, tuple) and all(hasattr(part, "__len__") and not isinstance(part, str) for part in value):

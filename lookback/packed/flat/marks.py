@@ -89,7 +89,8 @@ class Marks:
             if (key := repr(value)) in seen:
                 raise CellError(
                     f"{reader.name}: expected each episode's rows together, found {quoted(value)} again in {{row}}; "
-                    "sort the rows, or if the column does not name episodes, pass names={'episode': None}",
+                    "sort the rows by episode. If runs or envs reuse ids, name all that tell episodes apart, as in "
+                    "names={'episode': ['seed', 'episode']}. If the column is no id, pass names={'episode': None}",
                     row,
                 )
             seen.add(key)
@@ -107,10 +108,11 @@ class Marks:
             is_within = ~self.has(np.arange(start, stop) - 1, BOUND | FLAGGED) & (np.arange(start, stop) > 0)
             strides.update(np.unique(steps[is_within & (steps > 0)])[:2].tolist())
             before = t[-1]
-        if len(strides) == 1 and 1 not in strides:
+        # Loose transitions, which have `next_obs`, may come in any order.
+        if strides and 1 not in strides and (len(strides) == 1 or "next_obs" not in self._readers):
             raise ValueError(
                 printable(f"{reader.name}: expected each step's number within its episode, found numbers that rise by ")
-                + f"{min(strides)}; if they mean something else, such as frames, pass names={{'t': None}}"
+                + f"{min(strides)} or more; if they mean something else, such as a time, pass names={{'t': None}}"
             )
         self._t_rows, self._t_values = np.concatenate(rows), np.concatenate(values)
         self.bits[self._t_rows - 1] |= BREAK

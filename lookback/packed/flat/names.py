@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lookback.arguments import mapping, shown
-from lookback.packed.flat.columns import Column, Group, Single, Stacked, Table
+from lookback.packed.flat.columns import Column, Group, Single, Stacked, Table, Unreadable
 from lookback.text import printable
 
 # By our name, the others that release 0.2 knew. Spelled just so, they win over any other match.
@@ -27,13 +27,19 @@ _FIRST_KNOWN = {
     "valids": ("valids",),
     "ends": (),
     "last_obs_unknown": (),
+    "not_terminated": (),
+    "env": (),
 }
 _ALSO_KNOWN = {
     "next_obs": ("next.observation", "next.obs", "next.observation.state"),
     "action": ("acts",),
     "reward": ("rews",),
-    "terminated": ("is_terminal", "next.terminated"),
-    "truncated": ("next.truncated", "TimeLimit.truncated"),
+    "terminated": ("is_terminal", "is_terminated", "term", "next.terminated"),
+    "truncated": (
+        *("is_truncated", "trunc", "next.truncated"),
+        *(f"{within}TimeLimit.truncated" for within in ("", "info.", "infos.", "info/", "infos/")),
+    ),
+    "not_terminated": ("not_done",),
     "episode": ("episode_id",),
     "first": ("is_first",),
     "t": ("frame_index",),
@@ -46,7 +52,7 @@ _ONLY_EXACTLY = ("t", "valids")
 _IF_NO_OBSERVATION = ("state", "image")
 _NESTED = ("obs", "next_obs", "action")
 FLAG_NAMES = ("terminated", "truncated", "done")
-_BOUNDARIES = ("next_obs", *FLAG_NAMES, "episode", "first", "t", "last", "valids", "ends")
+BOUNDARIES = ("next_obs", *FLAG_NAMES, "not_terminated", "episode", "first", "t", "last", "valids", "ends")
 _LIKELY = {
     "reward": r"(\b|_)rew|^r$",
     "episode": r"^(ep|eps|episodes?|traj|trajectory)[ _]?(id|ids|idx|no|num|number)?$",
@@ -77,12 +83,14 @@ class Meanings(NamedTuple):
         sources: Likewise, what the table calls it.
         columns: All, by the table's names. Those such as `obs[0]` have been put together.
         others: The names of those that have no meaning.
+        given: Our names for which the user, or the table's layout, has said what the column is or that there is none.
     """
 
     known: dict[str, Column]
     sources: dict[str, str]
     columns: dict[Any, Column]
     others: list[Any]
+    given: Collection[str]
 
 
 def checked_names(names: Any) -> dict[str, Any]:
@@ -101,13 +109,28 @@ def has_actions(columns: Iterable[Any], names: Mapping[str, Any]) -> bool:
     return any(_stem(name) in wanted or plain_name(name) in wanted for name in columns)
 
 
+def episode_column(columns: dict[Any, Column], names: Mapping[str, Any]) -> Column | None:
+    """The column of episode ids, if there is one."""
+    if "episode" in names:
+        return None if names["episode"] is None else _given_column("episode", names["episode"], columns)
+    found = _match("episode", _FIRST_KNOWN["episode"], _PLAIN["episode"], list(columns), columns)
+    return None if found is None else found[1]
+
+
 def meanings_in(table: Table, names: Mapping[str, Any], extras: Collection[Any]) -> Meanings:
     given = {**table.names, **names}
+    if given.get("obs") is not None and "next_obs" not in given:
+        given |= _next_obs_like(given["obs"], table.columns)
     named = [name for theirs in given.values() for name in _named_in(theirs)]
-    columns = table.columns if table.names else _with_arrays(table.columns, [*named, *extras])
+    columns = dict(table.columns) if table.names else _with_arrays(table.columns, [*named, *extras])
     known = {ours: _given_column(ours, theirs, columns) for ours, theirs in given.items() if theirs is not None}
     sources = {ours: "+".join(map(str, _named_in(given[ours]))) for ours in known}
     others = [name for name, column in columns.items() if name not in named and not _is_empty(column)]
+    chosen_from = {
+        _stem(name) for ours in ("obs", "next_obs") for name in _named_in(given.get(ours)) if name not in columns
+    }
+    for name in (name for name in others if plain_name(name) in chosen_from and name not in extras):
+        columns[name] = Unreadable("has parts that were not named")  # It would hold the chosen parts a second time.
 
     def take(ours: str, found: tuple[str, Column, list[Any]] | None) -> None:
         if found is not None:
@@ -115,6 +138,8 @@ def meanings_in(table: Table, names: Mapping[str, Any], extras: Collection[Any])
             others[:] = [name for name in others if name not in used]
 
     for ours in (ours for ours in _FIRST_KNOWN if ours not in given):
+        if ours == "not_terminated" and "terminated" in known:
+            continue
         usable = [name for name in others if ours in FLAG_NAMES or not isinstance(columns[name], Single)]
         take(ours, _match(ours, _FIRST_KNOWN[ours], _PLAIN[ours], usable, columns))
     for name in _IF_NO_OBSERVATION if "obs" not in given else ():
@@ -124,6 +149,10 @@ def meanings_in(table: Table, names: Mapping[str, Any], extras: Collection[Any])
         stem = _stem(sources["obs"])
         take("next_obs", _match("next_obs", (), {f"next_{stem}", f"next.{stem}"}, others, columns))
     for ours in (ours for ours in ("obs", "action") if ours not in known):
+        for name in (name for name in columns if plain_name(name) in _PLAIN[ours] and _is_empty(columns[name])):
+            raise ValueError(
+                printable(f"{name!r} is empty; say which of {_listed(columns)} to take, with names={{{ours!r}: ...}}")
+            )
         raise ValueError(
             printable(
                 f"expected a column for {ours!r}, named any of {list(_FIRST_KNOWN[ours])}, found {_listed(columns)}; "
@@ -134,7 +163,23 @@ def meanings_in(table: Table, names: Mapping[str, Any], extras: Collection[Any])
         take("ends", ("indices", columns["indices"], ["indices"]))
     settled = {*known, *given, *(["episode"] if table.is_episode else [])}
     _refuse_near_misses([name for name in others if columns[name].size == known["action"].size], settled)
-    return Meanings(known, sources, columns, others)
+    _refuse_masks(others, settled)
+    return Meanings(known, sources, columns, others, given.keys())
+
+
+def _next_obs_like(obs: Any, columns: dict[Any, Column]) -> dict[str, Any]:
+    """The entry of `names` that has `next_x` wherever that of the observations has `x`; none if any is missing."""
+
+    def renamed(theirs: Any) -> Any:
+        if isinstance(theirs, Mapping):
+            return {key: renamed(own) for key, own in theirs.items()}
+        return list(map(renamed, theirs)) if isinstance(theirs, list) else f"next_{theirs}"
+
+    try:
+        _given_column("next_obs", renamed(obs), columns)
+    except ValueError:
+        return {}
+    return {"next_obs": renamed(obs)}
 
 
 def _has_inner_bounds(columns: dict[Any, Column], known: dict[str, Column]) -> bool:
@@ -237,12 +282,12 @@ def _assembled(parts: dict[tuple[Any, ...], tuple[Any, Column]]) -> Column | Non
 
 
 def _given_column(ours: str, theirs: Any, columns: dict[Any, Column]) -> Column:
-    """The column that the user has named. A list of names is stacked, and a dict of them nests."""
+    """The column that the user has named. A list of names is put side by side, and a dict of them nests."""
     if isinstance(theirs, Mapping):
         return Group({key: _given_column(ours, own, columns) for key, own in theirs.items()})
     if isinstance(theirs, list):
         parts = {name: _given_column(ours, name, columns) for name in theirs}
-        return Group(parts) if ours == "episode" else Stacked(parts, (len(parts),))
+        return Group(parts) if ours == "episode" else Stacked(parts, (len(parts),), joins_vectors=True)
     if theirs in columns:
         return columns[theirs]
     column: Column | None = Group(columns)
@@ -276,10 +321,19 @@ def _listed(columns: Collection[Any]) -> str:
 def _refuse_near_misses(others: list[Any], settled: set[str]) -> None:
     """Refuse a column whose name suggests a reward or an episode's end, if no other column gives that."""
     for ours, pattern in _LIKELY.items():
-        is_settled = ours in settled if ours == "reward" else not settled.isdisjoint(_BOUNDARIES)
+        is_settled = ours in settled if ours == "reward" else not settled.isdisjoint(BOUNDARIES)
         for name in () if is_settled else [name for name in others if re.search(pattern, str(name).strip().lower())]:
             outcome = "all rewards would be 0" if ours == "reward" else "all rows would be one episode"
             raise ValueError(
                 printable(f"the column {name!r} has no known meaning, so {outcome}; give it one with ")
                 + printable(f"names={{{ours!r}: {name!r}}}, or say that this is right with names={{{ours!r}: None}}")
             )
+
+
+def _refuse_masks(others: list[Any], settled: set[str]) -> None:
+    """Beside `dones`, jaxrl's `masks` is 0 where an end is a termination. Other tools use the word for other things."""
+    if "masks" in others and "done" in settled and settled.isdisjoint(("terminated", "truncated", "not_terminated")):
+        raise ValueError(
+            "each done row would count as terminated; if the column 'masks' is 0 where that is so, as in jaxrl, pass "
+            "names={'not_terminated': 'masks'}, or else names={'not_terminated': None}"
+        )

@@ -14,7 +14,7 @@ from lookback.items.steps import RESERVED
 from lookback.items.structure import Path
 from lookback.items.values import Array, as_numbers
 from lookback.packed.flat.boundaries import Boundaries
-from lookback.packed.flat.columns import Column, Group, Single
+from lookback.packed.flat.columns import Column, Group, Single, cells_in
 from lookback.packed.flat.marks import runs_of
 from lookback.packed.flat.readers import Reader, nested, reader_of
 from lookback.packed.flat.values import CellError, NoValues
@@ -74,8 +74,8 @@ def fit_of(column: Column, path: Path, steps: int, observations: int, found: Bou
         return _UNUSABLE
     try:
         layout = reader_of(column, str(name_at(path)), None, "extra").layout
-    except NoValues:
-        return None
+    except NoValues:  # Only the first row may have been looked at.
+        return _UNUSABLE if any(isinstance(cell, dict) and cell for cell in cells_in(column)) else None
     except CellError as error:
         raise CellError(f"{error.template}; to leave that column out, list the others in extras=", error.row) from None
     except CorruptFileError:

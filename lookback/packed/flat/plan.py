@@ -19,10 +19,11 @@ from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.memory import check_memory
 from lookback.packed.contents import Contents, concatenated, contents_of
-from lookback.packed.flat import others
+from lookback.packed.flat import doubts, others
 from lookback.packed.flat.arguments import Arguments
 from lookback.packed.flat.boundaries import Boundaries, boundaries_in
 from lookback.packed.flat.columns import Column, Single, Sliced, Table
+from lookback.packed.flat.implied import with_implied
 from lookback.packed.flat.marks import wrong_size
 from lookback.packed.flat.names import FLAG_NAMES, Meanings, meanings_in, plain_name
 from lookback.packed.flat.readers import Reader, reader_of
@@ -33,6 +34,7 @@ from lookback.signals import raise_if_from_handler
 from lookback.text import counted, printable
 
 _OF_THE_STEP = ("discount", "logprob", "log_prob", "logp")  # In shifted rows, these go with the action and the reward.
+_IDS = ("episode", "env")
 _MOST_NAMED = 20
 
 
@@ -84,8 +86,8 @@ class Plan:
         if (left_out := [*left_out, *unused]) and given.extras is None:
             more = f", and {len(left_out) - _MOST_NAMED:,} more" if left_out[_MOST_NAMED:] else ""
             warn(
-                f"left out {left_out[:_MOST_NAMED]}{more}: such a column cannot be read, or does not have a row of one "
-                "shape for each step, each observation or each episode"
+                f"left out {left_out[:_MOST_NAMED]}{more}: a column is kept if it has numbers, text or images of one "
+                "shape, for each step, each observation or each episode"
             )
         self.notes = self._notes()
 
@@ -115,6 +117,8 @@ class Plan:
             reader_of(columns[discount], str(discount)) if discount is not None and self._given.shifted else None
         )
         found = boundaries_in(readers, table.is_episode, discounts, may_be_shifted, self._given)
+        doubts.refuse_rows_of_many_steps(readers, meanings)
+        doubts.refuse_mixed_episodes(meanings, found.firsts, size)
         for path, dtype in zip(readers["obs"].layout.paths, found.obs_dtypes, strict=True):
             self._obs_dtypes[path] = np.promote_types(self._obs_dtypes.get(path, dtype), dtype)
         self._nbytes += (
@@ -163,12 +167,12 @@ class Plan:
         return {path: fit for path, fit in fits.items() if fit is not None}
 
     def _opened(self, table: Table) -> tuple[Meanings, dict[str, Reader]]:
-        meanings, readers = meanings_in(table, self._given.names, self._given.extras or ()), {}
+        meanings, readers = with_implied(meanings_in(table, self._given.names, self._given.extras or ())), {}
         for ours, column in meanings.known.items():
             if isinstance(column, Single) and ours in FLAG_NAMES:  # One flag for the table's one episode.
                 column = Sliced([column.value()], 1)
             space = table.spaces.get(ours.removeprefix("next_"))
-            readers[ours] = reader_of(column, meanings.sources[ours], space, "name" if ours == "episode" else "field")
+            readers[ours] = reader_of(column, meanings.sources[ours], space, "name" if ours in _IDS else "field")
         reward = readers.get("reward")
         if reward is not None and reward.size and not reward.layout.is_array:
             raise TypeError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,7 @@ from lookback.items.values import Array, object_array
 from lookback.packed.flat import cells
 from lookback.packed.flat.columns import Column, Group, Single, Stacked, Unreadable
 from lookback.packed.flat.values import CellError, NoValues, missing, quoted, store_from
+from lookback.signals import raise_if_from_handler
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import SideBySide, part_of
 from lookback.storage.store import Store
@@ -57,14 +59,21 @@ def reader_of(column: Column, name: str, space: Space | None = None, use: Use = 
     if not isinstance(column, (Group, Stacked)):
         return _of_rows(column, name, space or column.space, use)
     if isinstance(column, Stacked):
-        reader = _stacked(
-            name, [reader_of(part, str(key), None, use) for key, part in column.parts.items()], column.shape
-        )
+        reader = _stacked(name, [reader_of(part, str(key), None, use) for key, part in column.parts.items()], column)
     else:
         parts = {key: part for key, part in column.parts.items() if not isinstance(part, Single)}
         readers = {key: reader_of(part, dotted(name, (key,)), subspace(space, key), use) for key, part in parts.items()}
         reader = nested(name, readers, column.kind)
     return reader if space is None else _in_space(reader, space)
+
+
+def reader_if_usable(column: Column, name: Any, use: Use) -> Reader | None:
+    """For a column that is only looked at for a hint. Whatever is wrong with it is for others to report."""
+    try:
+        return reader_of(column, str(name), None, use)
+    except (TypeError, ValueError) as error:
+        raise_if_from_handler(error)
+        return None
 
 
 def nested(name: str, parts: dict[Any, Reader], kind: type = dict) -> Reader:
@@ -97,18 +106,27 @@ def _common_size(name: str, parts: list[Reader]) -> int:
     return parts[0].size
 
 
-def _stacked(name: str, parts: list[Reader], shape: tuple[int, ...]) -> Reader:
-    size, first = _common_size(name, parts), parts[0].layout
-    for part in parts:
-        if not part.layout.is_array or part.layout.leaves[0].shape != first.leaves[0].shape:
-            found = quoted(part.leaves(0, 1)[0][0]) if part.layout.has_objects else part.layout
-            raise CellError(f"{part.name}: expected numbers, as an entry of {name}; found {found} in {{row}}", 0)
-    leaf = Leaf(np.result_type(*{part.layout.dtypes[0] for part in parts}), shape + first.leaves[0].shape)
+def _stacked(name: str, parts: list[Reader], column: Stacked) -> Reader:
+    size = _common_size(name, parts)
+    for part in (part for part in parts if not part.layout.is_array):
+        found = quoted(part.leaves(0, 1)[0][0]) if part.layout.has_objects else part.layout
+        raise CellError(f"{part.name}: expected numbers, as an entry of {name}; found {found} in {{row}}", 0)
+    shapes = [part.layout.leaves[0].shape for part in parts]
+    is_joined = column.joins_vectors and all(len(shape) <= 1 for shape in shapes)
+    if not is_joined and len(set(shapes)) > 1:
+        raise ValueError(
+            printable(f"{name}: expected columns of one shape, found {shapes}; nest them, with a dict in names=")
+        )
+    shape = (sum(map(math.prod, shapes)),) if is_joined else column.shape + shapes[0]
+    leaf = Leaf(np.result_type(*{part.layout.dtypes[0] for part in parts}), shape)
     layout = layout_for(LEAF, (leaf,))
 
     def read(start: int, stop: int) -> Store:
-        stacked = np.stack([part.leaves(start, stop)[0] for part in parts], 1, dtype=leaf.dtype)
-        return ArrayStore(layout, [stacked.reshape(stop - start, *leaf.shape)], stop - start)
+        rows = stop - start
+        flat = [
+            part.leaves(start, stop)[0].reshape(rows, math.prod(own)) for part, own in zip(parts, shapes, strict=True)
+        ]
+        return ArrayStore(layout, [np.concatenate(flat, 1, dtype=leaf.dtype).reshape(rows, *shape)], rows)
 
     return Reader(name, size, layout, read)
 
@@ -213,6 +231,8 @@ def _block(column: Column, name: str, space: Space | None, use: Use, start: int,
                 if use == "field" and leaf.dtype.kind == "O":
                     for place in (place for place, cell in enumerate(leaf.flat) if cell is None):
                         raise missing(own_name, place * len(leaf) // leaf.size)
+                    if not column.is_text:
+                        cells.check_no_printed_dicts(leaf, own_name)
             leaves.append(leaf)
         return ArrayStore(layout_of_arrays(store.layout.structure, leaves), leaves, store.size, shared=True)
 

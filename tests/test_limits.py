@@ -153,8 +153,9 @@ def test_columns_nested_5000_deep_are_refused():
     deep = np.zeros(2)
     for _ in range(5000):
         deep = in_dicts(deep)
-    for columns in ({"obs": deep, "action": [1, 2]}, {"obs": [1, 2], "action": [1, 2], "more": deep}):
-        with pytest.raises(ValueError, match="nesting of at most 64 levels"):
-            Episodes.from_columns(columns)
+    with pytest.raises(ValueError, match="nesting of at most 64 levels"):
+        Episodes.from_columns({"obs": deep, "action": [1, 2]})
+    with pytest.warns(UserWarning, match=r"left out \['more\.inner"):
+        Episodes.from_columns({"obs": [1, 2], "action": [1, 2], "more": deep})
     with pytest.raises(ValueError, match="nesting of at most 64 levels"):
         minibatches({"obs": deep}, 1)

@@ -18,6 +18,7 @@ import numpy as np
 from lookback.arguments import integer
 from lookback.errors import CorruptFileError
 from lookback.items.dtypes import DType
+from lookback.items.stand_ins import Streamed
 from lookback.items.values import Array
 from lookback.signals import raise_if_from_handler
 
@@ -41,7 +42,7 @@ class Member(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    parts: Sequence[Array]
+    parts: Sequence[Array | Streamed]
 
     def described(self) -> list[Any]:
         """The member's name, dtype and shape, as the manifest lists them."""
@@ -101,17 +102,19 @@ def npy_header(dtype: DType, shape: str) -> bytes:
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
 
 
-def _blocks(parts: Sequence[Array]) -> Iterator[Any]:
+def _blocks(parts: Sequence[Array | Streamed]) -> Iterator[Any]:
     """The bytes of these arrays in blocks, so that no large array is copied whole."""
     small = bytearray()
     for part in parts:
-        is_large = part.nbytes >= _SMALL
+        is_large = isinstance(part, Streamed) or part.nbytes >= _SMALL
         if not is_large:
-            small += part.tobytes()
+            small += np.asarray(part).tobytes()
         if is_large or len(small) >= _SMALL:
             yield small
             small = bytearray()
-        if is_large:
+        if isinstance(part, Streamed):
+            yield from part.pieces()
+        elif is_large:
             flat = part.reshape(-1) if part.flags.c_contiguous else part.flat
             step = max(_BLOCK // part.itemsize, 1)
             yield from (flat[start : start + step].view(np.uint8).data for start in range(0, part.size, step))

@@ -7,9 +7,10 @@ import gc
 import io
 import os
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
-from lookback.arguments import path_name
+from lookback.arguments import flag, path_name
 from lookback.commits import all_locked
 from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
@@ -20,25 +21,57 @@ from lookback.files.replacement import replace_file
 from lookback.signals import is_interrupt, raise_if_from_handler
 from lookback.text import printable
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 T = TypeVar("T")
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
+_REMEDY = "remove it, or pass skip_unknown=True to leave it out"
 _ERRORS_OF_DAMAGE = (None, errno.EINVAL)  # A damaged offset makes zipfile seek to before the start.
 
 
-def save(path: PathLike, value: Any, *, compress: bool = False, skip_unknown: bool = False) -> None:
+@overload
+def save(
+    path: PathLike, value: Any, *, compress: bool = ..., skip_unknown: bool = ..., background: Literal[False] = False
+) -> None: ...
+@overload
+def save(
+    path: PathLike, value: Any, *, compress: bool = ..., skip_unknown: bool = ..., background: Literal[True]
+) -> Future[None]: ...
+@overload
+def save(
+    path: PathLike, value: Any, *, compress: bool = ..., skip_unknown: bool = ..., background: bool
+) -> Future[None] | None: ...
+def save(
+    path: PathLike, value: Any, *, compress: bool = False, skip_unknown: bool = False, background: bool = False
+) -> Future[None] | None:
     """Write a buffer, an episode, a replay buffer, a NumPy generator, or lists and dicts of these and of plain data.
 
     The write is atomic: if it fails or the process is killed, a file that was at `path` is still whole. What `load`
-    would refuse is refused here. Other threads wait to use a replay buffer that is being saved.
+    would refuse is refused here. Saves to one path land in the order of their calls. If a save in the background has
+    failed and nobody has asked its future, this call writes its own file and then raises that error.
 
     Args:
         compress: Deflate the arrays. That is slower, and `mmap=True` then has to read them.
         skip_unknown: Leave out, with a warning, objects that have no plain form. Else they are a `TypeError`.
+        background: Give a `concurrent.futures.Future` at once, and have a thread write the values as they are now.
+            Else other threads wait to use a replay buffer that is being saved.
     """
-    path = _checked(path)
+    from lookback.files import background as threads  # Not before, for `concurrent.futures` is slow to import.
+
+    path, write = _checked(path), partial(_save, compress=compress, skip_unknown=skip_unknown)
+    if flag(background, "background") and not threads.has_unseen_error():
+        return threads.start(path, value, write, lambda: skip_unknown or kinds.plain(value, False, "value", _REMEDY))
     locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
-    all_locked(locks, lambda: _save(path, value, compress, skip_unknown))
+
+    def write_in_turn() -> None:
+        threads.wait_for(path)
+        write(path, value)
+
+    all_locked(locks, write_in_turn)
+    threads.raise_unseen_error()
+    return threads.finished(path) if background else None
 
 
 def load(path: PathLike, *, mmap: bool = False) -> Any:
@@ -81,8 +114,7 @@ def is_dataset(path: PathLike) -> bool:
 
 
 def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
-    remedy = "remove it, or pass skip_unknown=True to leave it out"
-    encoder = _without_collection(lambda: encoded(value, skip_unknown, "value", remedy))
+    encoder = _without_collection(lambda: encoded(value, skip_unknown, "value", _REMEDY))
     members = encoder.members()
     replace_file(path, lambda file: archive.write(file, {"columns": encoder.columns}, members, compress))
 

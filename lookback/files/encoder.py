@@ -14,7 +14,7 @@ from lookback.files.archive import Member
 from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of, plain
 from lookback.items import spaces
 from lookback.items.generators import has_plain_state, state_of_generator
-from lookback.items.stand_ins import Stacked
+from lookback.items.stand_ins import Stacked, Streamed
 from lookback.items.values import MAX_DEPTH, Array
 
 MAX_COLUMN_DEPTH = 3 * MAX_DEPTH  # A user's nesting around a state, and a space's two levels for each of its own.
@@ -120,7 +120,8 @@ class Encoder:
         if not is_plain_dtype(parts[0].dtype):
             raise Unsavable
         name = f"{len(self._members)}.{label_of(path)}".rstrip(".")
-        arrays = [np.asarray(a) for part in parts for a in (part.parts if isinstance(part, Stacked) else [part])]
+        pieces = [own for part in parts for own in (part.parts if isinstance(part, Stacked) else [part])]
+        arrays = [own if isinstance(own, Streamed) else np.asarray(own) for own in pieces]
         self._members.append(Member(name, parts[0].dtype, shape, arrays))
         return name
 

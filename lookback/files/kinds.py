@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from lookback.items.structure import place as place_of
 from lookback.items.values import FOREIGN, check_depth, from_tensor, object_array
 from lookback.packed.episodes import Episodes
 from lookback.replay.buffer import ReplayBuffer
+from lookback.replay.frozen import FrozenLeaf
 from lookback.states import Stateful
 from lookback.text import printable
 
@@ -64,9 +65,17 @@ class State(NamedTuple):
     state: dict[str, Any]
 
 
+class Deferred:
+    """Stands for a replay buffer as it was. Its state is put together when it is saved."""
+
+    def __init__(self, state: Callable[[], dict[str, Any]]) -> None:
+        self._state_to_save = state
+
+
 _EXACT: dict[type, str | None] = {base: kind for kind, base in _KINDS.items()}
 _EXACT[State] = "state"
-_EXACT[Stacked] = "array"
+_EXACT[Stacked] = _EXACT[FrozenLeaf] = "array"
+_EXACT[Deferred] = "replay_buffer"
 
 
 def kind_of(cls: type) -> str | None:

@@ -33,7 +33,7 @@ def packet_of_plain_part(value: Any, name: str, skipped: list[str]) -> bytes:
 def _packet(encoder: Encoder) -> bytes:
     members = encoder.members()
     manifest = {"members": [member.described() for member in members], "columns": encoder.columns}
-    data = [part.tobytes() for member in members for part in member.parts]
+    data = [np.asarray(part).tobytes() for member in members for part in member.parts]
     return b"".join([json.dumps(manifest, separators=(",", ":")).encode(), b"\n", *data])
 
 

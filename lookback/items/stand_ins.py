@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,20 @@ class Stacked:
         self.ndim = parts[0].ndim
         self.shape = (sum(map(len, parts)), *parts[0].shape[1:])
         self.size = sum(part.size for part in parts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+class Streamed(ABC):
+    """An array whose bytes come in pieces, once, while it is saved."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.dtype, self.shape, self.ndim, self.size = dtype, shape, len(shape), math.prod(shape)
+
+    @abstractmethod
+    def pieces(self) -> Iterator[Any]:
+        """Each is valid until the next is asked for."""
 
     def __len__(self) -> int:
         return self.shape[0]

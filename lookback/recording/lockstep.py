@@ -93,6 +93,8 @@ class Lockstep:
         last_row, last = links.item(prev), np.array([id_])
 
         def write() -> None:
+            if ring.saves:
+                ring.set_aside_steps(slice(slot, slot + 1), np.array([last_row]))
             ring.prev[orphan] = LOST  # The entry at the index LOST has that value anyway.
             ring.prev[slot], links[prev], links[slot] = prev, slot, last_row
             ring.t[slot], ring.episodes[slot] = t, episode
@@ -154,6 +156,8 @@ class Lockstep:
             self._newest = last, lap, slots
 
         def write() -> None:
+            if ring.saves:
+                ring.set_aside_steps(where, last_rows)
             if orphans is not None:
                 ring.prev[orphans] = LOST
             ring.prev[where], links[prev], links[where] = prev, slots, last_rows

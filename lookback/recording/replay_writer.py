@@ -151,7 +151,7 @@ class ReplayWriter:
         ids = last[envs]
         last[envs] = START
         slots = ring.rows_of(ids[ids >= ring.oldest])
-        mark = partial(ring.stores["truncated"].put, slots, [np.ones(len(slots), bool)])
+        mark = partial(ring.put, "truncated", slots, [np.ones(len(slots), bool)])
         commit(mark, partial(setattr, self._writer, "last", last), afterwards)
 
     def _current_ring(self) -> Ring:

@@ -86,6 +86,8 @@ class Append:
     def write(self) -> None:
         ring, where = self._ring, self._where
         ring.fields = self._fields
+        if ring.saves:
+            ring.set_aside_steps(where, self._last_rows)
         ring.next = self._next
         if self._orphans is not None:
             ring.prev[self._orphans] = LOST

@@ -37,9 +37,17 @@ from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator
 from lookback.replay.chunks import AddChunks, arrivals_of, masses_of
 from lookback.replay.contents import contents_in, outline_of, ring_view
+from lookback.replay.frozen import FrozenRows
 from lookback.replay.priorities import checked_masses
 from lookback.replay.ring import BYTES_OF_LINKS, Ring, allocated
-from lookback.replay.ring_state import check_ring_state, contents_of, restored_ring, same_observations, state_of_ring
+from lookback.replay.ring_state import (
+    check_ring_state,
+    contents_of,
+    frozen_state_of_ring,
+    restored_ring,
+    same_observations,
+    state_of_ring,
+)
 from lookback.replay.segments import Segment, Segments
 from lookback.replay.updates import ids_of_any_shape, plan_update
 from lookback.replay.writer import StepWriter
@@ -479,6 +487,13 @@ class ReplayBuffer(Stateful):
         if not copy:
             return state | given
         return copy_value(state) | {name: spaces.to_plain(space) for name, space in given.items()}  # type: ignore[no-any-return]
+
+    @_reads
+    def _frozen(self, rows: FrozenRows) -> Callable[[], dict[str, Any]]:
+        """A function that gives the state to save as it is now, for as long as `rows` lives."""
+        given = {"observation_space": self.observation_space, "action_space": self.action_space}
+        around, ring = copy_value(self._state_around({})), frozen_state_of_ring(self._ring, rows)
+        return lambda: around | {"ring": ring()} | given
 
     def _restore(self, state: Mapping[str, Any], copy: bool) -> None:
         self._restore_settings(state)

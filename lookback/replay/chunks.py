@@ -234,7 +234,7 @@ class AddChunks:
         if self._append is not None:
             self._append.write()
         for block, slots, compressed in self._blocks:
-            self._ring.stores["obs"].put(slots, compressed or self._leaves_of(block))
+            self._ring.put("obs", slots, compressed or self._leaves_of(block))
         self._write_amendments()
         for segment in self._replaced.values():
             if segment.last not in self._new.by_last:
@@ -426,10 +426,10 @@ class AddChunks:
                 continue
             slot = np.array([id_ % ring.capacity])
             for name in ("reward", *FLAGS):
-                ring.stores[name].put(slot, values[name])
+                ring.put(name, slot, values[name])
             is_still_last = ring.after(slot)[0] >= ring.capacity
             if "next_obs" in values and is_still_last:
-                ring.stores["obs"].put(ring.after(slot), values["next_obs"])
+                ring.put("obs", ring.after(slot), values["next_obs"])
 
 
 def _kept_among(chunks: list[Chunk]) -> Array:

@@ -24,13 +24,14 @@ from lookback.items.ragged import RaggedSpec
 from lookback.items.steps import FLAGS, Leaves, Steps, check_extra_names, extra_names
 from lookback.items.values import Array
 from lookback.replay.episode_index import RingEpisodeIndex, earliest_linked
+from lookback.replay.frozen import FrozenRows
 from lookback.replay.priorities import Priorities
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import CompressedStore
 from lookback.storage.derived import FLAG
 from lookback.storage.fields import FieldStores
 from lookback.storage.joined import JoinedStore
-from lookback.storage.store import Store
+from lookback.storage.store import Rows, Store
 from lookback.text import printable
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class Ring:
         compress: Whether large leaves of observations are to be kept compressed.
         heirs: For the newest steps of episodes that were resumed, the one writer that may go on from each.
         free: The last-observation rows that are not in use.
+        saves: Weak references to the rows that saves in the background still need. While there are any, a write to a
+            store must call `set_aside` first.
     """
 
     def __init__(self, capacity: int, alpha: float, last_rows: int | None = None) -> None:
@@ -63,6 +66,7 @@ class Ring:
         self.count = 0
         self.ragged: dict[Any, RaggedSpec] = {}
         self.compress = False
+        self.saves: list[weakref.ref[FrozenRows]] = []
         self.heirs: dict[int, object] = {}
         self._episode_index: RingEpisodeIndex | None = None
         self.next = np.zeros(capacity + last_rows + len(NO_ROWS), np.int64)
@@ -111,6 +115,23 @@ class Ring:
         return earliest_linked(self.prev[: self.size])
 
     # The fields.
+
+    def set_aside(self, rows: Rows, names: Collection[Any]) -> None:
+        """Let each running save keep these rows of these fields, which are about to be overwritten."""
+        for reference in self.saves[:]:
+            if (frozen := reference()) is not None:
+                frozen.set_aside(rows, names)
+            else:
+                self.saves = [own for own in self.saves if own is not reference]
+
+    def set_aside_steps(self, slots: Rows, last_rows: Array) -> None:
+        self.set_aside(slots, self.stores)
+        self.set_aside(last_rows, ("obs",))
+
+    def put(self, name: Any, rows: Rows, leaves: Sequence[Array]) -> None:
+        """Overwrite rows of one field."""
+        self.set_aside(rows, (name,))
+        self.stores[name].put(rows, leaves)
 
     def new_store(self, name: Any, layout: Layout) -> Store:
         """An empty store for a field."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from array import array
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from lookback.items.steps import CORE, FLAGS
 from lookback.items.structure import flatten, structure_of, with_opaque
 from lookback.items.values import Array, copy_value, equal
 from lookback.replay.compressed_state import layout_with, restored_leaves, state_of_leaves
+from lookback.replay.frozen import FrozenRows
 from lookback.replay.ring import Ring
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import CompressedStore
@@ -28,8 +30,37 @@ from lookback.storage.store import Store
 _BLOCK = 1 << 12  # Slots that are worked on at a time, so that a load needs little memory beside the ring's.
 
 
+class _FieldRows(NamedTuple):
+    """The rows in use of one field. Only observations have `last_rows`."""
+
+    layout: Layout
+    is_fixed: bool
+    is_compressed: bool
+    slots: list[Any]
+    last_rows: list[Any] | None
+
+
 def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
     """Views of the rows in use."""
+    is_full, names = ring.size == ring.capacity, [name for name in ring.stores if with_obs or name != "obs"]
+    return _links_of(ring) | {"fields": {name: _field_state(_rows_of(ring, name), is_full) for name in names}}
+
+
+def frozen_state_of_ring(ring: Ring, frozen: FrozenRows) -> Callable[[], dict[str, Any]]:
+    """A function that gives the state as it is now, whatever is written meanwhile. It may run in any thread."""
+    links, is_full, fields = copy_value(_links_of(ring)), ring.size == ring.capacity, {}
+    ring.saves = [*ring.saves, weakref.ref(frozen)]
+    for name in ring.stores:
+        rows = _rows_of(ring, name)
+        fields[name] = rows._replace(
+            slots=[frozen.frozen(name, leaf, 0) for leaf in rows.slots],
+            last_rows=rows.last_rows and [frozen.frozen(name, leaf, ring.capacity) for leaf in rows.last_rows],
+        )
+    return lambda: links | {"fields": {name: _field_state(rows, is_full) for name, rows in fields.items()}}
+
+
+def _links_of(ring: Ring) -> dict[str, Any]:
+    """All of the state but the fields."""
     size, priorities = ring.size, ring.priorities
     return {
         "count": ring.count,
@@ -39,9 +70,7 @@ def state_of_ring(ring: Ring, with_obs: bool = True) -> dict[str, Any]:
         "episodes": ring.episodes[:size],
         "free": np.array(ring.free, np.int64),
         "last_obs_unknown": np.flatnonzero([] if ring.unknown is None else ring.unknown.view(slice(size))[0]),
-        "fields": {
-            name: _field_state(ring, name, store) for name, store in ring.stores.items() if with_obs or name != "obs"
-        },
+        "fields": None,  # A file's arrays are read in the order of these keys.
         "ragged": {name: np.zeros((0, *spec.shape), spec.dtype) for name, spec in ring.ragged.items()},
         "masses": None if priorities is None else priorities.masses[:size],
         "highest_mass": None if priorities is None else priorities.highest,
@@ -70,16 +99,23 @@ def same_observations(first: Ring, second: Ring) -> bool:
     return all(equal(observations(first, part), observations(second, part)) for part in parts)
 
 
-def _field_state(ring: Ring, name: Any, store: Store) -> dict[str, Any]:
-    layout = store.layout
-    state = {"fixed": name in ring.fields.declared, "opaque": list(layout.opaque)}
-    if name != "obs":
-        return state | {"data": layout.build(store.view(slice(ring.size)))}
-    rows = store.inner if isinstance(store, CompressedStore) else store
-    leaves, last_rows = rows.view(slice(ring.size)), rows.view(slice(ring.capacity, ring.capacity + ring.last_rows))
-    if rows is not store:
+def _rows_of(ring: Ring, name: Any) -> _FieldRows:
+    store = ring.stores[name]
+    inner = store.inner if isinstance(store, CompressedStore) else store
+    last_rows = inner.view(slice(ring.capacity, ring.capacity + ring.last_rows)) if name == "obs" else None
+    slots = inner.view(slice(ring.size))
+    return _FieldRows(store.layout, name in ring.fields.declared, inner is not store, slots, last_rows)
+
+
+def _field_state(rows: _FieldRows, is_full: bool) -> dict[str, Any]:
+    layout, leaves = rows.layout, rows.slots[:]
+    state = {"fixed": rows.is_fixed, "opaque": list(layout.opaque)}
+    if rows.last_rows is None:
+        return state | {"data": layout.build(leaves)}
+    last_rows = rows.last_rows[:]
+    if rows.is_compressed:
         state["compressed"] = state_of_leaves(layout, [leaves, last_rows])
-    if ring.size < ring.capacity:
+    if not is_full:
         return state | {"data": layout.build(leaves), "tails": layout.build(last_rows)}
     whole = [_stacked(leaf, lasts) for leaf, lasts in zip(leaves, last_rows, strict=True)]
     return state | {"data": layout.build(whole)}

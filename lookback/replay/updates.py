@@ -47,6 +47,7 @@ def plan_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
 
     def write() -> None:
         ring.fields = stores
+        ring.set_aside(slots, kept)
         stores.put(slots, kept)
 
     return write

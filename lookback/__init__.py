@@ -26,7 +26,8 @@ from lookback.replay.buffer import ReplayBuffer
 if _TYPE_CHECKING:
     from lookback.files.dataset.dataset import Dataset
     from lookback.forking.check import check_fork
-    from lookback.forking.copies import fork, register_fork
+    from lookback.forking.copies import fork
+    from lookback.forking.registry import register_fork
     from lookback.plots import plot
     from lookback.recording.collector import Collector
     from lookback.recording.multi_agent.recorders import AECRecorder as AECRecorder
@@ -76,7 +77,8 @@ __all__ = [
 # whose first use may come when nothing can be imported any more.
 _LATER = {
     "Dataset": "files.dataset.dataset",
-    **dict.fromkeys(("fork", "register_fork"), "forking.copies"),
+    "fork": "forking.copies",
+    "register_fork": "forking.registry",
     "check_fork": "forking.check",
     "Collector": "recording.collector",
     "record": "recording.record",

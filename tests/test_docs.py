@@ -95,12 +95,13 @@ def test_examples_run_briefly(name, needs, check):
     assert check(runpy.run_path(str(ROOT / "docs/examples" / f"{name}.py")))
 
 
-def test_the_dqn_example_is_killed_and_resumes_bit_for_bit(tmp_path):
+def test_the_dqn_example_is_preempted_and_resumes_bit_for_bit(tmp_path):
     pytest.importorskip("torch")
     script = ROOT / "docs/examples/dqn.py"
     with subprocess.Popen([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline().startswith(b"step 2000:")
-        process.kill()
+        process.terminate()
+    assert process.returncode == 143 and 2000 <= lookback.load(tmp_path / "dqn-0.npz")["step"] < 4000
     train, names = runpy.run_path(str(script))["train"], ["dqn-0.npz", "whole.npz"]
     assert all(train(steps=4000, path=tmp_path / name) > 30 for name in names)  # At random: 22.
     resumed, whole = (lookback.load(tmp_path / name) for name in names)

@@ -1,10 +1,12 @@
 """Double DQN with n-step returns and priorities, on CartPole. Run it as `python dqn.py [SEED]`.
 
-Stop it or kill it at any time. The same command goes on from its last checkpoint, just as if it had never stopped.
+Stop it or kill it at any time. The same command goes on from its last checkpoint, just as if it had never stopped. On
+SIGTERM, which a scheduler sends before it preempts a job, it saves first and so loses no step.
 """
 
 import copy
 import os
+import signal
 import sys
 
 import gymnasium as gym
@@ -47,7 +49,14 @@ def train(seed=0, steps=200_000, target=475, path=None):
     else:
         obs, step, score = env.reset(seed=seed)[0], 0, 0
 
-    while step < steps and score < target:
+    def save(background):
+        run = {"env": env.get_recording(), "replay": replay, "rng": rng, "obs": obs, "step": step, "score": score}
+        lookback.save(path, run | {name: part.state_dict() for name, part in parts.items()}, background=background)
+
+    # The handler only notes the signal. The loop saves between two updates, when networks and data agree.
+    signals = []
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+    while step < steps and score < target and not signals:
         step += ENVS
         with torch.no_grad():
             greedy = q(to_torch(obs)).argmax(1).numpy()
@@ -71,16 +80,13 @@ def train(seed=0, steps=200_000, target=475, path=None):
         if step % 2000 == 0:
             score = evaluate(q, seed + step)
             if path is not None:
-                run = {
-                    "env": env.get_recording(),
-                    "replay": replay,
-                    "rng": rng,
-                    "obs": obs,
-                    "step": step,
-                    "score": score,
-                }
-                lookback.save(path, run | {name: part.state_dict() for name, part in parts.items()})
+                save(background=True)
             print(f"step {step}: mean return of 100 greedy episodes {score:.1f}", flush=True)
+    if path is not None:
+        save(background=False)  # This also waits for the saves before it.
+    signal.signal(signal.SIGTERM, previous)
+    if signals:
+        sys.exit(128 + signal.SIGTERM)
     return score
 
 

@@ -65,7 +65,7 @@ def start(path: str, value: Any, write: Callable[[str, Any], None], refuse: Call
     buffers: list[FrozenRows] = []
 
     def frozen(replay: ReplayBuffer) -> kinds.Deferred:
-        buffers.append(FrozenRows(lambda: tempfile.TemporaryFile(dir=os.path.dirname(saving.path))))
+        buffers.append(FrozenRows(lambda: tempfile.TemporaryFile(dir=os.path.dirname(saving.path))))  # noqa: SIM115
         return kinds.Deferred(replay._frozen(buffers[-1]))
 
     locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]

@@ -7,6 +7,8 @@ import json
 import math
 from typing import Any
 
+import numpy as np
+
 from lookback.errors import CorruptFileError
 from lookback.files.archive import OpenMember, checked_member
 from lookback.files.decoder import Decoder

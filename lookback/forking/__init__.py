@@ -1,1 +1,1 @@
-"""Exact copies of envs. Start at `copies`; `history` forks what cannot be copied."""
+"""Exact copies of envs. `copies` copies one in memory. `history` brings a new one to the same state."""

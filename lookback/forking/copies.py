@@ -26,14 +26,15 @@ from lookback.arguments import shown
 from lookback.errors import ForkError
 from lookback.forking import mujoco
 from lookback.forking.memory import Memory
+from lookback.forking.registry import registration_of
 from lookback.forking.spaces import follow_cached_spaces
 from lookback.items.values import IMMUTABLE
 from lookback.signals import raise_if_from_handler
 
 T = TypeVar("T")
 
-_FUNCTIONS: dict[type, Callable[[Any], Any]] = {}
 _SHARED = (type, types.ModuleType, types.CodeType, property, enum.Enum, EnvSpec, np.ufunc)
+_OPAQUE_NAMES = ("MujocoRenderer", "LoggedALE")
 _LOSSY_PACKAGES = ("ale_py", "Box2D", "pymunk", "pybullet")  # If their objects pickle at all, they leave state behind.
 
 
@@ -58,15 +59,6 @@ def paused(recorders: list[ForksItself], function: Callable[[bool], None]) -> No
     finally:
         for recorder in recorders:
             recorder._resume()
-
-
-def register_fork(cls: type[T], function: Callable[[T], T]) -> None:
-    """Teach `fork` to copy instances of `cls` and its subclasses with `function`, wherever they are within an env."""
-    if not isinstance(cls, type) or not callable(function):
-        raise TypeError(
-            f"expected a class and a function that copies its instances, found {shown(cls)} and {shown(function)}"
-        )
-    _FUNCTIONS[cls] = function
 
 
 def fork(env: T) -> T:
@@ -143,9 +135,11 @@ class _Copier(pickle.Pickler):
         kind = type(value)
         if value is _made:
             return NotImplemented
-        for cls in kind.__mro__ if _FUNCTIONS else ():
-            if cls in _FUNCTIONS:
-                return self._as(_registered_copy(_FUNCTIONS[cls], value))
+        if (registration := registration_of(kind)) is not None:
+            if registration.function is not None:
+                return self._as(_registered_copy(registration.function, value))
+            if not self._fresh:
+                raise TypeError(f"{kind.__name__} is registered with no function that copies it")
         if isinstance(value, _SHARED):
             return self._as(value)
         if isinstance(value, gymnasium.Space) and vars(value).get("_np_random", ...) is None:
@@ -201,15 +195,14 @@ class _Copier(pickle.Pickler):
             extra = {"_np_random": env.np_random, "spec": env.spec} if isinstance(env, gymnasium.Env) else {}
             return _blank, (type(env),), (cast(Any, env).__getstate__(), extra), None, None, _construct
         of_class = {name: getattr(type(env), name, None) for name in ("observation_space", "action_space")}
-        state = {name: space for name, space in of_class.items() if isinstance(space, gymnasium.Space)} | vars(env)
-        slots = (name for cls in type(env).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__")
-        state.update({name: getattr(env, name) for name in slots if hasattr(env, name)})
+        state: dict[str, Any] = {name: space for name, space in of_class.items() if isinstance(space, gymnasium.Space)}
+        state |= attributes_of(env)
         if "env_fns" in state:
             state["env_fns"] = _Kept(state["env_fns"])
         if type(env).__module__.startswith("gymnasium.envs"):  # These open their windows again when they need them.
-            state.update({name: None for name, value in state.items() if _is_picture(value)})
+            state.update({name: None for name, value in state.items() if is_picture(value)})
             state.update({"_viewers": {}, "viewer": None} if "_viewers" in state else {})
-        return _blank, (type(env),), state, None, None, _set_attributes
+        return _blank, (type(env),), state, None, None, set_attributes
 
 
 class _Builder(pickle.Unpickler):
@@ -250,17 +243,21 @@ def _registered_copy(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def is_env(value: Any) -> bool:
+    return is_env_class(type(value))
+
+
+def is_env_class(cls: type) -> bool:
     zoo = sys.modules.get("pettingzoo")
-    return isinstance(value, (gymnasium.Env, VectorEnv, *((zoo.AECEnv, zoo.ParallelEnv) if zoo else ())))
+    return issubclass(cls, (gymnasium.Env, VectorEnv, *((zoo.AECEnv, zoo.ParallelEnv) if zoo else ())))
 
 
 def is_opaque(value: Any) -> bool:
     """Whether this belongs to a simulator or to the drawing of pictures."""
     packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
-    return not packages.isdisjoint((*_LOSSY_PACKAGES, "mujoco", "pygame")) or type(value).__name__ == "MujocoRenderer"
+    return not packages.isdisjoint((*_LOSSY_PACKAGES, "mujoco", "pygame")) or type(value).__name__ in _OPAQUE_NAMES
 
 
-def _is_picture(value: Any) -> bool:
+def is_picture(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return type(first).__module__.startswith("pygame") or type(first).__name__ == "Clock"
 
@@ -269,10 +266,17 @@ def _blank(cls: type[T]) -> T:
     return object.__new__(cls)
 
 
-def _set_attributes(value: Any, state: dict[str, Any]) -> None:
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its dict and in its slots."""
+    classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
+    slots = [name for cls in classes for name, own in vars(cls).items() if isinstance(own, types.MemberDescriptorType)]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}
+
+
+def set_attributes(value: Any, state: dict[str, Any]) -> None:
     for name, attribute in state.items():
         if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
-            setattr(value, name, attribute)
+            object.__setattr__(value, name, attribute)
         else:
             vars(value)[name] = attribute
 

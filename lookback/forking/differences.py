@@ -6,50 +6,61 @@ import copy
 import enum
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from lookback.errors import ForkError
 from lookback.forking.copies import is_env, is_opaque
+from lookback.forking.layers import layers_of
 from lookback.forking.outcomes import digest
 from lookback.forking.simulators import simulator_states
 from lookback.forking.spaces import spaces_of, within
-from lookback.items.values import IMMUTABLE, equal
+from lookback.items.spaces import to_plain
+from lookback.items.values import IMMUTABLE
 
+Fingerprints = Mapping[str, bytes]
+
+_PLAIN_SPACES = (gymnasium.spaces.Box, gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 # These may differ between two processes that make the same env, and change no result.
-_INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fullpath|path|dir|folder|file)$")
+_INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fullpath|path|dir|folder|file)$|^closed$")
 
 
-def differing_attributes(old: Any, new: Any) -> list[str]:
-    """The names of the attributes that differ between two envs or wrappers. Simulators are left out."""
-    own = {name: value for name, value in vars(old).items() if name != "_cached_spec"}  # Reading `spec` sets that.
-    return [name for name, value in own.items() if _differs(value, vars(new).get(name), _DEPTH)]
+def is_incidental(name: str) -> bool:
+    return _INCIDENTAL.search(name) is not None
 
 
-def _differs(old: Any, new: Any, depth: int) -> bool:
-    if old is new or not depth or not (_is_comparable(old) and _is_comparable(new)):
-        return False
-    if isinstance(old, gymnasium.Space):
-        return bool(old != new) and type(old).__eq__ is not object.__eq__
-    if isinstance(old, dict) and isinstance(new, dict):
-        has_plain_keys = all(type(key) in IMMUTABLE for key in (*old, *new))
-        return has_plain_keys and (old.keys() != new.keys() or any(_differs(old[k], new[k], depth - 1) for k in old))
-    if isinstance(old, (list, tuple, deque)) and isinstance(new, (list, tuple, deque)):
-        if not all(map(_is_comparable, (*old, *new))):
-            return False
-        return len(old) != len(new) or any(_differs(a, b, depth - 1) for a, b in zip(old, new, strict=True))
-    if _class_name(old) == _class_name(new) and hasattr(old, "__dict__") and not isinstance(old, enum.Enum):
-        return _differs(vars(old), vars(new), depth - 1)
-    return not equal(old, new)
+def volatile_attributes(
+    layers: list[Any], expected: list[Fingerprints], found: list[Fingerprints], make_again: Callable[[], Any]
+) -> list[tuple[int, str]]:
+    """Refuse an attribute that is not as expected, unless it differs in every run, as the time of day does.
 
+    It gives those that do, each with the place of its layer.
 
-def _class_name(value: Any) -> tuple[str, str]:
-    """The module and name of a value's class. A class that is defined in a function is a new object at every call."""
-    return type(value).__module__, type(value).__qualname__
+    Args:
+        make_again: Gives another env that has been through all that these layers have.
+    """
+    volatile, again = [], None
+    for place, layer in enumerate(layers):
+        for name, wanted in expected[place].items():
+            if not wanted or is_incidental(name) or found[place].get(name) in (wanted, b""):
+                continue
+            is_simulator = name in simulator_states(layer)
+            if again is None and not is_simulator:
+                with suppress(ForkError), closing(make_again()) as other:
+                    again = list(map(fingerprints_of, layers_of(other)))
+            if is_simulator or again is None or again[place].get(name) == found[place].get(name):
+                raise ForkError(
+                    f"{type(layer).__name__}.{name} is not what it was in the recorded env. Make the env as before, "
+                    "seed its first reset, and change it only through the recorder; or call register_fork"
+                )
+            volatile.append((place, name))
+    return volatile
 
 
 def _is_comparable(value: Any) -> bool:
@@ -62,15 +73,17 @@ def _is_comparable(value: Any) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or is_env(value) or is_opaque(value))
 
 
-def fingerprints_of(env: Any) -> dict[str, bytes]:
-    """A digest of each attribute of an env or wrapper, for another process. It is empty where none can be taken."""
-    own = {name: _outline(value, _DEPTH) for name, value in vars(env).items() if not _INCIDENTAL.search(name)}
-    own |= simulator_states(env)
+def fingerprints_of(env: Any, with_simulators: bool = True) -> Fingerprints:
+    """A digest of each attribute of an env or wrapper. It is empty where none can be taken."""
+    attributes = {name: value for name, value in vars(env).items() if not is_incidental(name)}
+    own = {name: _outline(value, _DEPTH) for name, value in attributes.items()}
+    own |= {name: to_plain(value) for name, value in attributes.items() if type(value) in _PLAIN_SPACES}
+    own |= simulator_states(env) if with_simulators else {}
     return {name: b"" if outline is ... else digest(outline) for name, outline in own.items()}
 
 
 def _outline(value: Any, depth: int) -> Any:
-    """What `_differs` would look at, as plain data, with an ellipsis for the rest."""
+    """What can be compared of a value, as plain data, with an ellipsis for the rest."""
     if not depth or not _is_comparable(value) or isinstance(value, gymnasium.Space):
         return ...
     if isinstance(value, dict):
@@ -106,19 +119,21 @@ def action_generators_of(env: Any) -> dict[str, Any]:
     return copy.deepcopy({"own": {}, "spaces": [[part._np_random for part in within(space)] for space in chosen]})
 
 
-def set_generators(env: Any, generators: Mapping[str, Any]) -> None:
-    """Give an env or wrapper, and its spaces, the generators that `generators_of` returned."""
+def set_generators(env: Any, generators: Mapping[str, Any], in_place: bool = False) -> None:
+    """Give an env or wrapper, and its spaces, the generators that `generators_of` returned.
+
+    Args:
+        in_place: Whether a space that has a generator keeps that object, which it may share with another.
+    """
     generators = copy.deepcopy(generators)
     for name, value in generators["own"].items():
         _set_generator(env, name, value)
     for space, by_part in zip(spaces_of(env), generators["spaces"], strict=False):
         for part, generator in zip(within(space), by_part, strict=False):
-            part._np_random = generator
-
-
-def copy_generators(old: Any, new: Any) -> None:
-    """Give an env or wrapper the random state of another, and its spaces that of the other's."""
-    set_generators(new, generators_of(old))
+            if in_place and generator is not None:
+                _set_generator(part, "_np_random", generator)
+            else:
+                part._np_random = generator
 
 
 def _set_generator(owner: Any, name: str, like: Any) -> None:

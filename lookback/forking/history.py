@@ -1,46 +1,56 @@
-"""Forking an env that cannot be copied, by building another and making the same calls."""
+"""An env's history: its last snapshot, if it can have one, and the calls since. It forks envs, and resumes them."""
 
 from __future__ import annotations
 
 import copy
-import reprlib
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from lookback.errors import ForkError
+from lookback.forking import calls
+from lookback.forking.calls import Call
 from lookback.forking.copies import grafted, rebuilt
-from lookback.forking.differences import copy_generators, differing_attributes, generators_of, set_generators
-from lookback.forking.layers import inner_envs, layers_of
-from lookback.forking.outcomes import digest, outcome
-from lookback.forking.simulators import simulator_states
-from lookback.items.values import copy_value, equal
+from lookback.forking.differences import (
+    action_generators_of,
+    fingerprints_of,
+    generators_of,
+    is_incidental,
+    set_generators,
+    volatile_attributes,
+)
+from lookback.forking.layers import innermost_envs, layers_of
+from lookback.forking.outcomes import checksum
+from lookback.forking.reach import NoPlainForm
+from lookback.forking.snapshots import Snapshot, Snapshots
+from lookback.items.values import IMMUTABLE, copy_value
 from lookback.signals import is_interrupt, raise_if_from_handler
 
-_SET_GENERATOR = "np_random"
-_SET_ALL_GENERATORS = "generators"
-_TO_WORKERS = {"set_attr": "set_attr", "call_async": "call"}  # Of an async vector env, with the method that repeats it.
+_LEAST_PERIOD = 1000  # Calls between two snapshots,
+_CALLS_PER_NODE = 20  # or more for a large env, so that they take a small share of the time.
+_GROWTH = 8  # The first periods are shorter, and grow by this.
 
 
-class Call(NamedTuple):
-    """A call of the env; or, with no digest to check, new generators or a message to an async env's workers."""
+class Log(NamedTuple):
+    """The calls of an env since a snapshot or, with none, since its recording began."""
 
-    method: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    digest: bytes | None  # None if the call did not finish.
+    start: Snapshot | None
+    calls: list[Call]
+
+
+Mark = tuple[Log, int]  # A moment between two calls: the log, and how many calls it had.
 
 
 class History:
-    """Every call of an env since recording began, and an unused copy of the env to repeat them on."""
+    """The way to bring a new env to where this one is, and an unused copy of the env to make new ones from."""
 
     def __init__(self, env: Any) -> None:
         self._name = type(env.unwrapped).__name__
-        self.calls: list[Call] = []
         self._problem = ""
-        self._is_unfinished = False  # Whether the last call is.
         self._spec = env.spec if isinstance(env, gymnasium.Env) else None
         self._unused = None
         try:
@@ -49,124 +59,248 @@ class History:
             self._problem = str(error.__cause__ or error)
         if self._unused is not None and isinstance(self._unused.unwrapped, AsyncVectorEnv):
             self._unused.close()  # Only its recipe is needed, not its processes.
+        self._begin(env)
+
+    def _begin(self, env: Any) -> None:
+        """Start anew, on an env that is as it was made."""
+        self._log = Log(None, [])
+        self._due = 0  # How many calls the log has when the next snapshot is tried.
+        self._is_unfinished = True  # Whether a replay may leave the generators elsewhere, as it does before any seed.
+        self._as_made = [fingerprints_of(layer, with_simulators=False) for layer in layers_of(env)]
+        self._snapshots = _snapshots_of(env)
         self.watch(env)
 
     def watch(self, env: Any) -> None:
-        """Start noting changes to this env's generators and workers. It is the recorded env, or a fork of that."""
+        """Start noting changes to this env's generators and workers. It is the recorded env, or a copy of that."""
         self._layers = list(layers_of(env))
-        self._innermost = _innermost(env)
-        self._generators = self._current_generators()
+        self._attributes = [vars(own) for own in innermost_envs(env)]
+        self._generators = [own.get("_np_random") for own in self._attributes]
         self._is_calling = False
         if isinstance(env.unwrapped, AsyncVectorEnv):  # Its envs cannot be looked at, so what reaches them is noted.
-            for method in _TO_WORKERS:
+            for method in calls.TO_WORKERS:
                 setattr(env.unwrapped, method, partial(self._tell_workers, env.unwrapped, method))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no snapshots: it cannot tell which objects its env was made with."""
+        return vars(self) | {"_log": Log(self._log.start, self._log.calls[:]), "_snapshots": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> History:
+        return copy.copy(self)
+
+    # Keeping calls.
+
+    def mark(self) -> Mark:
+        """Get ready for a call, and give the moment before it."""
+        if len(self._log.calls) >= self._due:
+            self._renew()
+        self.note_new_generators()
+        return self._log, len(self._log.calls)
+
     def call(self, env: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call, and keep it."""
-        self._note_new_generators()
-        call, count = Call(method, copy_value(args, True), copy_value(kwargs, True), None), len(self.calls)
-        has_returned = False
+        """Make a call, and keep it. `mark` or `note_new_generators` comes first."""
+        if len(args) == 1 and not kwargs and type(args[0]) in IMMUTABLE:
+            kept = args, kwargs
+        elif len(args) == 1 and not kwargs and type(args[0]) is np.ndarray and not args[0].dtype.hasobject:
+            kept = (args[0].copy(),), kwargs
+        else:
+            kept = copy_value(args, True), copy_value(kwargs, True)
+        log, has_returned = self._log.calls, False
+        count = len(log)
         try:
-            self._is_calling, self._is_unfinished = True, True
+            self._is_calling = self._is_unfinished = True
             result, has_returned = getattr(env, method)(*args, **kwargs), True
-            self.calls[count:] = [call._replace(digest=digest(outcome(env, method, result)))]
-            self._generators = self._current_generators()
-            self._is_calling, self._is_unfinished = False, False
+            log[count:] = [(method, *kept, checksum(env, method, result))]
+            self._generators = [own.get("_np_random") for own in self._attributes]
+            self._is_calling = self._is_unfinished = False
             return result
         except BaseException as error:
             # An env that was cut off has most likely not moved. An error of its own comes again in a replay.
             is_cut_off = not has_returned and is_interrupt(error)
-            self.calls[count:] = [] if is_cut_off else [call]
+            log[count:] = [] if is_cut_off else [(method, *kept, None)]
             self._is_calling = False
             raise
 
-    def note_unfinished_call(self) -> None:
-        """Have the generators noted before the next call, for a replay may leave them elsewhere."""
-        self._is_unfinished = True
-
-    def all_calls(self) -> list[Call]:
-        if not self._is_calling:  # A signal handler may ask in the middle of a call.
-            self._note_new_generators()
-        return self.calls
-
-    def fork(self, original: Any) -> Any:
-        """Fork by replaying the innermost envs. Wrappers are copied, for they may have been set by hand."""
-        self._note_new_generators()
-        replayed = self.replayed()
+    def _renew(self) -> None:
+        """Start the log at a new snapshot, if there can be one."""
+        count, self._due = len(self._log.calls), 2 * len(self._log.calls) + _GROWTH
         try:
-            pairs = list(zip(_innermost(original), _innermost(replayed), strict=True))
-            self._match(original, replayed, [old for old, _ in pairs])
-            try:
-                return grafted(original, pairs)
-            except ForkError:  # A wrapper cannot be copied either.
-                self._match(original, replayed, list(layers_of(original)))
-                return replayed
-        except BaseException:
-            replayed.close()
-            raise
+            snapshot = self._snapshot()
+        except Exception as error:  # Of a user's `get_state`. `get_recording` raises it, and a step does not.
+            raise_if_from_handler(error)
+            return
+        if snapshot is not None and self._snapshots is not None:
+            period = max(_LEAST_PERIOD, _CALLS_PER_NODE * self._snapshots.cost)
+            self.note_new_generators()  # In the old log, since the snapshot has them.
+            self._log, self._due = Log(snapshot, []), min(_GROWTH * count + 2, period)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> History:
-        result = copy.copy(self)
-        result.calls = self.calls[:]
-        return result
+    def _snapshot(self) -> Snapshot | None:
+        try:
+            return None if self._snapshots is None else self._snapshots.take()
+        except (NoPlainForm, RecursionError):
+            return None
 
-    def _current_generators(self) -> list[Any]:
-        return [vars(env).get("_np_random") for env in self._innermost]
-
-    def _note_new_generators(self) -> None:
-        current = self._current_generators()
+    def note_new_generators(self) -> None:
+        current = [own.get("_np_random") for own in self._attributes]
+        if current == self._generators and not self._is_unfinished:
+            return
         if self._is_unfinished:
-            self.calls.append(Call(_SET_ALL_GENERATORS, tuple(map(generators_of, self._layers)), {}, None))
+            self._log.calls.append((calls.SET_ALL_GENERATORS, tuple(map(generators_of, self._layers)), {}, None))
             self._is_unfinished = False
         for index, generator in enumerate(current):
             if generator is not self._generators[index]:
-                self.calls.append(Call(_SET_GENERATOR, (index, copy.deepcopy(generator)), {}, None))
+                self._log.calls.append((calls.SET_GENERATOR, (index, copy.deepcopy(generator)), {}, None))
         self._generators = current
 
     def _tell_workers(self, env: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         result = getattr(type(env), method)(env, *args, **kwargs)
         if not self._is_calling:
-            self.calls.append(Call(_TO_WORKERS[method], copy_value(args, True), copy_value(kwargs, True), None))
+            self._log.calls.append((calls.TO_WORKERS[method], copy_value(args, True), copy_value(kwargs, True), None))
         return result
 
-    def _match(self, original: Any, replayed: Any, chosen: list[Any]) -> None:
-        """Refuse what was set by hand on the chosen layers, and bring over what a replay cannot give."""
-        if isinstance(original.unwrapped, AsyncVectorEnv):
-            chosen = [layer for layer in chosen if layer is not original.unwrapped]
-            copy_generators(original.unwrapped, replayed.unwrapped)
-        again = None
-        for place, (old, new) in enumerate(zip(layers_of(original), layers_of(replayed), strict=True)):
-            if not any(old is layer for layer in chosen):
-                continue
-            copy_generators(old, new)
-            states = simulator_states(new)
-            for name, state in simulator_states(old).items():
-                if not equal(state, states.get(name)):
-                    raise ForkError(
-                        f"{type(old).__name__}.{name} is not where replaying its history leaves it. Seed the first "
-                        "reset and change the simulator only through the recorder, or call register_fork"
-                    )
-            for name in differing_attributes(old, new):
-                if name == "_np_random_seed":
-                    vars(new)[name] = vars(old)[name]
-                    continue
-                if again is None:
-                    again = self.replayed()
-                    again.close()
-                # What differs in every run, such as the time of day, was not set by hand.
-                if name not in differing_attributes(new, list(layers_of(again))[place]):
-                    raise _set_by_hand(old, new, name)
-                vars(new)[name] = copy.deepcopy(vars(old)[name])
+    # Saving and resuming.
 
-    def replayed(self) -> Any:
-        """A new env that has been through every call, with the recorded result each time."""
-        env = self._new_env()
+    def state(self, before: Mark | None = None) -> dict[str, Any]:
+        """The way to where the env is, as plain data. docs/files.md describes its entries.
+
+        Args:
+            before: If a signal handler has interrupted a call of the env, the moment before that call. The env may be
+                halfway through it, so of its present state only the generators of its action spaces are kept.
+        """
+        if before is None and self._is_calling:  # A call that moves nothing, such as `observe`.
+            before = self._log, len(self._log.calls)
+        end = self._snapshot() if before is None else None
+        if before is None and end is None:
+            self.note_new_generators()
+        (start, kept), count = before or (self._log, len(self._log.calls))
+        if end is not None:  # One call is kept as a test of whether a snapshot is all that the env goes by.
+            is_tested = self._snapshots is not None and self._snapshots.has_users_code and start is not None
+            start, count = (start, 1) if is_tested else (None, 0)
+        layers = []
+        for layer, as_made in zip(self._layers, self._as_made, strict=True):
+            now = {} if before is not None else fingerprints_of(layer, with_simulators=end is None)
+            layers.append(
+                {
+                    "name": type(layer).__name__,
+                    "settings": {name: own for name, own in as_made.items() if now.get(name) == own},
+                    "attributes": now if end is None else {},
+                    "generators": generators_of(layer) if before is None else action_generators_of(layer),
+                }
+            )
+        return {
+            "start": copy_value(start),
+            "calls": list(map(calls.copied, kept[:count])),
+            "end": end,
+            "layers": layers,
+        }
+
+    def checked(self, state: Mapping[str, Any]) -> Log:
+        """The log of a state. It raises `ForkError` if the env was made in another way, and changes nothing."""
+        ours, theirs = [type(layer).__name__ for layer in self._layers], [layer["name"] for layer in state["layers"]]
+        if ours != theirs:
+            raise ForkError(f"the history is of {' around '.join(theirs)}, and this env is {' around '.join(ours)}")
+        if state.get("start") is not None or state.get("end") is not None:  # A snapshot would overwrite the settings.
+            saved = [layer["settings"] for layer in state["layers"]]
+            volatile_attributes(self._layers, saved, self._as_made, self._new_env)
+        return Log(copy_value(state.get("start")), [calls.copied(call) for call in state["calls"]])
+
+    def resume(
+        self,
+        env: Any,
+        log: Log,
+        state: Mapping[str, Any],
+        was_interrupted: bool,
+        compared: Collection[int] | None = None,
+    ) -> list[tuple[int, str]]:
+        """Bring the env to a checked state, or raise `ForkError`.
+
+        It gives what `volatile_attributes` does.
+
+        Args:
+            was_interrupted: Whether the saved env was, within a call. No replay can leave it just so.
+            compared: The places of the layers that must be as they were; by default all.
+        """
+        before, end, volatile = self._log, state.get("end"), []
+        # If this fails, the calls have been made all the same.
+        self._log, self._due = log if log.start is not None else Log(before.start, before.calls + log.calls), 0
+        self._replay(env, log)
+        self._log, self._is_unfinished = log, was_interrupted
+        if end is not None:
+            self._restore(env, end)
+            self._log = Log(copy_value(end), [])
+        elif not was_interrupted:
+            places = range(len(self._layers)) if compared is None else compared
+            saved: list[Any] = [layer["attributes"] if at in places else {} for at, layer in enumerate(state["layers"])]
+            found = list(map(fingerprints_of, self._layers))
+            volatile = volatile_attributes(self._layers, saved, found, lambda: self._replayed(log))
+        for layer, saved_layer in zip(self._layers, state["layers"], strict=True):
+            set_generators(layer, saved_layer["generators"], in_place=end is not None)
+        self.watch(env)
+        return volatile
+
+    def _replay(self, env: Any, log: Log) -> None:
+        if log.start is not None:
+            self._restore(env, log.start)
+        self._is_calling = True  # So that what a call sends to an async env's workers is not noted again.
         try:
-            repeat_calls(env, self.calls)
+            calls.repeat(env, log.calls)
+        finally:
+            self._is_calling = False
+
+    def _restore(self, env: Any, snapshot: Snapshot) -> None:
+        try:
+            (self._snapshots or Snapshots(env)).restore(snapshot)
+        except NoPlainForm as error:
+            raise ForkError(
+                f"the recording has a snapshot of {self._name}, and this one can take none: {error}. Make the env as "
+                "that run did, after the same calls of register_fork"
+            ) from None
+
+    # Forking.
+
+    def fork(self, original: Any) -> tuple[Any, History]:
+        """A new env in the state of the recorded one, and its history."""
+        state = self.state()
+        if state["end"] is not None:
+            state |= {"start": None, "calls": []}  # Within one process, state that hides is shared and not lost.
+        log, layers = Log(state["start"], state["calls"]), self._layers
+        inner = [at for at, layer in enumerate(layers) if any(vars(layer) is own for own in self._attributes)]
+        is_async = isinstance(original.unwrapped, AsyncVectorEnv)
+        # Where it can, it copies the wrappers as they are, for they may have been set by hand.
+        for compared in [] if is_async else inner, range(len(layers) - is_async):
+            env, history = self._new_history()
+            try:
+                volatile = history.resume(env, log, state, False, compared)
+                volatile += [(at, name) for at in compared for name in _incidental_constants(layers[at])]
+                for at, name in volatile:
+                    vars(history._layers[at])[name] = copy.deepcopy(vars(layers[at])[name])
+            except BaseException:
+                env.close()
+                raise
+            if state["end"] is not None or isinstance(compared, range):
+                break
+            try:
+                pairs = list(zip(innermost_envs(original), innermost_envs(env), strict=True))
+                env, history = grafted(original, pairs), copy.copy(history)
+                break
+            except ForkError:
+                env.close()
+        history.watch(env)
+        return env, history
+
+    def _replayed(self, log: Log) -> Any:
+        """A new env that has been through a log."""
+        env, history = self._new_history()
+        try:
+            history._replay(env, log)
         except BaseException:
             env.close()
             raise
         return env
+
+    def _new_history(self) -> tuple[Any, History]:
+        env, history = self._new_env(), copy.copy(self)
+        history._begin(env)
+        return env, history
 
     def _new_env(self) -> Any:
         if self._unused is not None:
@@ -180,38 +314,12 @@ class History:
         raise ForkError(f"{self._name} can be neither copied nor built again ({self._problem}); call register_fork")
 
 
-def repeat_calls(env: Any, calls: list[Call]) -> None:
-    """Make these calls of a new env, and raise `ForkError` at the first that gives another result."""
-    for index, (method, args, kwargs, expected) in enumerate(calls):
-        args, kwargs = copy_value(args, True), copy_value(kwargs, True)
-        found, failure = None, None
-        try:
-            if method == _SET_GENERATOR:
-                _innermost(env)[args[0]].np_random = copy.deepcopy(args[1])
-            elif method == _SET_ALL_GENERATORS:
-                for layer, generators in zip(layers_of(env), args, strict=True):
-                    set_generators(layer, generators)
-            elif method in _TO_WORKERS.values():
-                getattr(env.unwrapped, method)(*args, **kwargs)
-            else:
-                found = digest(outcome(env, method, getattr(env, method)(*args, **kwargs)))
-        except Exception as error:
-            raise_if_from_handler(error)
-            failure = error
-        if expected is not None and found != expected:
-            raise ForkError(
-                f"{type(env.unwrapped).__name__} did not repeat its history: call {index}, a {method}, gave another "
-                "result. Seed the first reset and make every call through the recorder, or call register_fork"
-            ) from failure
+def _snapshots_of(env: Any) -> Snapshots | None:
+    try:
+        return Snapshots(env)
+    except (NoPlainForm, RecursionError):
+        return None
 
 
-def _innermost(env: Any) -> list[Any]:
-    return [layer for layer in layers_of(env.unwrapped) if not inner_envs(layer)]
-
-
-def _set_by_hand(old: Any, new: Any, name: str) -> ForkError:
-    now, replayed = (reprlib.repr(vars(env).get(name)) for env in (old, new))
-    return ForkError(
-        f"{type(old).__name__}.{name} is {now}, and replaying its history gives {replayed}. "
-        "Change an env only through the recorder, or call register_fork"
-    )
+def _incidental_constants(layer: Any) -> list[str]:
+    return [name for name, value in vars(layer).items() if is_incidental(name) and type(value) in IMMUTABLE]

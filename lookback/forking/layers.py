@@ -21,3 +21,7 @@ def inner_envs(env: Any) -> list[Any]:
     attributes = getattr(env, "__dict__", {})
     inner = attributes.get("env", attributes.get("aec_env"))  # PettingZoo's conversion has the second name.
     return [inner] if hasattr(inner, "reset") and hasattr(inner, "unwrapped") else []
+
+
+def innermost_envs(env: Any) -> list[Any]:
+    return [layer for layer in layers_of(env.unwrapped) if not inner_envs(layer)]

@@ -1,14 +1,16 @@
-"""Copying MuJoCo's models and data, and the views of them that an env or a wrapper keeps."""
+"""Copying and saving MuJoCo's models and data, and following the views of them that an env or a wrapper keeps."""
 
 from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from lookback.errors import ForkError
 from lookback.items.values import Array
 
 # Parts of a model that can also stand alone. MuJoCo hands out the same object for a model's own each time.
@@ -31,6 +33,56 @@ def may_be_view(value: Any) -> bool:
     while isinstance(value, np.ndarray):
         value = value.base
     return is_mujoco(value) or (type(value).__name__ == "PyCapsule" and "mujoco" in sys.modules)
+
+
+def serialized_model(value: Any) -> bytes:
+    """The bytes of a model, or of the model of some data."""
+    return getattr(value, "model", value).__getstate__()  # type: ignore[no-any-return]
+
+
+def state_of(value: Any, first: bytes) -> dict[str, Any]:
+    """A model or its data as plain data. `first` is that model as it was made.
+
+    Positions and velocities would not be enough: envs read forces and contacts that the last step left behind.
+    """
+    mujoco, own = sys.modules["mujoco"], value.__getstate__()
+    if type(value).__name__ == "MjData":
+        own = own[mujoco.mj_sizeModel(value.model) :]  # Its bytes start with those of its model.
+    changes = None if own == first else zlib.compress(own, 1)
+    return {"version": mujoco.__version__, "model": zlib.crc32(first), "changes": changes}
+
+
+def restore(value: Any, state: Mapping[str, Any], first: bytes) -> None:
+    """In place, so that views follow."""
+    mujoco = sys.modules["mujoco"]
+    if state["version"] != mujoco.__version__:
+        raise ForkError(f"expected MuJoCo {state['version']}, as in the saved run; found {mujoco.__version__}")
+    if state["model"] != zlib.crc32(first):
+        raise ForkError("the MuJoCo model is not that of the saved run. Make the env as that run did")
+    own = first if state["changes"] is None else zlib.decompress(state["changes"])
+    saved = value.__new__(type(value))
+    if type(value).__name__ == "MjData":
+        saved.__setstate__(value.__getstate__()[: mujoco.mj_sizeModel(value.model)] + own)
+        mujoco.mj_copyData(value, value.model, saved)
+    elif own != serialized_model(value):
+        saved.__setstate__(own)
+        _copy_model(saved, value)
+        if serialized_model(value) != own:
+            raise ForkError("the saved run changed its MuJoCo model in a way that cannot be repeated")
+
+
+def _copy_model(source: Any, target: Any) -> None:
+    for name in dir(type(target)):
+        member = getattr(type(target), name)
+        if not isinstance(member, property) or name.startswith("_"):
+            continue
+        part = getattr(target, name)
+        if isinstance(part, np.ndarray) and part.flags.writeable:
+            part[...] = getattr(source, name)
+        elif type(part).__name__ in _PARTS:
+            _copy_model(getattr(source, name), part)
+        elif isinstance(part, (int, float)) and member.fset is not None:
+            setattr(target, name, getattr(source, name))
 
 
 class Simulations:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
 from lookback.items.values import IMMUTABLE, copy_value
 
+_DOUBLE = struct.Struct("<d")
 _PARTS = {"reset": ("observation",), "step": ("observation", "reward", "terminated", "truncated")}
 
 
@@ -20,6 +23,22 @@ def outcome(env: Any, method: str, result: Any) -> dict[str, Any]:
     if result is None:  # An AEC env answers through its attributes.
         return {name: getattr(env, name) for name in ("agent_selection", "rewards", "terminations", "truncations")}
     return dict(zip(_PARTS[method], result, strict=False))
+
+
+def checksum(env: Any, method: str, result: Any) -> int:
+    """Of the outcome of a call. A history takes it at each step, so it is quick for arrays and numbers."""
+    found = 0
+    for part in result[:4] if method == "step" and result is not None else outcome(env, method, result).values():
+        kind = type(part)
+        if kind is bool:
+            found = crc32(b"1" if part else b"0", found)
+        elif kind is float:
+            found = crc32(_DOUBLE.pack(part), found)
+        elif (kind is np.ndarray or kind is np.float64) and not part.dtype.hasobject:
+            found = crc32(part.tobytes(), found)
+        else:
+            found = crc32(repr(part).encode() if kind is int else digest(part), found)
+    return found
 
 
 def digest(value: Any) -> bytes:

@@ -8,6 +8,8 @@ import sys
 from functools import cache
 from typing import Any
 
+from lookback.forking import ale
+
 _FORCE = struct.Struct("3f")  # The force along x and y, and then the torque.
 _SEARCHED_BYTES = 96  # Every body is larger than this, and has its force within this many bytes of its start.
 
@@ -20,8 +22,8 @@ def simulator_states(env: Any) -> dict[str, Any]:
 
 def _state_of(value: Any, env: Any) -> Any:
     kind = type(value).__module__.partition(".")[0], type(value).__name__
-    if kind == ("ale_py", "ALEInterface"):
-        return value.cloneState(include_rng=True).serialize()
+    if ale.is_emulator(value) or type(value) is ale.LoggedALE:
+        return ale.serialized(value)
     if kind == ("mujoco", "MjData"):
         return [value.qpos.copy(), value.qvel.copy(), value.act.copy()]
     if kind == ("Box2D", "b2World"):

@@ -11,8 +11,7 @@ from gymnasium.utils import EzPickle
 from lookback.batches.source import Ids, Pad
 from lookback.errors import ForkError
 from lookback.forking.copies import ForksItself, fork
-from lookback.forking.history import History
-from lookback.forking.history_state import checked_calls, resumed, state_of_history
+from lookback.forking.history import History, Mark
 from lookback.forking.layers import layers_of
 from lookback.packed.episodes import Episodes
 from lookback.recording.settings import INTERRUPTED, PAUSED, REMADE, RESUMED, Settings
@@ -29,7 +28,7 @@ class Recorder(ForksItself, Generic[E, T]):
     Attributes:
         _collector: The engine that keeps the steps: a `Collector`, or an `AgentsCollector`.
         _notes: What a subclass must remember of its env, as plain data. It is replaced, and never changed.
-        _before: How it stood when it last called its env: what blocked it, how many calls the history had, and the
+        _before: How it stood when it last called its env: what blocked it, the moment in its history, and the
             notes. A signal handler that interrupts that call saves this.
     """
 
@@ -41,7 +40,7 @@ class Recorder(ForksItself, Generic[E, T]):
         self._collector = collector
         self._notes: dict[str, Any] = notes
         self._history = History(self.env) if settings.keep_history else None
-        self._before: tuple[str | None, int, dict[str, Any]] | None = None
+        self._before: tuple[str | None, Mark | None, dict[str, Any]] | None = None
         collector._attach(getattr(collector, "num_envs", None) or 1)
 
     def __copy__(self: R) -> R:
@@ -133,7 +132,7 @@ class Recorder(ForksItself, Generic[E, T]):
     def set_recording(self, state: Mapping[str, Any], *, rollback: bool | None = None) -> None:
         """Go on from what `get_recording` gave, on a new env that was made and recorded in the same way.
 
-        With `keep_history=True` the env repeats its history, and goes on bit for bit, or that is a `ForkError`. Else
+        With `keep_history=True` the env is restored, and goes on bit for bit, or that is a `ForkError`. Else
         the next call must be a reset.
 
         Args:
@@ -151,7 +150,9 @@ class Recorder(ForksItself, Generic[E, T]):
     def _step_env(self, action: Any) -> Any:
         blocked = self._begin_call()
         try:
-            return self.env.step(action) if self._history is None else self._call("step", action)
+            if self._history is None:
+                return self.env.step(action)
+            return self._history.call(self.env, "step", (action,), {})
         except Exception:
             if self._is_outside_space(action):
                 self._collector._blocked = blocked
@@ -164,7 +165,7 @@ class Recorder(ForksItself, Generic[E, T]):
         """Block recording, and give what blocked it before."""
         collector, history = self._collector, self._history
         blocked: str | None = collector._blocked
-        self._before = blocked, 0 if history is None else len(history.all_calls()), self._notes
+        self._before = blocked, None if history is None else history.mark(), self._notes
         collector._blocked = INTERRUPTED
         return blocked
 
@@ -176,6 +177,7 @@ class Recorder(ForksItself, Generic[E, T]):
         """Call the env, and keep the call in the history if there is one."""
         if self._history is None:
             return getattr(self.env, method)(*args, **kwargs)
+        self._history.note_new_generators()
         return self._history.call(self.env, method, args, kwargs)
 
     def _restart(self, obs: Any, info: Any, *envs: Any, **options: Any) -> None:
@@ -208,12 +210,10 @@ class Recorder(ForksItself, Generic[E, T]):
 
     def _recording(self, is_in_call: bool) -> dict[str, Any]:
         collector, history = self._collector, self._history
-        blocked, notes, calls = collector._blocked, self._notes, None
+        blocked, notes, mark = collector._blocked, self._notes, None
         if is_in_call and blocked == INTERRUPTED and self._before is not None:
-            blocked, calls, notes = self._before
-        elif history is not None and history._is_calling:  # A call that moves nothing, such as `observe`.
-            calls = len(history.calls)
-        saved = None if history is None else state_of_history(history, self.env, calls)
+            blocked, mark, notes = self._before
+        saved = None if history is None else history.state(mark)
         return recording_of(collector, self._described_settings(), blocked, notes, saved)
 
     def _set_recording(self, state: Mapping[str, Any], rollback: bool | None) -> None:
@@ -221,20 +221,18 @@ class Recorder(ForksItself, Generic[E, T]):
         history, blocked = self._history, saved.blocked
         with reading_state():
             notes = {name: saved.own[name] for name in self._notes}
-            calls = None if history is None else checked_calls(state["history"], self.env)
-            mark = self._collector._mark_to_resume(state, rollback, is_restored=calls is not None)
-        if history is None or calls is None:
+            log = None if history is None else history.checked(state["history"])
+            mark = self._collector._mark_to_resume(state, rollback, is_restored=log is not None)
+        if history is None or log is None:
             blocked = RESUMED
         else:
             self._begin_call()
-            history = resumed(history, self.env, calls, state["history"], blocked == INTERRUPTED)
+            history.resume(self.env, log, state["history"], blocked == INTERRUPTED)
 
         def write() -> None:
             saved.write()
-            self._history, self._notes = history, notes
+            self._notes = notes
             self._block(blocked)
-            if history is not None:
-                history.watch(self.env)
 
         self._collector._resume(mark, write)
 
@@ -243,13 +241,14 @@ class Recorder(ForksItself, Generic[E, T]):
     def _forked(self: R) -> R:
         """`lookback.fork` calls this for a recorder, wherever it meets one."""
         try:
-            env = fork(self.env)
+            env, history = fork(self.env), copy.copy(self._history)
         except ForkError:
             if self._history is None:
                 raise
-            env = self._history.fork(self.env)
+            env, history = self._history.fork(self.env)
         result = object.__new__(type(self))
         replaced = {id(self.env): env, id(self._settings): self._settings.for_fork(), id(self): result}
+        replaced |= {} if history is None else {id(self._history): history, id(self._before): None}
         left_out = dict.fromkeys(map(id, self._collector._left_out_of_forks()))
         vars(result).update(copy.deepcopy(vars(self), replaced | left_out))
         if result._history is not None:

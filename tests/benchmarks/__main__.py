@@ -5,7 +5,19 @@ import importlib
 import os
 import warnings
 
-PARTS = ["loops", "episodes", "agents", "replay", "files", "datasets", "sources", "parts", "scale", "shards"]
+PARTS = [
+    "loops",
+    "episodes",
+    "agents",
+    "replay",
+    "files",
+    "datasets",
+    "sources",
+    "long_runs",
+    "parts",
+    "scale",
+    "shards",
+]
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")

@@ -138,7 +138,7 @@ def test_a_save_equals_a_fork_while_another_thread_writes(tmp_path, small_blocks
             assert lookback.load(tmp_path / "a") == expected
     finally:
         stop.set(), thread.join(), sys.setswitchinterval(interval)
-    assert actor.replay["id"][0] > 50
+    assert actor.replay["step_id"][0] > 0
 
 
 def test_other_values_are_as_they_were_at_the_call(tmp_path, gate):

@@ -103,13 +103,12 @@ def test_what_cannot_be_copied_is_refused_or_replayed(maker):
             lookback.fork(bare)
 
 
-def test_a_history_with_no_seed_is_replayed_or_refused():
+def test_a_history_with_no_seed_is_replayed():
     lander, pong = (lookback.record(make(name), keep_history=True) for name in ("LunarLander-v3", "ALE/Pong-v5"))
     for env in (lander, pong):
         env.reset(), run(env, 59)
     assert run(lander.fork().fork(), 70) == run(lander, 70)
-    with pytest.raises(ForkError, match="did not repeat its history"):
-        pong.fork()
+    assert run(pong.fork(), 20) == run(pong, 20)
 
 
 @pytest.mark.parametrize("name", ["classic.tictactoe_v3", "butterfly.knights_archers_zombies_v11"])
@@ -212,7 +211,7 @@ def test_history_keeps_what_was_set_on_a_wrapper_and_refuses_what_was_set_on_the
     env.env.update_running_mean = False
     twin = env.fork()
     env.unwrapped.wind_power = 1.0
-    with pytest.raises(ForkError, match=r"wind_power is 1\.0"):
+    with pytest.raises(ForkError, match="wind_power is not what it was"):
         env.fork()
     assert run(twin, 20) == run(env, 20)
 

@@ -65,7 +65,7 @@ def test_what_was_sent_to_an_async_envs_workers_is_sent_to_the_forks(mode):
 def test_an_attribute_set_by_hand_is_refused(name, value):
     env = started(make("LunarLander-v3"))
     setattr(env.unwrapped, name, value)
-    with pytest.raises(ForkError, match=rf"LunarLander\.{name} is .* replaying its history gives"):
+    with pytest.raises(ForkError, match=rf"LunarLander\.{name} is not what it was in the recorded env"):
         env.fork()
 
 
@@ -79,11 +79,14 @@ class Locking(gymnasium.RewardWrapper, gymnasium.utils.RecordConstructorArgs):
         return float(reward * self.scale[0])
 
 
-def test_an_attribute_set_on_a_wrapper_that_cannot_be_copied_is_refused():
+def test_an_attribute_set_on_a_wrapper_that_cannot_be_copied_is_in_a_snapshot_or_refused():
     env = started(Locking(make("CartPole-v1")))
+    env.env.scale[0] = 2
+    assert run(env.fork(), 30) == run(env, 30)
+    env = started(Locking(make("LunarLander-v3")))
     assert run(env.fork(), 30) == run(env, 30)
     env.env.scale[0] = 2
-    with pytest.raises(ForkError, match=r"Locking\.scale is array\(\[2\.\]\)"):
+    with pytest.raises(ForkError, match=r"Locking\.scale is not what it was"):
         env.fork()
 
 
@@ -125,22 +128,27 @@ def restore_an_earlier_frame(env):
 BY_HAND = {
     "restore_state": ("ale_py:ALE/Pong-v5", restore_an_earlier_frame),
     "memory": ("ale_py:ALE/Pong-v5", lambda env: env.unwrapped.ale.setRAM(13, 9)),
-    "body": ("LunarLander-v3", lambda env: setattr(env.unwrapped.lander, "position", (5, 9))),
+    "mass": ("Hopper-v5", lambda env: env.unwrapped.model.body_mass.fill(9.0)),
+    "timestep": ("Hopper-v5", lambda env: setattr(env.unwrapped.model.opt, "timestep", 0.001)),
     "joints": ("Hopper-v5", lambda env: env.unwrapped.set_state(env.unwrapped.init_qpos, env.unwrapped.init_qvel)),
 }
 
 
 @pytest.mark.parametrize("change", BY_HAND)
-def test_a_change_within_a_simulator_is_refused_before_any_step_shows_it(change):
+def test_a_change_to_an_emulator_or_to_mujoco_is_kept(change):
     name, make_change = BY_HAND[change]
-    env = started(make(name))
-    lookback.record(make(name), keep_history=True).set_recording(env.get_recording())
+    env, resumed = started(make(name)), lookback.record(make(name), keep_history=True)
     make_change(env)
-    with pytest.raises(ForkError, match=r"\.(ale|world|data) is not what it was in the saved run"):
-        lookback.record(make(name), keep_history=True).set_recording(env.get_recording())
-    if change != "joints":  # MuJoCo is copied.
-        with pytest.raises(ForkError, match=r"\.(ale|world) is not where replaying its history leaves it"):
-            env.fork()
+    resumed.set_recording(env.get_recording())
+    assert run(env.fork(), 20) == run(resumed, 20) == run(env, 20)
+
+
+def test_a_change_within_box2d_is_refused_before_any_step_shows_it():
+    env = started(make("LunarLander-v3"))
+    lookback.record(make("LunarLander-v3"), keep_history=True).set_recording(env.get_recording())
+    env.unwrapped.lander.position = 5, 9
+    with pytest.raises(ForkError, match=r"\.world is not what it was"):
+        lookback.record(make("LunarLander-v3"), keep_history=True).set_recording(env.get_recording())
 
 
 def test_drawing_a_box2d_env_is_no_change():
@@ -168,7 +176,7 @@ TO_THE_LANDER = {
 def test_a_change_to_a_box2d_body_or_its_parts_is_refused(change, render_mode):
     env = started(make("LunarLander-v3", render_mode=render_mode))
     TO_THE_LANDER[change](env.unwrapped.lander)
-    with pytest.raises(ForkError, match=r"\.world is not where replaying its history leaves it"):
+    with pytest.raises(ForkError, match=r"\.world is not what it was"):
         env.fork()
 
 

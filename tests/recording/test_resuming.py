@@ -122,7 +122,7 @@ def saved_run(change=lambda env: None, seed=0):
         (partial(gym.make, "CartPole-v1"), {"lookback": 2}, ValueError, "lookback=2, found lookback=0"),
         (partial(gym.make, "CartPole-v1"), {"into": None}, ValueError, "into=None, found into='a replay buffer'"),
         (partial(gym.make, "CartPole-v1"), {"into": lookback.ReplayBuffer(99)}, ValueError, "found another"),
-        (partial(gym.make, "CartPole-v1", sutton_barto_reward=True), {}, ForkError, "call 1, a step, gave another"),
+        (partial(gym.make, "CartPole-v1", sutton_barto_reward=True), {}, ForkError, "_sutton_barto_reward is not what"),
         (partial(gym.make, "CartPole-v1", max_episode_steps=9), {}, ForkError, "_max_episode_steps is not what it was"),
         (
             partial(gym.make, "CartPole-v1", disable_env_checker=True),
@@ -145,9 +145,11 @@ def test_a_state_of_something_else_is_refused(make, settings, error, message):
     assert replay == before
 
 
-def test_a_replay_buffer_that_has_moved_on_and_a_run_that_cannot_be_repeated():
+def test_a_replay_buffer_that_has_moved_on_and_a_state_that_is_not_whole():
     def resume(state, replay, **options):
-        lookback.record(gym.make("CartPole-v1", **options), into=replay, keep_history=True).set_recording(state)
+        env = lookback.record(gym.make("CartPole-v1", **options), into=replay, keep_history=True)
+        env.set_recording(state)
+        return env
 
     for call, message in (
         (lambda env: env.step(0), "2 steps then, and has had 3"),
@@ -158,10 +160,7 @@ def test_a_replay_buffer_that_has_moved_on_and_a_run_that_cannot_be_repeated():
         with pytest.raises(ValueError, match=f"moved on.*{message}"):
             resume(state, replay)
     resume(*saved_run()[1:], render_mode="rgb_array")
-    with pytest.raises(ForkError, match="Seed the first reset"):
-        resume(*saved_run(seed=None)[1:])
-    with pytest.raises(ForkError, match=r"CartPoleEnv\.gravity is not what it was"):
-        resume(*saved_run(lambda env: setattr(env.unwrapped, "gravity", 1))[1:])
+    assert resume(*saved_run(lambda env: setattr(env.unwrapped, "gravity", 1), None)[1:]).unwrapped.gravity == 1
     _, state, replay = saved_run()
     with pytest.raises(TypeError, match="what get_recording gave"):
         resume({"env": state}, replay)

@@ -94,7 +94,7 @@ def record(
         autoreset_mode: For a vector env that does not say how it resets.
         final_obs: False says that the env never shows an episode's last observation. That then repeats the one before,
             and the episode has the flag `last_obs_unknown`.
-        keep_history: Keep every seed and action, so that `fork` and `set_recording` can replay the env.
+        keep_history: Keep the env's state, or else its seeds and actions, for `set_recording` and `fork`.
         joint: Record a PettingZoo parallel env as one agent, the team.
         state: With `joint`, store `env.state()` in each observation.
         ragged: The extras whose first length varies from step to step.

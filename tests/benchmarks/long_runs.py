@@ -60,7 +60,7 @@ def histories(folder):
 
 
 def background(path, width):
-    """An actor adds 16 steps at a time, as fast as it can, to a full buffer of 1 GB."""
+    """An actor adds 50 MB a second to a full buffer of 1 GB. Between its steps it keeps the interpreter busy."""
     replay, obs, none = lookback.ReplayBuffer(10**9 // width, alpha=0.6), np.ones((16, width), np.uint8), np.zeros(16)
     collector, goes_on = lookback.Collector(16, autoreset_mode="Disabled", into=replay), none.astype(bool)
     collector.reset(obs)
@@ -74,6 +74,8 @@ def background(path, width):
         while not future.done():
             moments.append(time.perf_counter())
             collector.step(none, obs, none, goes_on, goes_on)
+            while time.perf_counter() < moments[-1] + obs.nbytes / 50e6:
+                pass
     future.result()
     return np.diff(moments).max(), moments[-1] - moments[0], (memory.peak - before.peak) * 1e6 / replay.nbytes
 

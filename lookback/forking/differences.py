@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import re
+import types
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -20,7 +21,7 @@ from lookback.forking.outcomes import digest
 from lookback.forking.simulators import simulator_states
 from lookback.forking.spaces import spaces_of, within
 from lookback.items.spaces import to_plain
-from lookback.items.values import IMMUTABLE
+from lookback.items.values import IMMUTABLE, from_tensor
 
 Fingerprints = Mapping[str, bytes]
 
@@ -50,6 +51,8 @@ def volatile_attributes(
         for name, wanted in expected[place].items():
             if not wanted or is_incidental(name) or found[place].get(name) in (wanted, b""):
                 continue
+            if wanted == digest({}) and from_tensor(vars(layer).get(name)) is not None:  # Version 1 had no more of it.
+                continue
             is_simulator = name in simulator_states(layer)
             if again is None and not is_simulator:
                 with suppress(ForkError), closing(make_again()) as other:
@@ -78,8 +81,17 @@ def fingerprints_of(env: Any, with_simulators: bool = True) -> Fingerprints:
     attributes = {name: value for name, value in vars(env).items() if not is_incidental(name)}
     own = {name: _outline(value, _DEPTH) for name, value in attributes.items()}
     own |= {name: to_plain(value) for name, value in attributes.items() if type(value) in _PLAIN_SPACES}
+    own |= {name: found for name, value in attributes.items() if (found := _outline_of_opaque(value)) is not None}
     own |= simulator_states(env) if with_simulators else {}
     return {name: b"" if outline is ... else digest(outline) for name, outline in own.items()}
+
+
+def _outline_of_opaque(value: Any) -> Any:
+    """Of a function or a tensor that is itself an attribute; None for anything else."""
+    if isinstance(value, types.FunctionType):
+        code = value.__code__
+        return [value.__qualname__, code.co_names, [own for own in code.co_consts if type(own) in (int, float)]]
+    return from_tensor(value)
 
 
 def _outline(value: Any, depth: int) -> Any:

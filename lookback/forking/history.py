@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
+from lookback.arguments import warn
 from lookback.errors import ForkError
 from lookback.forking import calls
 from lookback.forking.calls import Call
 from lookback.forking.copies import grafted, rebuilt
 from lookback.forking.differences import (
+    Fingerprints,
     action_generators_of,
     fingerprints_of,
     generators_of,
@@ -33,6 +36,8 @@ from lookback.signals import is_interrupt, raise_if_from_handler
 _LEAST_PERIOD = 1000  # Calls between two snapshots,
 _CALLS_PER_NODE = 20  # or more for a large env, so that they take a small share of the time.
 _GROWTH = 8  # The first periods are shorter, and grow by this.
+_MANY_CALLS = 20_000
+_DAY = 86_400
 
 
 class Log(NamedTuple):
@@ -66,8 +71,13 @@ class History:
         self._log = Log(None, [])
         self._due = 0  # How many calls the log has when the next snapshot is tried.
         self._is_unfinished = True  # Whether a replay may leave the generators elsewhere, as it does before any seed.
-        self._as_made = [fingerprints_of(layer, with_simulators=False) for layer in layers_of(env)]
-        self._snapshots = _snapshots_of(env)
+        self._as_made = list(map(_settings_of, layers_of(env)))
+        self._snapshots: Snapshots | None = None
+        self._why_none = "it is a copy"  # Why the last try gave no snapshot.
+        try:
+            self._snapshots = Snapshots(env)
+        except (NoPlainForm, RecursionError) as error:
+            self._why_none = str(error)
         self.watch(env)
 
     def watch(self, env: Any) -> None:
@@ -82,7 +92,8 @@ class History:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no snapshots: it cannot tell which objects its env was made with."""
-        return vars(self) | {"_log": Log(self._log.start, self._log.calls[:]), "_snapshots": None}
+        own = {"_log": Log(self._log.start, self._log.calls[:]), "_snapshots": None}
+        return vars(self) | own | {"_layers": [], "_attributes": []}  # `watch` finds those of its own env.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> History:
         return copy.copy(self)
@@ -136,7 +147,8 @@ class History:
     def _snapshot(self) -> Snapshot | None:
         try:
             return None if self._snapshots is None else self._snapshots.take()
-        except (NoPlainForm, RecursionError):
+        except (NoPlainForm, RecursionError) as error:
+            self._why_none = str(error)
             return None
 
     def note_new_generators(self) -> None:
@@ -171,6 +183,8 @@ class History:
         end = self._snapshot() if before is None else None
         if before is None and end is None:
             self.note_new_generators()
+            if len(self._log.calls) >= _MANY_CALLS:
+                warn(f"the history of {self._name} grows with the run, as no snapshot can hold it: {self._why_none}")
         (start, kept), count = before or (self._log, len(self._log.calls))
         if end is not None:  # One call is kept as a test of whether a snapshot is all that the env goes by.
             is_tested = self._snapshots is not None and self._snapshots.has_users_code and start is not None
@@ -190,6 +204,7 @@ class History:
             "start": copy_value(start),
             "calls": list(map(calls.copied, kept[:count])),
             "end": end,
+            "outside": self._snapshots.changes_outside() if self._snapshots and before is None and end is None else {},
             "layers": layers,
         }
 
@@ -228,6 +243,7 @@ class History:
             self._restore(env, end)
             self._log = Log(copy_value(end), [])
         elif not was_interrupted:
+            self._check_outside(state.get("outside", {}))
             places = range(len(self._layers)) if compared is None else compared
             saved: list[Any] = [layer["attributes"] if at in places else {} for at, layer in enumerate(state["layers"])]
             found = list(map(fingerprints_of, self._layers))
@@ -236,6 +252,15 @@ class History:
             set_generators(layer, saved_layer["generators"], in_place=end is not None)
         self.watch(env)
         return volatile
+
+    def _check_outside(self, saved: Mapping[str, bytes]) -> None:
+        """Refuse a change to a global or the like that the calls have not made again."""
+        for key, expected in saved.items():
+            if self._snapshots is not None and self._snapshots.digest_outside(key) != expected:
+                raise ForkError(
+                    f"a global, a class attribute or a closure at {self._snapshots.named(key)} is not what it was "
+                    "in the saved run. Keep what you change by hand in an attribute of the env, which a snapshot holds"
+                )
 
     def _replay(self, env: Any, log: Log) -> None:
         if log.start is not None:
@@ -260,8 +285,8 @@ class History:
     def fork(self, original: Any) -> tuple[Any, History]:
         """A new env in the state of the recorded one, and its history."""
         state = self.state()
-        if state["end"] is not None:
-            state |= {"start": None, "calls": []}  # Within one process, state that hides is shared and not lost.
+        # Within one process, state outside the env is shared and not lost.
+        state |= {"outside": {}} if state["end"] is None else {"start": None, "calls": []}
         log, layers = Log(state["start"], state["calls"]), self._layers
         inner = [at for at, layer in enumerate(layers) if any(vars(layer) is own for own in self._attributes)]
         is_async = isinstance(original.unwrapped, AsyncVectorEnv)
@@ -314,11 +339,10 @@ class History:
         raise ForkError(f"{self._name} can be neither copied nor built again ({self._problem}); call register_fork")
 
 
-def _snapshots_of(env: Any) -> Snapshots | None:
-    try:
-        return Snapshots(env)
-    except (NoPlainForm, RecursionError):
-        return None
+def _settings_of(layer: Any) -> Fingerprints:
+    """Of a layer that has just been made. A float that tells the time of day is no setting."""
+    clocks = [name for name, own in vars(layer).items() if type(own) is float and 0 <= time.time() - own < _DAY]
+    return {name: own for name, own in fingerprints_of(layer, with_simulators=False).items() if name not in clocks}
 
 
 def _incidental_constants(layer: Any) -> list[str]:

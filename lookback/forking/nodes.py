@@ -23,7 +23,7 @@ from lookback.files.kinds import plain
 from lookback.forking import mujoco
 from lookback.forking.ale import LoggedALE
 from lookback.forking.copies import attributes_of, set_attributes
-from lookback.forking.reach import NoPlainForm, reach_of
+from lookback.forking.reach import NoPlainForm, is_plain_class, reach_of
 from lookback.forking.registry import registration_of
 from lookback.items.generators import has_plain_state, restored_generator, state_of_generator
 from lookback.items.values import IMMUTABLE, Array, copy_value, equal
@@ -82,14 +82,9 @@ def node_of(value: Any) -> Node:
         return Node("code", None, reach)
     if cls in (types.MethodType, types.BuiltinMethodType) and getattr(value.__self__, value.__name__, None) == value:
         return Node("method", value.__name__, {}, value.__self__)
-    if cls is types.SimpleNamespace or is_plain_class(cls):
+    if cls is types.SimpleNamespace or (is_plain_class(cls) and not cls.__module__.startswith("lookback.")):
         return Node("object", None, attributes_of(value))
     raise NoPlainForm(f"it holds a {cls.__module__}.{cls.__name__}")
-
-
-def is_plain_class(cls: type) -> bool:
-    """Whether all the state of an instance is in its attributes."""
-    return cls.__new__ is object.__new__ and not cls.__module__.startswith("lookback.")  # type: ignore[comparison-overlap]
 
 
 def registered_state(value: Any) -> Any:

@@ -11,7 +11,8 @@ import enum
 import sys
 import types
 from functools import lru_cache, partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, Generic
 
 from lookback.forking.copies import is_env_class
 
@@ -19,6 +20,9 @@ from lookback.forking.copies import is_env_class
 _LIBRARIES = frozenset({"gymnasium", "numpy", "ale_py", "mujoco", "cv2", "pygame", "PIL", "matplotlib", "lookback"})
 _WITH_GENERATORS = ("random", "numpy", "numpy.random")
 _NOT_RUN_AGAIN = ("__init__", "render", "close")  # Methods of an env that no step or reset calls.
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_MADE_AT_RUN_TIME = 1 << 9  # A type's flag. A class statement sets it,
+_FLAGS_OF_ORIGIN = 7 << 7  # and neither of the two below it, which compiled types may have.
 _LRU_CACHE = type(lru_cache(lambda: None))
 
 
@@ -38,6 +42,26 @@ def is_users(value: Any) -> bool:
     return isinstance(value, type) and not is_library(value.__module__)
 
 
+def is_plain_class(cls: type) -> bool:
+    """Whether it and its bases are written in Python, so that all the state of an instance is in its attributes."""
+    is_python = all(
+        own.__flags__ & _FLAGS_OF_ORIGIN == _MADE_AT_RUN_TIME for own in cls.__mro__[:-1] if own is not Generic
+    )
+    return is_python and cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
+
+
+def names_read_by(function: types.FunctionType) -> set[str]:
+    """The attributes and globals that a function reads for more than a test with `in`."""
+    return _names_read_in(function.__code__)
+
+
+@lru_cache(maxsize=4096)
+def _names_read_in(code: types.CodeType) -> set[str]:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    own = {step.argval for step, after in pairwise(steps) if step.opname in _LOADS and after.opname != "CONTAINS_OP"}
+    return own.union(*[_names_read_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)])
+
+
 def reach_of(value: Any) -> dict[Any, Any] | None:
     """By name, the values that a class, a function or the like leads to. None if the value is no code."""
     if isinstance(value, type):
@@ -54,7 +78,7 @@ def reach_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, (staticmethod, classmethod, _LRU_CACHE)):
         return {"wrapped": value.__wrapped__}
     is_bound = not isinstance(getattr(value, "__self__", None), (types.NoneType, types.ModuleType, type))
-    is_compiled = callable(value) and not is_bound and value.__new__ is not object.__new__
+    is_compiled = callable(value) and not is_bound and not is_plain_class(type(value))
     return {} if is_compiled and is_library(getattr(value, "__module__", None) or type(value).__module__) else None
 
 
@@ -62,7 +86,14 @@ def _reach_of_class(cls: type) -> dict[Any, Any]:
     if not is_users(cls) or issubclass(cls, enum.Enum):
         return {}
     skipped = ("_abc_impl", *(_NOT_RUN_AGAIN if is_env_class(cls) else ()))
-    members = {name: own for name, own in vars(cls).items() if name not in skipped}
+    methods = {name: own for name, own in vars(cls).items() if isinstance(own, types.FunctionType)}
+    # What only those methods read, such as a count of instances, changes no result.
+    later, early = (
+        set[str]().union(*[names_read_by(own) for name, own in methods.items() if (name in skipped) == is_early])
+        for is_early in (False, True)
+    )
+    unread = {name for name in early - later if type(vars(cls).get(name)) is int}
+    members = {name: own for name, own in vars(cls).items() if name not in skipped and name not in unread}
     is_kept = {name: not name.startswith("__") or isinstance(own, types.FunctionType) for name, own in members.items()}
     return {name: own for name, own in members.items() if is_kept[name]} | {"__bases__": cls.__bases__}
 

@@ -10,12 +10,14 @@ from __future__ import annotations
 import enum
 import re
 import sys
+import time
 import types
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import wrappers
 
 from lookback.errors import ForkError
 from lookback.forking import ale, mujoco, nodes
@@ -23,12 +25,15 @@ from lookback.forking.copies import is_env, is_picture
 from lookback.forking.differences import is_incidental
 from lookback.forking.layers import layers_of
 from lookback.forking.nodes import Node
-from lookback.forking.reach import NoPlainForm, is_library, is_users
+from lookback.forking.outcomes import digest
+from lookback.forking.reach import NoPlainForm, is_library, is_users, names_read_by
 from lookback.items.values import IMMUTABLE, equal
 from lookback.signals import raise_if_from_handler
+from lookback.text import printable
 
 Snapshot = Mapping[str, Any]  # By key, each node as (kind, class, data, keys, values, beside).
 
+_WITH_CLOCKS = (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics)
 _MOST_NODES = 100_000
 _LARGE_BYTES = 1 << 20  # Of an origin this large that has not changed, a snapshot has only the checksum.
 _BYTES_PER_NODE = 1 << 14  # Copying so many takes about as long as one node does.
@@ -54,6 +59,7 @@ class Snapshots:
         ale.start_logging(self._layers)
         try:
             self._find_origins()
+            self._refuse_sets_with_random_order()
         except BaseException:
             ale.stop_logging(self._layers)
             raise
@@ -67,7 +73,7 @@ class Snapshots:
         walk, snapshot, nbytes = _Walk(self._keys), {}, 0
         for key, before in self._outside.items():
             if not equal(self._as_seen(self._origins[key]), before):
-                raise NoPlainForm(f"{key} has changed")
+                raise NoPlainForm(f"something that {self.named(key)} names or holds has changed")
         for place, layer in enumerate(self._layers):
             walk.encoded(layer, str(place))
         while walk.waiting:
@@ -76,12 +82,31 @@ class Snapshots:
             if node.kind == "registered" and key not in self._origins and type(self._origins.get(path)) is type(value):
                 node = node._replace(beside=path)  # It has taken the place of an origin, which can take its state.
             elif key not in self._origins and not (node.kind in nodes.CAN_BE_MADE and self._knows(type(value))):
-                raise NoPlainForm(f"{path} is a new {type(value).__name__}")
+                raise NoPlainForm(f"{self.named(path)} is a new {type(value).__name__}")
             kind, data = self._data_of(key, value, node)
             snapshot[key] = (kind, _name_of(type(value)), data, *walk.parts_of(node, path))
             nbytes += value.nbytes if node.kind == "array" else len(self._first[key]) if kind == "mujoco" else 0
         self.cost = len(snapshot) + len(self._outside) + nbytes // _BYTES_PER_NODE
         return snapshot
+
+    def changes_outside(self) -> dict[str, bytes]:
+        """A digest of each object that only code leads to, and that has changed.
+
+        Generators are left out. A loop may draw from one that the env never does, and a replay shows the env's draws.
+        """
+        keys = [key for key in self._outside if type(self._origins[key]) not in nodes.GENERATORS]
+        return {key: own for key in keys if (own := self.digest_outside(key)) != digest(self._outside[key])}
+
+    def digest_outside(self, key: str) -> bytes:
+        try:
+            return digest(self._as_seen(self._origins[key])) if key in self._outside else b""
+        except NoPlainForm:
+            return b""
+
+    def named(self, key: str) -> str:
+        """An origin as an error names it."""
+        layer, *path = key.replace("'", "").replace("/(class)", "").split("/")
+        return printable(".".join([type(self._origins.get(layer)).__name__, *path]))
 
     def restore(self, snapshot: Snapshot) -> None:
         """Raises `ForkError` if the env was made in another way."""
@@ -115,6 +140,8 @@ class Snapshots:
                 mujoco.restore(value, data, self._first[key])
             else:
                 nodes.fill(value, kind, data, own)
+        for layer in self._layers:
+            vars(layer).update(_clocks_turned(layer))
 
     # The start.
 
@@ -140,6 +167,16 @@ class Snapshots:
             for name, part in (*parts.items(), ("(beside)", node.beside)):
                 self._add_origin(f"{key}/{name!r}", part, outside if is_outside else inside)
         self._outside = {key: self._as_seen(self._origins[key]) for key in self._outside}
+
+    def _refuse_sets_with_random_order(self) -> None:
+        """A set of strings has another order in each process. That matters unless it is only used with `in`."""
+        sets = {key: own for key, own in self._origins.items() if type(own) in (set, frozenset) and len(own) > 1}
+        keys = [key for key, own in sets.items() if set(map(type, own)) - {int, float} and "_char_set" not in key]
+        functions = [own for own in self._origins.values() if isinstance(own, types.FunctionType) and is_users(own)]
+        names = set[str]().union(*map(names_read_by, functions if keys else ()))
+        for key in keys:
+            if not names.isdisjoint(re.findall(r"\w+", key.rpartition("(class)")[2])):
+                raise NoPlainForm(f"it may depend on the order of the set {self.named(key)}")
 
     def _add_origin(self, key: str, value: Any, waiting: deque[tuple[str, Any]]) -> None:
         if isinstance(value, tuple):
@@ -175,7 +212,7 @@ class Snapshots:
 
         own = {name: part for name, part in node.parts.items() if not _NO_STATE.fullmatch(name)}
         parts = {name: _KEEP if is_kept(name, part) else part for name, part in own.items()}
-        return node._replace(parts=parts)
+        return node._replace(parts=parts | _clocks_turned(value))
 
     def _data_of(self, key: str, value: Any, node: Node) -> tuple[str, Any]:
         """The kind and the data of a node as a snapshot has them."""
@@ -183,7 +220,7 @@ class Snapshots:
             is_unchanged = key in self._first and nodes.checksum(value) == self._first[key]
             return ("unchanged", self._first[key]) if is_unchanged else ("array", value.copy())
         if node.kind == "set" and node.data != self._first[key]:
-            raise NoPlainForm(f"the set {key} has changed")
+            raise NoPlainForm(f"the set {self.named(key)} has changed")
         if node.kind == "registered":
             return node.kind, nodes.registered_state(value)
         if node.kind == "simulator" and mujoco.is_whole(value):
@@ -216,9 +253,7 @@ class Snapshots:
                 return origin
         elif kind in nodes.CAN_BE_MADE and (cls := self._class_named(name)) is not None:
             return nodes.blank(kind, cls, data, beside)
-        layer, *path = key.replace("'", "").split("/")
-        where = ".".join([type(self._origins.get(layer)).__name__, *path])
-        raise ForkError(f"{where} is not the {name[1]} that it was in the saved run. Make the env as that run did")
+        raise ForkError(f"{self.named(key)} is not the {name[1]} of the saved run. Make the env as that run did")
 
 
 class _Keep:
@@ -268,6 +303,15 @@ class _Walk:
             self._met[id(value)] = self._origins.get(id(value), f"new {len(self._met)}"), value
             self.waiting.append((self._met[id(value)][0], path, value))
         return "node", self._met[id(value)][0]
+
+
+def _clocks_turned(env: Any) -> dict[str, Any]:
+    """The moments at which Gymnasium's wrappers saw episodes start, as ages; or those ages as moments again.
+
+    The clock of another process has another zero.
+    """
+    names = ("episode_start_time", "episode_start_times") if isinstance(env, _WITH_CLOCKS) else ()
+    return {name: time.perf_counter() - vars(env)[name] for name in names if name in vars(env)}
 
 
 def _with_kept(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:

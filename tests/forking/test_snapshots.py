@@ -2,7 +2,9 @@
 
 import enum
 import itertools
+import pickle
 import random
+import time
 from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 
@@ -377,3 +379,125 @@ def test_a_vector_env_that_was_closed_before_the_recording_was_taken_resumes():
     twin.set_recording(env.get_recording())
     assert not twin.unwrapped.closed
     assert twin.step([0, 1])[1].tolist() == [1, 1]
+
+
+def test_the_seconds_of_an_episode_are_right_under_another_clock(monkeypatch):
+    make = lambda: gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1", max_episode_steps=3))  # noqa: E731
+    monkeypatch.setattr(time, "perf_counter", lambda: 1000.0)
+    env = started(make, 2)
+    monkeypatch.setattr(time, "perf_counter", lambda: 1007.0)
+    state = env.get_recording()
+    monkeypatch.setattr(time, "perf_counter", lambda: 5.0)
+    twin = lookback.record(make(), keep_history=True)
+    twin.set_recording(state)
+    assert twin.step(0)[4]["episode"]["t"] == 7
+
+
+def test_a_recorder_of_an_emulator_still_pickles():
+    ale = pytest.importorskip("ale_py")
+    env = started(lambda: gym.make("ale_py:ALE/Pong-v5", obs_type="ram"), 2)
+    assert isinstance(env.unwrapped.ale, ale.ALEInterface)
+    assert pickle.loads(pickle.dumps(env)).reset(seed=0)[0].shape == (128,)
+
+
+@pytest.mark.parametrize(
+    "make_counter",
+    [lambda: itertools.count().__next__, lambda: iter(range(999)).__next__, lambda: (n for n in range(999))],
+)
+def test_compiled_objects_with_no_constructor_are_not_taken_for_plain_ones(tmp_path, make_counter):
+    class Numbered(Toy):
+        def begin(self):
+            self.ids = make_counter()
+
+        def advance(self, action):
+            return (self.ids() if callable(self.ids) else next(self.ids)) // 45
+
+    env = started(Numbered)
+    lookback.save(tmp_path / "run", env.get_recording())
+    assert play(resumed(Numbered, tmp_path / "run"), 9) == play(env, 9)
+
+
+class ByHand(Toy):
+    level = 0
+
+    def begin(self):
+        self.bonus = lambda: 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.array(HIDDEN["count"] + self.level + self.bonus(), float), {}
+
+    def advance(self, action):
+        return 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda env: HIDDEN.update(count=3),
+        lambda env: setattr(ByHand, "level", 3),
+        lambda env: setattr(env, "bonus", lambda: 3),
+    ],
+)
+def test_a_change_by_hand_that_no_snapshot_holds_is_refused_before_a_step_shows_it(tmp_path, change):
+    HIDDEN["count"] = ByHand.level = 0
+    env = started(ByHand)
+    change(env.unwrapped)
+    lookback.save(tmp_path / "run", env.get_recording())
+    HIDDEN["count"] = ByHand.level = 0
+    with pytest.raises(ForkError, match=r"ByHand.* is not what it was"):
+        resumed(ByHand, tmp_path / "run")
+
+
+def test_only_a_set_of_strings_whose_order_may_matter_needs_the_history():
+    class Tested(Toy):
+        def begin(self):
+            self.walls, self.started = {"a", "b"}, time.time()
+
+        def advance(self, action):
+            return "a" in self.walls
+
+    class Listed(Tested):
+        def advance(self, action):
+            return ord(next(iter(self.walls)))
+
+    assert calls_in(started(Tested)) == 1
+    assert calls_in(started(Listed)) > 40
+    lookback.record(Tested(), keep_history=True).set_recording(started(Tested).get_recording())
+
+
+def test_a_long_history_says_why_it_grows(monkeypatch):
+    monkeypatch.setattr("lookback.forking.history._MANY_CALLS", 30)
+    with pytest.warns(UserWarning, match=r"InAnIterator grows with the run.* it holds a itertools.count"):
+        started(InAnIterator).get_recording()
+
+
+def test_a_count_of_instances_is_no_state():
+    class Counted(Toy):
+        instances = 0
+
+        def __init__(self):
+            super().__init__()
+            Counted.instances += 1
+
+        def advance(self, action):
+            return 0
+
+    env = started(Counted)
+    Counted()
+    assert calls_in(env) == 1
+
+
+def test_a_tensor_that_was_changed_by_hand_is_refused():
+    torch = pytest.importorskip("torch")
+
+    class Weighted(Toy):
+        def begin(self):
+            self.weight = torch.zeros(1)
+
+        def advance(self, action):
+            return 0
+
+    env = started(Weighted)
+    env.unwrapped.weight += 3
+    with pytest.raises(ForkError, match=r"Weighted\.weight is not what it was"):
+        lookback.record(Weighted(), keep_history=True).set_recording(env.get_recording())

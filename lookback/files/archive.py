@@ -29,6 +29,7 @@ PLAIN_DTYPE = re.compile(r"[<>|][biufcSUMm][1-9]\d{0,8}(\[\w{1,12}\])?")
 
 _ALIGNMENT = 64
 _BLOCK = 1 << 18
+_VIEW = 1 << 23  # A block that needs no copy. Beside a busy thread, each one waits milliseconds for the interpreter.
 _SMALL = 1 << 17  # Arrays below this are gathered, and written together.
 _BEST_DEFLATE = 1032  # No deflate stream grows by more.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
@@ -116,7 +117,7 @@ def _blocks(parts: Sequence[Array | Streamed]) -> Iterator[Any]:
             yield from part.pieces()
         elif is_large:
             flat = part.reshape(-1) if part.flags.c_contiguous else part.flat
-            step = max(_BLOCK // part.itemsize, 1)
+            step = max((_VIEW if part.flags.c_contiguous else _BLOCK) // part.itemsize, 1)
             yield from (flat[start : start + step].view(np.uint8).data for start in range(0, part.size, step))
     yield small
 

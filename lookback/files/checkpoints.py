@@ -7,22 +7,21 @@ import gc
 import io
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from lookback.arguments import flag, path_name
 from lookback.commits import all_locked
 from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
+from lookback.files import background as threads
 from lookback.files.decoder import Decoder
 from lookback.files.encoder import encoded
 from lookback.files.paths import is_folder
 from lookback.files.replacement import replace_file
 from lookback.signals import is_interrupt, raise_if_from_handler
 from lookback.text import printable
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 T = TypeVar("T")
 PathLike: TypeAlias = "str | os.PathLike[str]"
@@ -58,8 +57,6 @@ def save(
         background: Give a `concurrent.futures.Future` at once, and have a thread write the values as they are now.
             Else other threads wait to use a replay buffer that is being saved.
     """
-    from lookback.files import background as threads  # Not before, for `concurrent.futures` is slow to import.
-
     path, write = _checked(path), partial(_save, compress=compress, skip_unknown=skip_unknown)
     if flag(background, "background") and not threads.has_unseen_error():
         return threads.start(path, value, write, lambda: skip_unknown or kinds.plain(value, False, "value", _REMEDY))

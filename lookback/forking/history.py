@@ -183,6 +183,7 @@ class History:
         end = self._snapshot() if before is None else None
         if before is None and end is None:
             self.note_new_generators()
+            self._check_unseeded_workers()
             if len(self._log.calls) >= _MANY_CALLS:
                 warn(f"the history of {self._name} grows with the run, as no snapshot can hold it: {self._why_none}")
         (start, kept), count = before or (self._log, len(self._log.calls))
@@ -207,6 +208,13 @@ class History:
             "outside": self._snapshots.changes_outside() if self._snapshots and before is None and end is None else {},
             "layers": layers,
         }
+
+    def _check_unseeded_workers(self) -> None:
+        """The generators of an async env's workers cannot be saved. If they had no seed, try the first reset now."""
+        first = next((at for at, call in enumerate(self._log.calls) if call[0] == "reset"), None)
+        is_async = isinstance(self._layers[0].unwrapped, AsyncVectorEnv)
+        if is_async and first is not None and self._log.calls[first][2].get("seed") is None:
+            self._replayed(Log(None, self._log.calls[: first + 1])).close()
 
     def checked(self, state: Mapping[str, Any]) -> Log:
         """The log of a state. It raises `ForkError` if the env was made in another way, and changes nothing."""

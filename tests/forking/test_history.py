@@ -189,3 +189,11 @@ def test_a_car_that_has_left_skid_marks_forks():
     assert env.unwrapped.car.particles
     twin = env.fork()
     assert np.array_equal(twin.step(full_throttle)[0], env.step(full_throttle)[0])
+
+
+def test_an_async_env_that_had_no_seed_is_refused_when_its_recording_is_taken():
+    with closing(lookback.record(AsyncVectorEnv([partial(make, "CartPole-v1")] * 2), keep_history=True)) as env:
+        env.reset()
+        with pytest.raises(ForkError, match="Seed the first reset"):
+            env.get_recording()
+        assert env.step(np.zeros(2, int))[1].tolist() == [1, 1]

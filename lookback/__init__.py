@@ -5,6 +5,7 @@ module is internal.
 """
 
 from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from lookback import errors as errors
@@ -98,4 +99,5 @@ if not _TYPE_CHECKING:
         return globals().setdefault(name, getattr(_import_module(f"lookback.{_LATER[name]}"), name))
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        for_agents = ["AECRecorder", "ParallelRecorder"] if _find_spec("pettingzoo") else []
+        return sorted([*__all__, *for_agents, "errors"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,19 +13,27 @@ from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.structure import place
+from lookback.facts import Facts, column_of_fact, facts_of, facts_of_collection
+from lookback.items.accessors import Leaf
+from lookback.items.cameras import as_picture, is_camera, spread_over
+from lookback.items.columns import finite_rows
+from lookback.items.paths import dotted
 from lookback.items.values import Array
+from lookback.packed.collection import EpisodeCollection
 from lookback.storage.arrays import ArrayStore
-from lookback.text import counted, printable
+from lookback.text import counted, printable, shortened, some_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+MOST_IN_DETAIL = 20
 _MOST_LEAVES = 4
 _MOST_LINES = 8
 _MOST_LANES = 8
-_MOST_BORDERS = 60
+_MOST_ODD_ONES = 3  # On each side of the middle.
 _FRAMES = 8
+
+_Panel = tuple[str, Callable[[Any], None]]  # The label of its axis, and what draws on that.
 
 
 class _Piece(NamedTuple):
@@ -37,37 +45,98 @@ class _Piece(NamedTuple):
 
 
 def plot(episodes: AnyEpisodes) -> Figure:
-    """A figure of rewards, actions and observations over time, with the episodes side by side.
+    """A figure of a few episodes step by step, or of many with a point for each.
 
-    Images show as a strip of frames, and each agent has a lane. It needs the `plot` extra, and opens no window: show
-    the figure in a notebook, or call its `savefig`.
+    Up to 20 episodes lie side by side, with their rewards, actions and observations over time. Images show as a strip
+    of frames, and each agent has a lane. Of more, it shows the returns and lengths, with the numbers of the odd ones.
+
+    It needs the `plot` extra, and opens no window: show the figure in a notebook, or call its `savefig`.
     """
+    _matplotlib()  # If it is missing, that is said before many episodes are read.
+    if isinstance(episodes, EpisodeCollection) and len(episodes) > MOST_IN_DETAIL:
+        return overview(facts_of_collection(episodes))
     found = episode_list(episodes)
-    figure_class = optional_module("matplotlib.figure", "matplotlib").Figure
+    return overview(list(map(facts_of, found))) if len(found) > MOST_IN_DETAIL else _in_detail(found)
+
+
+def overview(facts: list[Facts]) -> Figure:
+    """A point for each episode at its number. Numbers stand beside the points that lie far from the others."""
+    figure = _new_figure(5.5)
+    axes = figure.subplots(2, 1, sharex=True)
+    not_finite = np.flatnonzero([not own["finite"] for own in facts])
+    for axis, (label, key) in zip(axes, [("return", "return"), ("length", "steps")], strict=True):
+        values = column_of_fact(facts, key)
+        axis.plot(values, linestyle="", marker=".", markersize=6 if len(facts) < 500 else 3, rasterized=True)
+        if len(not_finite):
+            axis.plot(not_finite, values[not_finite], linestyle="", marker="x", color="red")
+        for number in _odd_ones(values):
+            axis.annotate(str(number), (number, values[number]), xytext=(4, 3), textcoords="offset points", fontsize=8)
+        axis.set_ylabel(label)
+        axis.margins(y=0.1)
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[1].yaxis.get_major_locator().set_params(integer=True)
+    axes[1].xaxis.get_major_locator().set_params(integer=True)
+    axes[1].set_xlabel("episode")
+    if len(not_finite):
+        numbers = ", ".join(some_of(list(map(str, not_finite)), 2 * _MOST_ODD_ONES))
+        axes[0].set_title(f"NaN or infinity in {counted(len(not_finite), 'episode')}: {numbers}", color="red", size=9)
+    figure.suptitle(f"{counted(len(facts), 'episode')}, {sum(own['steps'] for own in facts)} steps", fontsize=11)
+    return figure
+
+
+def _odd_ones(values: Array) -> list[int]:
+    """The places of the least and the largest value, and of those far outside the middle half, unless many share it."""
+    places = np.flatnonzero(np.isfinite(values))
+    if not len(places):
+        return []
+    finite = values[places]
+    low, middle, high = np.percentile(finite, [25, 50, 75])
+    is_odd = (finite < low - 3 * (high - low)) | (finite > high + 3 * (high - low))
+    is_odd |= (finite == finite.min()) | (finite == finite.max())
+    _, groups, counts = np.unique(finite, return_inverse=True, return_counts=True)
+    is_odd &= counts[groups] <= _MOST_ODD_ONES
+    farthest_first = np.argsort(-np.abs(finite - middle))
+    above, below = (farthest_first[(is_odd & side)[farthest_first]] for side in (finite > middle, finite < middle))
+    return [int(place) for place in places[[*above[:_MOST_ODD_ONES], *below[:_MOST_ODD_ONES]]]]
+
+
+def _matplotlib() -> Any:
+    return optional_module("matplotlib.figure", "matplotlib")
+
+
+def _new_figure(height: float) -> Figure:
+    return _matplotlib().Figure(figsize=(11, height), layout="constrained")  # type: ignore[no-any-return]
+
+
+def _in_detail(found: list[SingleAgentEpisode | MultiAgentEpisode]) -> Figure:
     pieces, borders = _pieces(found)
     agents = list({piece.agent: None for piece in pieces})
     is_multi = any(isinstance(episode, MultiAgentEpisode) for episode in found)
-    panels: list[tuple[str, Callable[[Any], None]]] = []
+    panels: list[_Panel] = []
     if is_multi:
         panels.append(("", partial(_lanes, pieces=pieces, agents=agents)))
+    most_leaves, left_out = 1 if len(agents) > 2 else _MOST_LEAVES, 0
     for agent in agents[:_MOST_LANES]:
         own = [piece for piece in pieces if piece.agent == agent]
-        panels += _panels(own, f"{_label(agent)}\n" if is_multi else "", 1 if len(agents) > 2 else _MOST_LEAVES)
+        for of_field in _panels_by_field(own, f"{_label(agent)}\n" if is_multi else ""):
+            panels += of_field[:most_leaves]
+            left_out += len(of_field[most_leaves:])
     if not panels:
         raise ValueError(f"expected an episode with an observation to plot, found {len(found)} with none")
-    figure = figure_class(figsize=(11, 0.7 + 1.5 * len(panels)), layout="constrained")
+    figure = _new_figure(0.7 + 1.5 * len(panels))
     axes = figure.subplots(len(panels), 1, sharex=True, squeeze=False)[:, 0]
     for axis, (label, draw) in zip(axes, panels, strict=True):
         draw(axis)
         axis.set_ylabel(label, fontsize=9)
         axis.spines[["top", "right"]].set_visible(False)
-        for border in borders if len(borders) <= _MOST_BORDERS else ():
+        for border in borders:
             axis.axvline(border, color="0.6", linewidth=0.8, linestyle=":")
     axes[-1].set_xlabel("env step" + (", episodes side by side" if borders else ""))
     axes[-1].xaxis.get_major_locator().set_params(integer=True)
     more = f"; details for {_MOST_LANES} of {len(agents)} agents" if len(agents) > _MOST_LANES else ""
+    more += f"; {counted(left_out, 'more panel')} left out" if left_out else ""
     figure.suptitle(f"{counted(len(found), 'episode')}, {sum(map(len, found))} steps{more}", fontsize=11)
-    return figure  # type: ignore[no-any-return]
+    return figure
 
 
 def _pieces(episodes: list[SingleAgentEpisode | MultiAgentEpisode]) -> tuple[list[_Piece], list[float]]:
@@ -85,22 +154,21 @@ def _pieces(episodes: list[SingleAgentEpisode | MultiAgentEpisode]) -> tuple[lis
     return pieces, borders[:-1]
 
 
-def _panels(pieces: list[_Piece], prefix: str, most: int) -> list[tuple[str, Callable[[Any], None]]]:
-    panels = []
+def _panels_by_field(pieces: list[_Piece], prefix: str) -> Iterator[list[_Panel]]:
+    """For rewards, actions and observations in turn, a panel for each leaf of numbers."""
     for name, field in (("reward", "rewards"), ("action", "actions"), ("obs", "observations")):
         series: dict[Any, list[tuple[Array, Array]]] = {}
         for piece in pieces:
             for path, values in _numeric_leaves(getattr(piece.episode, field)):
                 series.setdefault((path, values.shape[1:]), []).append((piece.x[: len(values)], values))
-        for (path, shape), parts in list(series.items())[:most]:
-            panels.append((prefix + _label(place(name, path)), partial(_drawing_for(shape), parts=parts)))
-    return panels  # type: ignore[return-value]
+        yield [(prefix + _label(dotted(name, path)), _drawing_of(parts)) for (path, _), parts in series.items()]
 
 
-def _drawing_for(shape: tuple[int, ...]) -> Callable[..., None]:
-    if _is_image(shape):
-        return _strip
-    return _lines if np.prod(shape) <= _MOST_LINES else _heat
+def _drawing_of(parts: list[tuple[Array, Array]]) -> Callable[[Any], None]:
+    values = parts[0][1]
+    if is_camera(Leaf(values.dtype, values.shape[1:])):
+        return partial(_strip, parts=parts)
+    return partial(_lines if values[0].size <= _MOST_LINES else _heat, parts=parts)
 
 
 def _numeric_leaves(buffer: InfiniteLookbackBuffer) -> list[tuple[Any, Array]]:
@@ -124,6 +192,7 @@ def _lines(axis: Any, parts: list[tuple[Array, Array]]) -> None:
         markersize=4,
         linewidth=1,
     )
+    _mark_not_finite(axis, parts)
     if is_discrete:
         axis.yaxis.get_major_locator().set_params(integer=True)
     if width > 1:
@@ -145,33 +214,27 @@ def _heat(axis: Any, parts: list[tuple[Array, Array]]) -> None:
     )
     axis.yaxis.get_major_locator().set_params(integer=True)
     axis.figure.colorbar(mesh, cax=axis.inset_axes((1.01, 0, 0.01, 1))).ax.tick_params(labelsize=7)
+    _mark_not_finite(axis, parts)
+
+
+def _mark_not_finite(axis: Any, parts: list[tuple[Array, Array]]) -> None:
+    """A red line at each step that has a NaN or an infinity, which would else be a gap that nobody sees."""
+    steps = np.concatenate([x[~finite_rows([values])] for x, values in parts])
+    if len(steps):
+        axis.vlines(steps, 0, 1, transform=axis.get_xaxis_transform(), color="red", linewidth=1)
+        axis.set_title(f"NaN or infinity, first at step {steps[0]}", color="red", size=8, loc="left", pad=2)
 
 
 def _strip(axis: Any, parts: list[tuple[Array, Array]]) -> None:
     frames = [(x, values, index) for xs, values in parts for index, x in enumerate(xs)]
-    chosen = np.unique(np.linspace(0, len(frames) - 1, _FRAMES).round().astype(int))
+    chosen = spread_over(len(frames), _FRAMES)
     for slot, (x, values, index) in enumerate(frames[number] for number in chosen):
         inset = axis.inset_axes((slot / _FRAMES, 0, 0.96 / _FRAMES, 0.88))
-        inset.imshow(_picture(values[index]), cmap="gray")
+        inset.imshow(as_picture(values[index]))
         inset.set_title(f"step {x}", fontsize=7, pad=2)
         inset.set_axis_off()
     axis.set_yticks([])
     axis.spines["left"].set_visible(False)
-
-
-def _is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) in (2, 3) and sorted(shape)[-2] >= 8
-
-
-def _picture(frame: Array) -> Array:
-    if frame.ndim == 3 and frame.shape[-1] != 3:
-        if frame.shape[-1] < frame.shape[0]:
-            frame = np.moveaxis(frame, -1, 0)
-        frame = np.moveaxis(frame, 0, -1) if len(frame) == 3 else frame[-1]  # Of a stack, the newest.
-    if frame.dtype == np.uint8:
-        return frame
-    frame = np.nan_to_num(frame.astype(float))
-    return np.asarray((frame - frame.min()) / (np.ptp(frame) or 1))
 
 
 def _lanes(axis: Any, pieces: list[_Piece], agents: list[Any]) -> None:
@@ -185,4 +248,5 @@ def _lanes(axis: Any, pieces: list[_Piece], agents: list[Any]) -> None:
 
 
 def _label(text: Any) -> str:
-    return printable(str(text))[:30].replace("$", r"\$")  # matplotlib reads text between dollars as mathematics.
+    """A user's text for a figure. matplotlib would read what lies between dollars as mathematics."""
+    return shortened(printable(str(text)), 30).replace("$", r"\$")

@@ -1,15 +1,19 @@
-"""The tables that notebooks and the command line show, as text or HTML.
+"""The tables and strips of frames that notebooks and the command line show, as text or HTML.
 
 Whatever came from a user is escaped here.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import io
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 from lookback.text import printable
 
 _EDGE_ROWS = 8
+_FRAME_PIXELS = 128
 _CELL = "padding:2px 10px;text-align:left;white-space:nowrap"
 
 
@@ -38,15 +42,14 @@ class Table(NamedTuple):
         padded = ["  ".join(map(str.ljust, cells, widths)) + note for cells, note in zip(lines, notes, strict=True)]
         return "\n".join(line.rstrip() for line in padded)
 
-    def html(self, caption: str) -> str:
-        """The table as HTML.
+    def html(self, captions: Sequence[str], strips: Sequence[Strip] = ()) -> str:
+        """The table as HTML, below some lines of text and some strips of frames.
 
         Lookback rows are dimmed and shaded, to suit light and dark pages, and a rule follows them.
         """
-        from html import escape
 
         def line(tag: str, cells: list[str], style: str = "") -> str:
-            inner = "".join(f'<{tag} style="{_CELL}">{escape(printable(cell))}</{tag}>' for cell in cells)
+            inner = "".join(f'<{tag} style="{_CELL}">{_escaped(cell)}</{tag}>' for cell in cells)
             return f"<tr{style}>{inner}</tr>"
 
         lines = [line("th", [*self.header, ""])]
@@ -55,19 +58,57 @@ class Table(NamedTuple):
             if not row.is_lookback:
                 style = ' style="border-top:2px solid"' if index and self.rows[index - 1].is_lookback else ""
             lines.append(line("td", [*row.cells, "lookback" if row.is_lookback else ""], style))
-        title = f"<p><code>{escape(printable(caption))}</code></p>"
-        return (
-            f'<div>{title}<table style="border-collapse:collapse;font-family:monospace">{"".join(lines)}</table></div>'
+        above = [f"<p><code>{_escaped(caption)}</code></p>" for caption in captions]
+        above += [strip.html() for strip in strips]
+        table = f'<table style="border-collapse:collapse;font-family:monospace">{"".join(lines)}</table>'
+        return f'<div>{"".join(above)}<div style="overflow-x:auto">{table}</div></div>'
+
+
+class Strip(NamedTuple):
+    """Some frames of a camera. Each has its step, and its pixels as uint8 of shape (H, W, 3)."""
+
+    name: str
+    frames: list[tuple[int, Any]]
+
+    def html(self) -> str:
+        """The frames side by side, as small PNG images within the page."""
+        if find_spec("PIL") is None:
+            return f"<p><code>{_escaped(self.name)}</code>: install pillow to see its frames here.</p>"
+        style = f"height:{_FRAME_PIXELS}px;image-rendering:pixelated;display:block"
+        figures = "".join(
+            f'<div><img src="{_png_address(pixels)}" alt="t={t}" style="{style}"/><small>t={t}</small></div>'
+            for t, pixels in self.frames
         )
+        row = f'<div style="display:flex;flex-wrap:wrap;gap:4px;margin-bottom:8px">{figures}</div>'
+        return f"<code>{_escaped(self.name)}</code>{row}"
 
 
-def shown_positions(lookback: int, size: int, everything: bool) -> list[int | None]:
-    """The rows of a table: all, or those at the edges and around index 0, with None for each gap."""
+def _png_address(pixels: Any) -> str:
+    from base64 import b64encode
+
+    from PIL import Image
+
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((4 * _FRAME_PIXELS, _FRAME_PIXELS))
+    image.save(file, "PNG")
+    return f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"
+
+
+def _escaped(text: str) -> str:
+    """Text for a page. Notebooks typeset what lies between dollars, unless they are in different elements."""
+    from html import escape
+
+    return escape(printable(text)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def shown_positions(lookback: int, size: int, everything: bool, also: Iterable[int] = ()) -> list[int | None]:
+    """The rows of a table, with None for each gap: all, or those at the edges, around index 0 and in `also`."""
     if everything or size <= 3 * _EDGE_ROWS:
         return list(range(size))
     near = {
         *range(max(lookback - _EDGE_ROWS // 2, 0), min(lookback + _EDGE_ROWS, size)),
         *range(size - _EDGE_ROWS, size),
+        *also,
     }
     positions: list[int | None] = []
     for position in sorted(near):

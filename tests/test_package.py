@@ -25,6 +25,7 @@ LAYERS = [
     "files",
     "forking",
     "recording",
+    "facts",
     "plots",
     "interop",
     "sources",

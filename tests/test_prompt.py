@@ -122,7 +122,19 @@ def test_a_slice_of_replay_is_a_batch():
     for index in np.s_[-2:, :9:2, ::-1, 4:2]:
         assert plain(replay[index]) == plain(replay.get(replay.ids()[index]))
     with pytest.raises(TypeError, match="call get"):
-        replay[3]
+        replay[[3]]
+
+
+def test_an_index_of_replay_is_one_step():
+    replay = ReplayBuffer(5)
+    for t in range(8):
+        replay.add_step({"x": [t, t]}, t, 0.5, {"x": [t + 1, t + 1]}, t == 7, False, note=f"n{t}")
+    step = plain(replay[-1])
+    assert (step["obs"], step["next_obs"], step["action"]) == ({"x": [7, 7]}, {"x": [8, 8]}, 7)
+    assert (step["id"], step["terminated"], step["note"]) == (7, True, "n7")
+    assert replay[np.int64(0)]["id"] == 3
+    with pytest.raises(IndexError, match="index 5 is out of range for 5 steps; for an id, call get"):
+        replay[5]
 
 
 def test_a_buffer_works_in_numpy(phase):
@@ -238,3 +250,109 @@ def test_columns_of_pandas_are_values_and_masks(episode):
     replay.add(episode)
     replay.update(series([0, 2]), v=series([7, 8]))
     assert plain(replay["v"]) == [7, 3, 8]
+
+
+COLUMNS = {
+    "floats for integers": ("reward", np.array([0.5, 1.5, 2.5])),
+    "a column of shape (N, 1)": ("reward", np.ones((3, 1))),
+    "an old extra": ("v", [7, 8, 9]),
+    "a new extra": ("new", np.eye(3, dtype=np.float32)),
+    "a nested extra": ("new", {"a": np.arange(3), "b": np.ones((3, 2))}),
+    "text": ("new", ["a", "b", "c"]),
+    "a ragged extra": ("new", [np.ones(2), np.ones(1), np.ones(3)]),
+}
+
+
+@pytest.mark.parametrize(("key", "column"), COLUMNS.values(), ids=COLUMNS)
+def test_a_column_is_set_on_an_episode_as_on_packed_ones(episode, key, column):
+    packed = lookback.Episodes(episode)
+    episode[key] = column
+    packed[key] = column
+    assert plain(episode[key]) == plain(packed[key])
+    assert lookback.Episodes(episode) == packed
+
+
+def test_setting_the_reward_keeps_the_lookback(episode):
+    episode["reward"] = episode["reward"] / 2
+    assert plain(episode.rewards.data) == [9, 0, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "column", "error", "message"),
+    [
+        ("reward", [1, 2], ValueError, "rewards: expected 3 rows, one for each step, found 2"),
+        ("new", [], ValueError, "expected 3 rows, one for each step, found 0"),
+        ("reward", ["a", "b", "c"], TypeError, "rewards: expected numbers"),
+        ("obs", np.zeros((3, 2)), ValueError, "expected the reward or an extra to set, found 'obs'"),
+        ("mask", [1, 2, 3], ValueError, "an extra field cannot be named 'mask'"),
+        (0, [1, 2, 3], TypeError, "expected the name of a field to set, found int 0"),
+    ],
+)
+def test_a_wrong_column_is_refused_alike(episode, key, column, error, message):
+    for holder in (episode, lookback.Episodes(episode)):
+        before = copy.deepcopy(holder)
+        with pytest.raises(error, match=message):
+            holder[key] = column
+        assert holder == before
+
+
+def test_del_drops_an_extra_of_an_episode(episode):
+    del episode["v"]
+    assert "v" not in episode
+    with pytest.raises(KeyError, match=r"expected one of the extras \[\] to drop, found 'reward'"):
+        del episode["reward"]
+
+
+@pytest.fixture
+def holders(tmp_path):
+    obs = {"arm": {"pos": np.zeros((3, 2))}, "pair": (np.zeros(3), np.zeros(3))}
+    steps = {"observations": obs, "actions": [0, 1], "rewards": [0, 1], "extra_model_outputs": {"logp": [0, 0]}}
+    episode = SingleAgentEpisode(**steps, len_lookback_buffer=0)
+    episode.custom_data["task"] = "pick"
+    dataset = lookback.Dataset(tmp_path, "a")
+    dataset.add(episode)
+    replay = ReplayBuffer(9)
+    replay.add(episode)
+    return episode, replay, lookback.Episodes(episode), dataset
+
+
+def test_keys_are_those_of_transitions(holders):
+    for holder in holders:
+        assert holder.keys() == ["obs", "action", "reward", "next_obs", "terminated", "truncated", "logp"]
+        assert plain(dict(holder)["action"]) == [0, 1]
+    assert ReplayBuffer(9).keys() == []
+
+
+def test_ipython_completes_keys_and_paths_that_can_be_read(holders):
+    for holder in holders:
+        names = holder._ipython_key_completions_()
+        assert {"obs.arm", "obs.arm.pos", "next_obs.pair.1", "logp", "t"} <= set(names)
+        assert all(holder[name] is not None for name in names)
+    assert "labels.task" in names
+
+
+def test_dir_lists_only_public_names():
+    assert set(dir(lookback)) - set(lookback.__all__) <= {"errors", "AECRecorder", "ParallelRecorder"}
+    assert all(hasattr(lookback, name) for name in dir(lookback))
+
+
+def test_a_table_keeps_text_and_leaves_out_ragged_fields():
+    extras = {"tool": ["<b>", "007"], "tokens": [np.ones(2), np.ones(1)]}
+    steps = {"observations": ["a", "b", "c"], "actions": [0, 1], "rewards": [0, 1], "extra_model_outputs": extras}
+    episode = SingleAgentEpisode(**steps, ragged=["tokens"], len_lookback_buffer=0)
+    replay = ReplayBuffer(9)
+    replay.add(episode)
+    for holder in (episode, lookback.Episodes(episode), replay):
+        table = holder.table()
+        assert (table["obs"].tolist(), table["tool"].tolist(), "tokens" in table) == (["a", "b"], ["<b>", "007"], False)
+
+
+def test_a_repr_says_what_it_leaves_out():
+    extras = {f"extra{number}": [0] for number in range(10)}
+    steps = {"observations": [0, 1], "actions": [0], "rewards": [0], "extra_model_outputs": extras}
+    episode = SingleAgentEpisode("a-long-name", **steps, len_lookback_buffer=0)
+    replay = ReplayBuffer(9)
+    replay.add(episode)
+    assert repr(episode).endswith("extra3: int64, and 6 more}, id=a-long-n...)")
+    assert repr(lookback.Episodes(episode)).endswith("extra4=int64, and 5 more)")
+    assert repr(replay).endswith("extra4=int64, and 5 more)")

@@ -29,11 +29,12 @@ from lookback.buffers.store import (
 )
 from lookback.commits import commit
 from lookback.items import spaces
-from lookback.items.descriptions import cell
+from lookback.items.columns import finite_rows
+from lookback.items.descriptions import brief, cell
 from lookback.items.layout import Layout, layout_before_items, layout_of_arrays, layout_of_item
 from lookback.items.spaces import Space
-from lookback.items.structure import flatten, leaves_of, structure_of, with_opaque
-from lookback.items.values import Array, copy_value, equal
+from lookback.items.structure import Path, flatten, leaves_of, structure_of, with_opaque
+from lookback.items.values import Array, copy_value, equal, object_array
 from lookback.states import Stateful
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
@@ -253,7 +254,7 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         edges = (
             range(len(self)) if len(self) <= 2 * _EDGE_ITEMS else [*range(_EDGE_ITEMS), None, *range(-_EDGE_ITEMS, 0)]
         )
-        items = ", ".join("..." if index is None else cell(self[index]) for index in edges)
+        items = ", ".join("..." if index is None else brief(self[index]) for index in edges)
         facts = f"len={len(self)}, lookback={self._lookback}, {phase}, {self._summary()}"
         return printable(f"InfiniteLookbackBuffer([{items}], {facts})")
 
@@ -357,17 +358,27 @@ class InfiniteLookbackBuffer(Elementwise, Stateful):
         return layout_before_items(self.space) if is_unset(self._store) else layout_of_item(None)
 
     def _repr_html_(self) -> str:
-        return self._view(everything=False).html(repr(self))
+        return self._view(everything=False).html([repr(self)])
 
     def _view(self, everything: bool) -> Table:
         """A table with a row for each item or, without `everything`, for those at the edges."""
         table, lookback = Table(["index", "item"], []), self._lookback
-        for position in shown_positions(lookback, self._store.size, everything):
+        for position in shown_positions(lookback, self._store.size, everything, self._not_finite().values()):
             if position is None:
                 table.add_gap()
             else:
                 table.rows.append(Row([str(position - lookback), self._cell_at(position)], position < lookback))
         return table
+
+    def _not_finite(self) -> dict[Path, int]:
+        """For each leaf that has a NaN or an infinity after the lookback, the position of the first."""
+        store = self._store
+        if isinstance(store, ArrayStore):
+            leaves = dict(zip(store.layout.paths, store.leaves(), strict=True))
+        else:
+            leaves = {(): object_array(store.entries())}
+        finite = {path: finite_rows([leaf[self._lookback :]]) for path, leaf in leaves.items()}
+        return {path: self._lookback + int(rows.argmin()) for path, rows in finite.items() if not rows.all()}
 
     def _cell_at(self, position: int) -> str:
         """The item at this position as a table shows it. Past the end, the cell is empty."""

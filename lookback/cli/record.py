@@ -20,7 +20,7 @@ from lookback.cli.progress import Bar
 from lookback.cli.stop_signals import Stopped, on_stop
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.files.dataset.options import Options
-from lookback.items.descriptions import cell
+from lookback.items.descriptions import brief
 from lookback.items.layout import layout_of_space
 from lookback.memory import check_memory
 from lookback.text import counted, printable
@@ -140,7 +140,7 @@ def _check_writable(path: str) -> None:
 
 
 def _number(value: Any) -> str:
-    return f"{value:.2f}" if isinstance(value, float) else cell(value)
+    return f"{value:.2f}" if isinstance(value, float) else brief(value)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

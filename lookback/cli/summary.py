@@ -2,123 +2,84 @@
 
 from __future__ import annotations
 
-import reprlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.cli.entries import Entries
-from lookback.episodes.episode import status
-from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.items.columns import finite_rows
-from lookback.items.descriptions import cell
-from lookback.items.structure import place
-from lookback.items.trees import all_leaves
-from lookback.items.values import object_array
-from lookback.packed.collection import EpisodeCollection
-from lookback.storage.arrays import ArrayStore
-from lookback.text import counted
+from lookback.facts import Facts, column_of_fact, places_not_finite
+from lookback.items.descriptions import brief, labels_text
+from lookback.items.labels import label_names
+from lookback.text import counted, shortened, some_of
 from lookback.views import Row, Table, shown_positions
 
-Facts = dict[str, Any]
-
 _MOST_PLACES = 5
-
-
-def all_facts(entries: Entries) -> list[Facts]:
-    groups = (map(facts_of, own) if isinstance(own, list) else _of_collection(own) for own in entries.groups)
-    return [facts for group in groups for facts in group]
-
-
-def facts_of(entry: Any) -> Facts:
-    finite = {"finite": not any(not_finite(entry))}
-    if isinstance(entry, InfiniteLookbackBuffer):
-        return {"steps": len(entry), "lookback": entry.lookback} | finite
-    facts = {"id": entry.id_, "steps": len(entry), "return": entry.get_return(), "ended": entry._status()} | finite
-    if isinstance(entry, MultiAgentEpisode):
-        own = {"lookback": entry._lookback, "t_started": entry.env_t_started}
-        return facts | own | {"agents": list(entry.agent_episodes)}
-    return facts | {"lookback": entry.actions.lookback, "t_started": entry.t_started}
-
-
-def not_finite(entry: Any) -> Iterator[str]:
-    """For each leaf that has a NaN or an infinity, where the first is."""
-    if isinstance(entry, InfiniteLookbackBuffer):
-        yield from (f"{name} at index {index}" for name, index in _in_buffer(entry, "item"))
-    elif isinstance(entry, MultiAgentEpisode):
-        for agent, own in entry.agent_episodes.items():
-            yield from (f"{where} of agent {agent!r}" for where in not_finite(own))
-    else:
-        fields = {"obs": entry.observations, "action": entry.actions, "reward": entry.rewards}
-        for key, buffer in (fields | entry.extra_model_outputs).items():
-            yield from (f"{name} at t={entry.t_started + index}" for name, index in _in_buffer(buffer, str(key)))
+_MOST_VALUES = 6
+_MOST_LABELS = 20
+_LABEL_CHARACTERS = 60  # In a row of the table.
 
 
 def summary_lines(entries: Entries, facts: list[Facts], noun: str) -> Iterator[str]:
+    """The spread of lengths, returns and labels, and where there is a NaN."""
     for name, key in (("length", "steps"), ("return", "return")):
-        values = np.array([_number(own.get(key, np.nan)) for own in facts])
-        if len(numbers := np.flatnonzero(np.isfinite(values))):
-            least, most = numbers[values[numbers].argmin()], numbers[values[numbers].argmax()]
-            yield (
-                f"{name}: mean {values[numbers].mean():.6g}, median {np.median(values[numbers]):.6g}, "
-                f"min {values[least]:.6g} ({noun} {least}), max {values[most]:.6g} ({noun} {most})"
-            )
-    hit = [number for number, own in enumerate(facts) if not own["finite"]]
+        if np.isfinite(values := column_of_fact(facts, key)).any():
+            yield f"{name}: {_spread(values, noun)}"
+    labels = [own.get("labels", {}) for own in facts]
+    lines = [f"labels.{name}: {_label_summary([own.get(name) for own in labels])}" for name in label_names(labels)]
+    yield from some_of(lines, _MOST_LABELS)
+    hit = _not_finite(facts)
     if hit:
-        yield f"NaN or infinity in {counted(len(hit), noun)}: {reprlib.repr(hit)[1:-1]}"
+        yield f"NaN or infinity in {counted(len(hit), noun)}: {', '.join(some_of(list(map(str, hit)), _MOST_VALUES))}"
     for number in hit[:_MOST_PLACES]:
-        yield f"  {noun} {number}: {', '.join(not_finite(entries[number]))}"
+        yield f"  {noun} {number}: {', '.join(places_not_finite(entries.without_frames(number)))}"
 
 
 def sorted_numbers(facts: list[Facts], by: str | None) -> list[int]:
-    """Lowest first, and a NaN last."""
-    key = "steps" if by == "length" else by
-    values = [0 if key is None else _number(own.get(key, np.nan)) for own in facts]
+    """The episodes' numbers by their "length" or "return": lowest first, and a NaN last."""
+    values = np.zeros(len(facts)) if by is None else column_of_fact(facts, "steps" if by == "length" else by)
     return np.argsort(values, kind="stable").tolist()  # type: ignore[no-any-return]
 
 
 def table_of_facts(facts: list[Facts], numbers: list[int], noun: str) -> Table:
-    table = Table([noun, "steps", "lookback", "return", "ended", ""], [])
-    for position in shown_positions(0, len(numbers), False):
+    """A row for the first and the last of the episodes with these numbers, and for a few that have a NaN."""
+    keys = ["steps", "lookback", "return", "ended"]
+    has_labels = any(own.get("labels") for own in facts)
+    table = Table([noun, *keys, *(["labels"] if has_labels else []), ""], [])
+    also = map(numbers.index, _not_finite(facts)[:_MOST_PLACES])
+    for position in shown_positions(0, len(numbers), False, also):
         if position is None:
             table.add_gap()
             continue
         own = facts[numbers[position]]
-        cells = [fact if isinstance(fact := own.get(key, ""), str) else cell(fact) for key in table.header[1:-1]]
+        cells = [fact if isinstance(fact := own.get(key, ""), str) else brief(fact) for key in keys]
+        if has_labels:
+            cells.append(shortened(labels_text(own.get("labels", {})), _LABEL_CHARACTERS))
         table.rows.append(Row([str(numbers[position]), *cells, "" if own["finite"] else "NaN or infinity"]))
     return table
 
 
-def _of_collection(episodes: EpisodeCollection) -> Iterator[Facts]:
-    table, chunks = episodes.table("episode"), episodes._current().steps.chunks
-    columns = {
-        "id": table["id"].tolist(),
-        "steps": table["length"].tolist(),
-        "return": episodes.returns.tolist(),
-        "ended": list(map(status, *chunks.flags)),
-        "finite": table["finite"].tolist(),
-        "lookback": chunks.lookbacks.tolist(),
-        "t_started": chunks.t_started.tolist(),
-    }
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+def _not_finite(facts: list[Facts]) -> list[int]:
+    return [number for number, own in enumerate(facts) if not own["finite"]]
 
 
-def _in_buffer(buffer: InfiniteLookbackBuffer, name: str) -> Iterator[tuple[str, int]]:
-    store = buffer._store
-    if isinstance(store, ArrayStore):
-        leaves = dict(zip(store.layout.paths, store.leaves(), strict=True))
-    else:
-        leaves = {(): object_array(store.entries())}
-    for path, leaf in leaves.items():
-        if not (finite := finite_rows([leaf[buffer.lookback :]])).all():
-            yield place(name, path), int(finite.argmin())
+def _spread(values: np.ndarray[Any, Any], noun: str) -> str:
+    numbers = np.flatnonzero(np.isfinite(values))
+    least, most = numbers[values[numbers].argmin()], numbers[values[numbers].argmax()]
+    return (
+        f"mean {values[numbers].mean():.6g}, median {np.median(values[numbers]):.6g}, "
+        f"min {values[least]:.6g} ({noun} {least}), max {values[most]:.6g} ({noun} {most})"
+    )
 
 
-def _number(value: Any) -> float:
-    """Several objectives count as their sum."""
-    if isinstance(value, (int, float)):
-        return value
-    with np.errstate(invalid="ignore"):
-        return float(sum(np.sum(leaf) for leaf in all_leaves(value)))
+def _label_summary(values: list[Any]) -> str:
+    """How often each value occurs, with None for episodes that lack the label. Of many numbers, their spread."""
+    counts = Counter(map(brief, values))
+    are_numbers = all(value is None or isinstance(value, (int, float, np.integer, np.floating)) for value in values)
+    if are_numbers and len(counts) > _MOST_VALUES:
+        numbers = np.array(values, float)
+        if np.isfinite(numbers).any():
+            others = np.count_nonzero(~np.isfinite(numbers))
+            return _spread(numbers, "episode") + (f"; missing or not finite in {others}" if others else "")
+    return ", ".join(some_of([f"{value} in {count}" for value, count in counts.most_common()], _MOST_VALUES))

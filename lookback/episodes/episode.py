@@ -11,14 +11,18 @@ import numpy as np
 
 from lookback.arguments import flag, mapping
 from lookback.errors import EpisodeError
-from lookback.items.descriptions import cell
+from lookback.items.cameras import Camera
+from lookback.items.descriptions import brief, labels_text
 from lookback.items.values import Array, as_one_object, copy_value, equal
 from lookback.states import Stateful
-from lookback.views import Table
+from lookback.text import shortened
+from lookback.views import Strip, Table
 
 Flags: TypeAlias = tuple[bool, bool]  # Terminated and truncated.
 
 ID_BYTES = 16
+_MOST_CAMERAS_SHOWN = 4
+_FRAMES_SHOWN = 6
 
 
 def new_id() -> str:
@@ -56,7 +60,22 @@ class Episode(Stateful):
         return as_one_object(self, dtype)
 
     def _repr_html_(self) -> str:
-        return self._view(everything=False).html(repr(self))
+        cameras, captions = self._cameras(), [repr(self), *self._label_lines()]
+        strips = [Strip(camera.name, camera.spread(_FRAMES_SHOWN)) for camera in cameras[:_MOST_CAMERAS_SHOWN]]
+        if len(strips) < len(cameras):
+            captions.append(f"frames of {len(strips)} of {len(cameras)} cameras")
+        return self._view(everything=False).html(captions, strips)
+
+    def _label_lines(self) -> list[str]:
+        """A line that lists the episode's labels, if it has any."""
+        return [f"labels: {labels_text(self.custom_data)}"] if self.custom_data else []
+
+    def _short_id(self) -> str:
+        return shortened(str(self.id_), 8)
+
+    def _cameras(self) -> list[Camera]:
+        """The leaves of the observations that hold images, without the lookback."""
+        raise NotImplementedError
 
     def _view(self, everything: bool) -> Table:
         """A table with a row for each observation or, without `everything`, for those at the edges."""
@@ -180,6 +199,6 @@ def shown_return(get_return: Callable[[], Any]) -> str:
     """An episode's return as its repr shows it. That is "?" while the rewards differ in shape."""
     try:
         with np.errstate(all="ignore"):
-            return cell(get_return())
+            return brief(get_return())
     except (OverflowError, TypeError, ValueError):
         return "?"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,14 @@ from lookback.arguments import integer, shown
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.store import BufferStore, FieldSpec, as_finalized, extended, is_batch, joined
 from lookback.commits import commit
-from lookback.items.spaces import Space, check_space
+from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.spaces import Ragged, Space, check_space
+from lookback.items.steps import check_extra_names, extra_names
+from lookback.items.structure import LEAF
 from lookback.items.values import as_numbers, copy_value
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.objects import ObjectList
+from lookback.text import printable
 
 ATTRIBUTES = {"obs": "observations", "action": "actions", "reward": "rewards"}  # By the keys of batches.
 INFOS = FieldSpec("infos", None, False)
@@ -55,10 +60,10 @@ class ExtraFields(dict[Any, InfiniteLookbackBuffer]):
             return self[key]._plan_set(assigned_items(value), None, False)
         return self._plan_new(key, assigned_items(value))
 
-    def _plan_new(self, key: Any, items: Any) -> NewExtra:
+    def _plan_new(self, key: Any, items: Any, space: Space | None = None) -> NewExtra:
         """Check the items of a new extra, one for each step. Its lookback is zeros."""
         name, actions = extra_name(key), self.actions
-        field = new_field(name, items, None, actions.finalized)
+        field = new_field(name, items, space, actions.finalized)
         if len(field) != len(actions):
             raise IndexError(f"{name}: expected {len(actions)} items, one for each step, found {len(field)}")
         return NewExtra(self, key, _after_zeros(field, actions.lookback) if actions.lookback else field)
@@ -95,6 +100,51 @@ def check_length(name: str, buffer: InfiniteLookbackBuffer, expected: int) -> No
             f"{name}: expected {expected} items, found {len(buffer)}; + with a list or a buffer joins the two, "
             "so to add elementwise, use an array"
         )
+
+
+def check_can_set(key: Any, instead: str) -> None:
+    """Refuse `x[key] = column` unless the key is the reward or can be an extra. `instead` says how to change others."""
+    if not isinstance(key, str):
+        raise TypeError(f"expected the name of a field to set, found {shown(key)}; only whole columns can be set")
+    if key in ("obs", "action", "next_obs"):
+        raise ValueError(f"expected the reward or an extra to set, found {key!r}; {instead}")
+    if key != "reward":
+        check_extra_names([key])
+
+
+def check_can_drop(key: Any, fields: Collection[Any], hint: str = "") -> None:
+    """Refuse `del x[key]` unless the key is an extra among these fields."""
+    if not isinstance(key, str):
+        raise TypeError(f"expected the name of an extra to drop, found {shown(key)}{hint}")
+    if key not in (extras := extra_names(fields)):
+        raise KeyError(printable(f"expected one of the extras {extras} to drop, found {key!r}"))
+
+
+def space_of_column(column: Any, old: Layout | None) -> Space | None:
+    """The space for reading a column that is set: ragged if the old field is, or if a new one's lengths differ."""
+    if old is not None:
+        return Ragged() if old.is_ragged else None
+    if not isinstance(column, list) and not (isinstance(column, np.ndarray) and column.dtype.hasobject):
+        return None
+    shapes = {getattr(as_numbers(item), "shape", ()) for item in column}
+    return Ragged() if len(shapes) > 1 and () not in shapes else None
+
+
+def fitted_column(key: str, given: ArrayStore, steps: int, old: Layout | None) -> ArrayStore:
+    """A checked column for so many steps. For a field of single numbers, shape (N, 1) counts as (N,)."""
+    if given.size != steps:
+        raise ValueError(f"{field_name(key)}: expected {steps} rows, one for each step, found {given.size}")
+    if key == "reward" and not given.layout.is_array:
+        raise TypeError(f"{field_name(key)}: expected numbers, found {given.layout}")
+    return as_scalars(given) if old is not None and old.is_array and not old.is_vector else given
+
+
+def as_scalars(store: ArrayStore) -> ArrayStore:
+    """A column of shape (N, 1) as one of shape (N,). Any other stays as it is."""
+    if not (store.layout.is_array and store.layout.leaves[0].shape == (1,)):
+        return store
+    leaves = [store.leaves()[0][:, 0]]
+    return ArrayStore(layout_of_arrays(LEAF, leaves), leaves, store.size, shared=True)
 
 
 def extra_name(key: Any) -> str:

@@ -23,9 +23,12 @@ from lookback.episodes.episode import Ending, Episode, Flags, new_id, shown_retu
 from lookback.episodes.fields import NO_INFO, ExtraFields, NewExtra, new_field
 from lookback.episodes.rllib import UNKNOWN_IN_RLLIB, arguments_of, episode_stand_in
 from lookback.errors import EpisodeError
+from lookback.items.cameras import Camera, is_camera
 from lookback.items.columns import (
     FACTS,
     add_key,
+    column_keys,
+    completions,
     episode_table,
     finite_rows,
     is_per_step,
@@ -35,7 +38,7 @@ from lookback.items.columns import (
     summed_rewards,
 )
 from lookback.items.layout import Layout, layout_of_arrays
-from lookback.items.paths import Part, part_named, paths_near
+from lookback.items.paths import Part, dotted, part_named, paths_near
 from lookback.items.ragged import ragged_spaces
 from lookback.items.spaces import Ragged, Space
 from lookback.items.steps import FLAGS, STEP_KEYS, check_extra_names, check_same_extras, field_of
@@ -45,7 +48,7 @@ from lookback.states import restored
 from lookback.storage.arrays import ArrayStore, joint_stager
 from lookback.storage.derived import part_of
 from lookback.storage.objects import ObjectList
-from lookback.text import counted, printable
+from lookback.text import counted, printable, shortened, some_of
 from lookback.views import Row, Table, shown_positions
 
 Stager: TypeAlias = Callable[..., bool | None]
@@ -515,6 +518,13 @@ class SingleAgentEpisode(Episode):
             add_key(table, key, column.layout, partial(_leaf_as_blocks, column))
         return table
 
+    def keys(self) -> list[str]:
+        """The keys of the columns that `episode[key]` gives. Paths into them, and `t`, work too."""
+        return column_keys([*STEP_KEYS, *self._extras])
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return completions(self.keys(), self._layout_at)
+
     def __len__(self) -> int:
         return self.t - self.t_started
 
@@ -534,6 +544,24 @@ class SingleAgentEpisode(Episode):
         if not -len(self) <= item < len(self):
             raise IndexError(f"index {item} is out of range for {counted(len(self), 'step')}")
         return self._step(int(item) % len(self))
+
+    def __setitem__(self, key: str, column: Any) -> None:
+        """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
+        fields.check_can_set(key, instead="assign to episode.observations or episode.actions instead")
+        field = self._rewards if key == "reward" else self._extras.get(key)
+        old = self._layout_at(key) if field is not None and field.len_incl_lookback() else None
+        space = fields.space_of_column(column, old)
+        buffer = new_field(fields.field_name(key), fields.assigned_items(column), space, True)
+        given = buffer._store if isinstance(buffer._store, ArrayStore) else buffer._no_items()
+        given = fields.fitted_column(key, given, len(self), old)
+        items = given.layout.build(given.leaves())
+        change = self._extras._plan_new(key, items, space) if field is None else field._plan_set(items, None, False)
+        commit(change.write)
+
+    def __delitem__(self, key: str) -> None:
+        """Drop an extra."""
+        fields.check_can_drop(key, self._extras)
+        del self._extras[key]
 
     def __iter__(self) -> Iterator[dict[Any, Any]]:
         return map(self._step, range(len(self)))
@@ -845,28 +873,44 @@ class SingleAgentEpisode(Episode):
 
     def _repr_with(self, obs: str) -> str:
         """The episode's repr. `obs` says what kind of observations it has, so that those need not be at hand."""
-        extras = [f"{str(key)[:20]}: {buffer._summary()}" for key, buffer in self._extras.items()]
-        if len(extras) > _MOST_EXTRAS_SHOWN:
-            extras[_MOST_EXTRAS_SHOWN:] = ["..."]
+        extras = [f"{shortened(str(key), 20)}: {buffer._summary()}" for key, buffer in self._extras.items()]
+        extras = some_of(extras, _MOST_EXTRAS_SHOWN)
         return printable(
             f"SingleAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
             f"lookback={self._actions.lookback}, t={self.t_started}..{self.t}, "
             f"{self._status()}, {'finalized' if self.is_finalized else 'list'}, obs={obs}, "
             f"action={self._actions._summary()}, "
             + (f"extras={{{', '.join(extras)}}}, " if extras else "")
-            + f"id={str(self.id_)[:8]})"
+            + f"id={self._short_id()})"
         )
 
     def _view(self, everything: bool) -> Table:
         extras, lookback = list(self._extras), self._actions.lookback
         table = Table(["t", "obs", "action", "reward", *map(str, extras), "info"], [])
-        for position in shown_positions(lookback, self._observations.len_incl_lookback(), everything):
+        size = self._observations.len_incl_lookback()
+        for position in shown_positions(lookback, size, everything, self._not_finite().values()):
             if position is None:
                 table.add_gap()
             else:
                 t = self.t_started + position - lookback
                 table.rows.append(Row([str(t), *self._cells_at(position, extras)], position < lookback))
         return table
+
+    def _not_finite(self) -> dict[str, int]:
+        """By name, each leaf that has a NaN or an infinity after the lookback, with the position of the first."""
+        found = {key: self._buffer_at(key)._not_finite() for key in (*fields.ATTRIBUTES, *self._extras)}
+        return {dotted(key, path): position for key, own in found.items() for path, position in own.items()}
+
+    def _cameras(self) -> list[Camera]:
+        store, lookback = self._observations._store, self._observations.lookback
+        if not isinstance(store, ArrayStore) or not len(self._observations):
+            return []
+        times = self.t_started + np.arange(len(self._observations))
+        return [
+            Camera(dotted("obs", path), times, rows[lookback:].__getitem__)
+            for path, leaf, rows in zip(store.layout.paths, store.layout.leaves, store.leaves(), strict=True)
+            if is_camera(leaf)
+        ]
 
     def _cells_at(self, position: int, extras: list[Any]) -> list[str]:
         """A table's cells for the observation at this position, and for the step from it if there is one."""

@@ -13,9 +13,10 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from lookback.arguments import shown
-from lookback.items.labels import table_columns
+from lookback.items.labels import fits_a_cell, table_columns
 from lookback.items.layout import Layout
-from lookback.items.steps import CORE, extra_names
+from lookback.items.paths import dotted
+from lookback.items.steps import CORE, STEP_KEYS, extra_names, field_of
 from lookback.items.structure import Structure
 from lookback.items.values import Array, own_objects
 
@@ -30,6 +31,22 @@ def read_only(layout: Layout, leaves: list[Array]) -> Any:
     for view in views:
         view.flags.writeable = False
     return layout.build(views)
+
+
+def column_keys(fields: Collection[Any]) -> list[str]:
+    """What `x.keys()` gives for steps that have these fields: the keys of their transitions."""
+    keys = [key for key in STEP_KEYS if field_of(key) in fields] + extra_names(fields)
+    return [key for key in keys if isinstance(key, str)]
+
+
+def completions(keys: list[str], layout_of: Callable[[str], Layout | None]) -> list[str]:
+    """What IPython offers within `x["`: these keys, the paths into them, and the keys that are worked out."""
+    names = []
+    for key in keys:
+        layout = layout_of(field_of(key))
+        for path in layout.paths if layout and layout.paths else [()]:
+            names += [dotted(key, path[:depth]) for depth in range(len(path) + 1)]
+    return list(dict.fromkeys([*names, *FACTS]))
 
 
 def is_per_step(per: Any) -> bool:
@@ -47,12 +64,19 @@ def step_table_keys(fields: Collection[Any]) -> list[Any]:
 def add_key(
     table: dict[str, Array], key: Any, layout: Layout, blocks_of_leaf: Callable[[int], Iterable[Array]]
 ) -> None:
-    """Add a column for each number of a key. Leaves that are large or hold objects are left out, and are not read."""
+    """Add a column for each number or text of a key. Large leaves are left out, and so are ragged ones."""
     names = leaf_names(str(key), layout.structure)
     for index, (name, leaf) in enumerate(zip(names, layout.leaves, strict=True)):
-        if leaf.dtype.kind != "O" and math.prod(leaf.shape) <= _MOST_NUMBERS:
-            no_rows = np.zeros((0, *leaf.shape), leaf.dtype)
-            _add_numbers(table, name, np.concatenate([no_rows, *blocks_of_leaf(index)]))
+        if math.prod(leaf.shape) > _MOST_NUMBERS:
+            continue
+        blocks = []
+        for block in blocks_of_leaf(index):
+            if block.dtype.kind == "O" and not all(map(fits_a_cell, block.flat)):
+                break
+            blocks.append(block)
+        else:
+            if leaf.dtype.kind != "O" or any(map(len, blocks)):
+                _add_numbers(table, name, np.concatenate([np.zeros((0, *leaf.shape), leaf.dtype), *blocks]))
 
 
 def episode_table(
@@ -94,20 +118,20 @@ def finite_rows(leaves: list[Array]) -> Array:
     finite = np.ones(len(leaves[0]), bool)
     for leaf in leaves:
         if leaf.dtype.kind == "O":
-            finite &= np.array([_is_finite(row) for row in leaf], bool)
+            finite &= np.array([is_finite(row) for row in leaf], bool)
         elif leaf.dtype.kind in "fc" and not (by_number := np.isfinite(leaf)).all():
             finite &= by_number.reshape(len(leaf), -1).all(1)
     return finite
 
 
-def _is_finite(value: Any) -> bool:
-    """Whether an item that varies in length, such as a graph, has no NaN and no infinity."""
+def is_finite(value: Any) -> bool:
+    """Whether an item of any kind, such as a graph, has no NaN and no infinity."""
     if isinstance(value, (float, complex, np.inexact)) or (isinstance(value, np.ndarray) and value.dtype.kind in "fc"):
         return bool(np.isfinite(value).all())
     if isinstance(value, np.ndarray):
-        return value.dtype.kind != "O" or all(map(_is_finite, value.flat))
+        return value.dtype.kind != "O" or all(map(is_finite, value.flat))
     if isinstance(value, (dict, list, tuple, GraphInstance)):
-        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+        return all(map(is_finite, value.values() if isinstance(value, dict) else value))
     return True
 
 

@@ -56,6 +56,11 @@ def table_columns(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, Array]:
     table = {}
     for name in label_names(custom_data):
         values = [own.get(name) for own in custom_data]
-        if all(value is None or isinstance(value, (int, float, str, np.number, np.bool_)) for value in values):
+        if all(map(fits_a_cell, values)):
             table[f"{LABELS}.{name}"] = column_of(values)
     return table
+
+
+def fits_a_cell(value: Any) -> bool:
+    """Whether a value is a number, a text or None, so that a flat table can hold it."""
+    return value is None or isinstance(value, (int, float, str, np.number, np.bool_))

@@ -21,9 +21,11 @@ from lookback.batches.statistics import statistics_of
 from lookback.batches.tables import Outline, returns_of, table_of
 from lookback.batches.transitions import Transitions
 from lookback.episodes.episode import status
+from lookback.episodes.fields import check_can_drop, check_can_set
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.columns import read_only
-from lookback.items.descriptions import cell
+from lookback.items.columns import column_keys, completions, read_only
+from lookback.items.descriptions import brief, cell, labels_text
+from lookback.items.labels import LABELS
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.assignment import column_from
@@ -33,7 +35,7 @@ from lookback.packed.rows import ReadOptions, StepRows
 from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
 from lookback.storage.store import Store
-from lookback.text import counted, printable
+from lookback.text import counted, printable, some_of
 from lookback.views import Row, Table, shown_positions
 
 if TYPE_CHECKING:
@@ -191,6 +193,14 @@ class EpisodeCollection:
         now = self._as_it_is_now()
         return now._trimmed(Bounds.of(now.lengths, start, stop))
 
+    def keys(self) -> list[str]:
+        """The keys of the columns that `x[key]` gives. Paths into them, `t`, `episode` and `step_id` work too."""
+        return column_keys(self._current().steps.stores)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        stores = self._current().steps.stores
+        return completions(self.keys(), lambda key: stores[key].layout) + [f"{LABELS}.{name}" for name in self.labels]
+
     def __len__(self) -> int:
         return self._current().labels.count
 
@@ -215,19 +225,15 @@ class EpisodeCollection:
     def __setitem__(self, key: str, column: Any) -> None:
         """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
         self._check_writable()
-        if not isinstance(key, str):
-            raise TypeError(f"expected the name of a field to set, found {shown(key)}; episodes cannot be replaced")
+        check_can_set(key, instead="change that in each batch instead")
         steps = self._current().steps
         self._set_columns(steps, {key: column_from(steps, key, column)})
 
     def __delitem__(self, key: str) -> None:
         """Drop an extra."""
         self._check_writable()
-        if not isinstance(key, str):
-            hint = "; a dataset's remove takes episodes away, and a mask chooses the others"
-            raise TypeError(f"expected the name of an extra to drop, found {shown(key)}{hint}")
-        if key not in (extras := extra_names(self._current().steps.columns)):
-            raise KeyError(printable(f"expected one of the extras {extras} to drop, found {key!r}"))
+        hint = "; a dataset's remove takes episodes away, and a mask chooses the others"
+        check_can_drop(key, self._current().steps.columns, hint)
         self._drop_extra(key)
 
     def __contains__(self, value: object) -> bool:
@@ -244,12 +250,12 @@ class EpisodeCollection:
     def __repr__(self) -> str:
         steps = self._current().steps
         names = ["obs", "action", "reward", *extra_names(steps.columns)] if len(steps.stops) else []
-        fields = [f"{name}={steps.columns[name].layout}" for name in names[:_MOST_FIELDS_SHOWN]]
+        fields = some_of([f"{name}={steps.columns[name].layout}" for name in names], _MOST_FIELDS_SHOWN)
         sizes = [counted(len(steps.stops), "episode"), counted(len(steps.stored), "step")]
         return printable(f"{type(self).__name__}({', '.join([*self._named_in_repr(), *sizes, *fields])})")
 
     def _repr_html_(self) -> str:
-        return self._view().html(repr(self))
+        return self._view().html([repr(self)])
 
     def _view(self) -> Table:
         """A table with a row for each of the first and the last episodes."""
@@ -258,16 +264,18 @@ class EpisodeCollection:
         steps, labels = self._current().selected(chosen)  # So only their rewards are read.
         returns = returns_of(steps, steps.chunk_of, len(chosen))
         agents = labels.values("agent_id")
-        facts = zip(labels.values("id"), agents, returns, *steps.chunks, strict=True)
-        has_agents = any(agent is not None for agent in agents)
-        table = Table(["episode", "steps", "return", "ended", "t", "id", *(["agent"] if has_agents else [])], [])
+        further = {"agent": list(map(cell, agents))} if any(agent is not None for agent in agents) else {}
+        if any(labels.custom_data()):
+            further["labels"] = list(map(labels_text, labels.custom_data()))
+        facts = zip(labels.values("id"), returns, zip(*steps.chunks, strict=True), *further.values(), strict=True)
+        table = Table(["episode", "steps", "return", "ended", "t", "id", *further], [])
         for number in numbers:
             if number is None:
                 table.add_gap()
                 continue
-            id_, agent, total, length, _, start, *flags = next(facts)
-            cells = [str(number), str(length), cell(total), status(*flags), f"{start}..{start + length}", cell(id_)]
-            table.rows.append(Row([*cells, cell(agent)] if has_agents else cells))
+            id_, total, (length, _, start, *flags), *others = next(facts)
+            cells = [str(number), str(length), cell(total), status(*flags), f"{start}..{start + length}", brief(id_)]
+            table.rows.append(Row([*cells, *others]))
         return table
 
     def _named_in_repr(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lookback.arguments import flag, integer, number, shown
+from lookback.arguments import flag, integer, is_integer, number, shown
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column
 from lookback.batches.draws import generator_from, sampled
@@ -27,11 +27,12 @@ from lookback.episodes.episode import new_id
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items import spaces
-from lookback.items.columns import read_only
+from lookback.items.columns import column_keys, completions, read_only
 from lookback.items.layout import Layout, layout_of_item, layout_of_space
 from lookback.items.ragged import RaggedSpec
 from lookback.items.spaces import Ragged, Space
 from lookback.items.steps import FLAGS, check_extra_names
+from lookback.items.trees import map_leaves
 from lookback.items.values import NUMERIC_KINDS, Array, as_one_object, copy_value, equal
 from lookback.packed.contents import Contents
 from lookback.processes import ProcessGenerator
@@ -53,7 +54,7 @@ from lookback.replay.updates import ids_of_any_shape, plan_update
 from lookback.replay.writer import StepWriter
 from lookback.states import Stateful, restored
 from lookback.storage.compressed import lz4_block
-from lookback.text import printable
+from lookback.text import counted, printable, some_of
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -360,11 +361,20 @@ class ReplayBuffer(Stateful):
         return self._fork_with_attributes()
 
     @_reads
+    def keys(self) -> list[str]:
+        """The keys of the columns that `replay[key]` gives. Paths into them, `t`, `episode` and `step_id` work too."""
+        return column_keys(self._ring.stores) if "obs" in self._ring.stores else []
+
+    @_reads
+    def _ipython_key_completions_(self) -> list[str]:
+        return completions(self.keys(), lambda key: self._ring.stores[key].layout)
+
+    @_reads
     def __len__(self) -> int:
         return self._ring.size
 
     @overload
-    def __getitem__(self, key: slice) -> Batch: ...
+    def __getitem__(self, key: int | np.integer[Any] | slice) -> Batch: ...
     @overload
     def __getitem__(self, key: str) -> Any: ...
     @_reads
@@ -372,8 +382,12 @@ class ReplayBuffer(Stateful):
         if isinstance(key, slice):
             ids = self._ring.stored[key]
             return self.get(np.arange(ids.start, ids.stop, ids.step))
+        if is_integer(key):
+            if not -len(self) <= key < len(self):
+                raise IndexError(f"index {key} is out of range for {counted(len(self), 'step')}; for an id, call get")
+            return map_leaves(lambda column: column[0], self.get([self._ring.stored[int(key)]]))
         if not isinstance(key, str):
-            raise TypeError(f"expected a key or a slice, found {shown(key)}; for steps by their ids, call get")
+            raise TypeError(f"expected a key, an index or a slice, found {shown(key)}; for steps by id, call get")
         column = Column(self._ring, key)
         return read_only(column.layout, column.leaves())
 
@@ -393,12 +407,12 @@ class ReplayBuffer(Stateful):
     @_reads
     def __repr__(self) -> str:
         fields = [f"{name}={store.layout}" for name, store in self._ring.stores.items() if name not in FLAGS]
-        listed = printable(", ".join(fields[:_MOST_FIELDS_SHOWN])) or "no fields"
+        listed = printable(", ".join(some_of(fields, _MOST_FIELDS_SHOWN))) or "no fields"
         return f"ReplayBuffer(len={len(self)}, capacity={self.capacity}, alpha={self._alpha:g}, {listed})"
 
     @_reads
     def _repr_html_(self) -> str:
-        return ring_view(self._ring).html(repr(self))
+        return ring_view(self._ring).html([repr(self)])
 
     @_reads
     def __reduce__(self) -> tuple[Any, ...]:
@@ -480,10 +494,13 @@ class ReplayBuffer(Stateful):
             **({"compress": True} if self.compress else {}),
         }
 
+    def _spaces_in_state(self) -> dict[str, Space | None]:
+        return {"observation_space": self.observation_space, "action_space": self.action_space}
+
     @_reads
     def _state(self, copy: bool) -> dict[str, Any]:
         state = self._state_around(state_of_ring(self._ring))
-        given = {"observation_space": self.observation_space, "action_space": self.action_space}
+        given = self._spaces_in_state()
         if not copy:
             return state | given
         return copy_value(state) | {name: spaces.to_plain(space) for name, space in given.items()}  # type: ignore[no-any-return]
@@ -491,7 +508,7 @@ class ReplayBuffer(Stateful):
     @_reads
     def _frozen(self, rows: FrozenRows) -> Callable[[], dict[str, Any]]:
         """A function that gives the state to save as it is now, for as long as `rows` lives."""
-        given = {"observation_space": self.observation_space, "action_space": self.action_space}
+        given = self._spaces_in_state()
         around, ring = copy_value(self._state_around({})), frozen_state_of_ring(self._ring, rows)
         return lambda: around | {"ring": ring()} | given
 

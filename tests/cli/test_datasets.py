@@ -129,13 +129,13 @@ def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
         "length: mean 2, median 1, min 1 (episode 0), max 4 (episode 1)",
         "return: mean 6.5, median 6.5, min 4 (episode 1), max 9 (episode 0)",
         "NaN or infinity in 2 episodes: 1, 2",
-        "  episode 1: obs['x'] at t=2",
+        "  episode 1: obs.x at t=2",
         "  episode 2: reward at t=0",
     ]
     assert [(line[0], "NaN" in line) for line in lines[-3:]] == [("1", True), ("0", False), ("2", True)]
     listed = json.loads(run("show", "data", "--sort", "length", "--json")[1])["episodes"]
     assert [(own["number"], own["finite"]) for own in listed] == [(0, True), (2, False), (1, False)]
-    assert run("show", "data", "--episode", "1")[1].endswith("NaN or infinity: obs['x'] at t=2\n")
+    assert run("show", "data", "--episode", "1")[1].endswith("NaN or infinity: obs.x at t=2\n")
     assert [line[0] for line in run("show", "data", "--episode", "1", "--index", "1:3")[1].splitlines()] == list("t123")
 
 

@@ -12,6 +12,8 @@ from functools import partial
 from time import time
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, overload
 
+import numpy as np
+
 from lookback.arguments import flag, integer, is_integer, mapping, shown
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.indices import Indices, step_bounds
@@ -39,9 +41,10 @@ from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import ClosedStep, Track, TrackChange
 from lookback.episodes.single import LABELS, Join, SingleAgentEpisode
 from lookback.errors import EpisodeError
+from lookback.items.cameras import Camera
 from lookback.items.descriptions import cell
 from lookback.items.values import copy_value, equal
-from lookback.text import printable
+from lookback.text import printable, shortened
 from lookback.views import Row, Table, shown_positions
 
 if TYPE_CHECKING:
@@ -643,6 +646,9 @@ class MultiAgentEpisode(Episode):
             raise KeyError(f"episode {self.id_} has no agent {item!r}, only {list(self.agent_episodes)}")
         return self.agent_episodes[item]
 
+    def _ipython_key_completions_(self) -> list[str]:
+        return [agent for agent in self.agent_episodes if isinstance(agent, str)]
+
     def __contains__(self, agent: object) -> bool:
         return agent in self.agent_episodes
 
@@ -949,8 +955,15 @@ class MultiAgentEpisode(Episode):
             f"MultiAgentEpisode(len={len(self)}, return={shown_return(self.get_return)}, "
             f"lookback={self._lookback}, t={self.env_t_started}..{self.env_t}, "
             f"{self._status()}, {'finalized' if self._finalized else 'list'}, agents={len(self.agent_episodes)}, "
-            f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={str(self.id_)[:8]})"
+            f"steps={steps}, open={sum(t.open is not None for t in self._tracks.values())}, id={self._short_id()})"
         )
+
+    def _cameras(self) -> list[Camera]:
+        return [
+            Camera(f"{agent}: {camera.name}", np.array(self._tracks[agent].seen[own.actions.lookback :]), camera.read)
+            for agent, own in self.agent_episodes.items()
+            for camera in own._cameras()
+        ]
 
     def _view(self, everything: bool) -> Table:
         """A table with a row for each observation of each agent, by env step."""
@@ -963,7 +976,9 @@ class MultiAgentEpisode(Episode):
             for position, time in enumerate(track.seen)
         ]
         places.sort(key=lambda place: place[:3])
-        for index in shown_positions(sum(not place[0] for place in places), len(places), everything):
+        not_finite = {(agent, at) for agent, track in tracks.items() for at in track.episode._not_finite().values()}
+        also = [index for index, (*_, position, agent) in enumerate(places) if (agent, position) in not_finite]
+        for index in shown_positions(sum(not place[0] for place in places), len(places), everything, also):
             if index is None:
                 table.add_gap()
                 continue
@@ -972,7 +987,7 @@ class MultiAgentEpisode(Episode):
             cells = track.episode._cells_at(position, extras)
             if track.open is not None and position == len(track.seen) - 1:
                 cells[1:3] = f"{cell(track.open.action)} (open)", f"{cell(track.hanging_total())} so far"
-            table.rows.append(Row([str(time), str(agent)[:_MOST_AGENT_CHARACTERS], *cells], not is_own))
+            table.rows.append(Row([str(time), shortened(str(agent), _MOST_AGENT_CHARACTERS), *cells], not is_own))
         return table
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lookback.episodes.fields import as_scalars
 from lookback.items.dtypes import DType
 from lookback.items.layout import layout_of_item
 from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.packed.flat.boundaries import Boundaries
 from lookback.packed.flat.readers import Reader, rows_per_block
-from lookback.packed.flat.values import as_scalars
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.compressed import row_bytes

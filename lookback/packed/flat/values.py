@@ -61,13 +61,6 @@ class NoValues(ValueError):
     """A column has nothing in it, as when each row is an empty dict."""
 
 
-def as_scalars(store: ArrayStore) -> ArrayStore:
-    """A column of shape (N, 1) as one of shape (N,). Any other stays as it is."""
-    if store.layout.is_array and store.layout.leaves[0].shape == (1,):
-        return store_from(store.leaves()[0][:, 0], None, "")
-    return store
-
-
 def _as_batch(column: Any, space: Space | None, name: str, depth: int = 0) -> Any:
     """A structure of arrays. Dicts, tuples and HDF5 groups nest, and so do rows that are dicts or tuples."""
 

@@ -110,12 +110,14 @@ def test_the_file_has_the_buffer_as_it_was_at_the_call(tmp_path, small_blocks, g
 def test_a_recorder_that_takes_the_fast_path_sets_rows_aside(tmp_path, small_blocks, gate, envs):
     replay = ReplayBuffer(400, seed=0)
     env = lookback.record(gym.make_vec("CartPole-v1", envs), into=replay)
-    env.reset(seed=0), env.action_space.seed(0)
+    env.reset(seed=0)
+    env.action_space.seed(0)
     for step in range(900):
         env.step(env.action_space.sample())
         if step == 450:
             expected, future = replay.fork(), lookback.save(tmp_path / "a", replay, background=True)
-    gate.set(), future.result()
+    gate.set()
+    future.result()
     assert lookback.load(tmp_path / "a") == expected
 
 
@@ -129,7 +131,8 @@ def test_a_save_equals_a_fork_while_another_thread_writes(tmp_path, small_blocks
             actor.act()
 
     thread, interval = threading.Thread(target=act), sys.getswitchinterval()
-    sys.setswitchinterval(1e-4), thread.start()
+    sys.setswitchinterval(1e-4)
+    thread.start()
     try:
         for _ in range(10):
             with actor.replay._guard.lock:
@@ -137,7 +140,9 @@ def test_a_save_equals_a_fork_while_another_thread_writes(tmp_path, small_blocks
             future.result()
             assert lookback.load(tmp_path / "a") == expected
     finally:
-        stop.set(), thread.join(), sys.setswitchinterval(interval)
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
     assert actor.replay["step_id"][0] > 0
 
 
@@ -147,9 +152,11 @@ def test_other_values_are_as_they_were_at_the_call(tmp_path, gate):
     future = lookback.save(tmp_path / "a", value, background=True)
     assert isinstance(future, Future) and not future.done() and not future.cancel()
     value["array"] += 1
-    value["list"][0]["a"].add(2), episode.add_env_step(2, 0, 1)
+    value["list"][0]["a"].add(2)
+    episode.add_env_step(2, 0, 1)
     draw = value["rng"].random()
-    gate.set(), future.result()
+    gate.set()
+    future.result()
     found = lookback.load(tmp_path / "a")
     assert plain([found["array"], len(found["episode"])]) == [[0, 0], 1]
     assert (found["list"], found["rng"].random()) == ([{"a": {1}}], draw)
@@ -159,7 +166,8 @@ def test_weights_are_as_they_were_at_the_call(tmp_path, gate):
     weight = pytest.importorskip("torch").zeros(2)
     future = lookback.save(tmp_path / "a", {"weight": weight}, background=True)
     weight += 1
-    gate.set(), future.result()
+    gate.set()
+    future.result()
     assert lookback.load(tmp_path / "a")["weight"].tolist() == [0, 0]
 
 
@@ -175,9 +183,12 @@ def test_saves_to_one_path_land_in_order(tmp_path, gate):
 
 
 def test_a_relative_path_is_that_of_the_call(tmp_path, gate, monkeypatch):
-    (tmp_path / "other").mkdir(), monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
     future = lookback.save("a", 1, background=True)
-    monkeypatch.chdir("other"), gate.set(), future.result()
+    monkeypatch.chdir("other")
+    gate.set()
+    future.result()
     assert lookback.load(tmp_path / "a") == 1
 
 
@@ -220,7 +231,11 @@ def test_an_exit_waits_for_saves_and_prints_their_errors(tmp_path):
 def test_rows_that_are_set_aside_go_to_the_disk(tmp_path, gate, monkeypatch):
     monkeypatch.setattr(frozen, "_READ_BYTES", 1 << 20)
     replay, obs = ReplayBuffer(1000), np.zeros(40_000, np.uint8)
-    add = lambda count: [replay.add_step(obs, 0, 0, obs, False, False) for _ in range(count)]  # noqa: E731
+
+    def add(count):
+        for _ in range(count):
+            replay.add_step(obs, 0, 0, obs, False, False)
+
     add(1000)
     first = lookback.save(tmp_path / "a", 0, background=True)
     second, expected = lookback.save(tmp_path / "a", replay, background=True), replay.fork()
@@ -231,7 +246,10 @@ def test_rows_that_are_set_aside_go_to_the_disk(tmp_path, gate, monkeypatch):
         while rows().in_memory:
             time.sleep(0.005)
     peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop(), gate.set(), first.result(), second.result()
+    tracemalloc.stop()
+    gate.set()
+    first.result()
+    second.result()
     assert peak < 12e6  # Of 40 MB.
     assert lookback.load(tmp_path / "a") == expected
 

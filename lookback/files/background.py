@@ -8,17 +8,13 @@ import os
 import sys
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from gymnasium.spaces import GraphInstance
-
-from lookback.commits import all_locked
 from lookback.files import kinds
-from lookback.items.values import from_tensor, object_array
+from lookback.items.values import from_tensor
 from lookback.replay.buffer import ReplayBuffer
 from lookback.replay.frozen import FrozenRows
 from lookback.text import printable
@@ -56,7 +52,7 @@ class Saving(Future[None]):
 
 
 def start(path: str, value: Any, write: Callable[[str, Any], None], refuse: Callable[[], object]) -> Saving:
-    """Have a thread write the value, as it is now.
+    """Have a thread write the value, as it is now. The caller holds the locks of the replay buffers in it.
 
     Args:
         refuse: Called if a part of the value has no plain form.
@@ -68,8 +64,7 @@ def start(path: str, value: Any, write: Callable[[str, Any], None], refuse: Call
         buffers.append(FrozenRows(lambda: tempfile.TemporaryFile(dir=os.path.dirname(saving.path))))  # noqa: SIM115
         return kinds.Deferred(replay._frozen(buffers[-1]))
 
-    locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
-    held = [all_locked(locks, lambda: _detached(value, frozen, refuse))]
+    held = [_detached(value, frozen, refuse)]  # The thread takes it out, so that it is freed once it is written.
     earlier = _writing_to(saving.path)
 
     def run() -> None:
@@ -97,6 +92,7 @@ def start(path: str, value: Any, write: Callable[[str, Any], None], refuse: Call
 
 
 def finished(path: str) -> Saving:
+    """The future of a save that has already succeeded."""
     saving = Saving(path)
     saving.set_result(None)
     return saving
@@ -125,7 +121,7 @@ def _writing_to(path: str) -> list[Saving]:
 
 
 def _detached(value: Any, frozen: Callable[[ReplayBuffer], Any], refuse: Callable[[], object]) -> Any:
-    """An equal that no later change reaches, as far as a file can tell."""
+    """A copy of the value that saves as the value does now, whatever is changed later."""
 
     def detached(part: Any) -> Any:
         kind = kinds.kind_of(type(part))
@@ -133,17 +129,14 @@ def _detached(value: Any, frozen: Callable[[ReplayBuffer], Any], refuse: Callabl
             return frozen(part)
         if kind == "dict":
             return {key: detached(entry) for key, entry in part.items()}
-        if kind in ("list", "tuple"):
-            return kinds.COLLECTIONS[kind](map(detached, part))
-        if kind == "deque":
-            return deque(map(detached, part), part.maxlen)
-        if kind == "graph":
-            return GraphInstance(*map(detached, part))
+        if kind in ("set", "frozenset"):  # Their members are plain values, or else the encoder refuses them.
+            return kinds.COLLECTIONS[kind](part)
+        if kinds.is_container(part, kind):
+            return kinds.with_entries(part, kind, list(map(detached, kinds.entries_of(part))))
         if kind == "array":
-            is_numbers = part.dtype.kind != "O"
-            return part.copy() if is_numbers else object_array(map(detached, part.flat)).reshape(part.shape)
+            return part.copy()
         if kind is not None:
-            return copy.deepcopy(part) if kind in ("set", "generator", "space", *kinds.CLASSES) else part
+            return copy.deepcopy(part) if kind in ("generator", "space", *kinds.CLASSES) else part
         if (array := from_tensor(part)) is not None:
             return array.copy()
         refuse()

@@ -58,14 +58,19 @@ def save(
             Else other threads wait to use a replay buffer that is being saved.
     """
     path, write = _checked(path), partial(_save, compress=compress, skip_unknown=skip_unknown)
-    if flag(background, "background") and not threads.has_unseen_error():
-        return threads.start(path, value, write, lambda: skip_unknown or kinds.plain(value, False, "value", _REMEDY))
+    in_thread = flag(background, "background") and not threads.has_unseen_error()
     locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
+
+    def refuse_unknown() -> None:
+        if not skip_unknown:
+            kinds.plain(value, False, "value", _REMEDY)
 
     def write_in_turn() -> None:
         threads.wait_for(path)
         write(path, value)
 
+    if in_thread:
+        return all_locked(locks, lambda: threads.start(path, value, write, refuse_unknown))
     all_locked(locks, write_in_turn)
     threads.raise_unseen_error()
     return threads.finished(path) if background else None

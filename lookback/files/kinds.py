@@ -86,7 +86,10 @@ def kind_of(cls: type) -> str | None:
 
 
 def replay_buffers_in(value: Any, depth: int = 0) -> list[ReplayBuffer]:
-    """It goes depth first, as columns do not, and so also stops at a list that holds itself before that can double."""
+    """The replay buffers within a value.
+
+    It also refuses a list that holds itself. The encoder goes level by level, and could run out of memory first.
+    """
     if isinstance(value, ReplayBuffer):
         return [value]
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
@@ -96,6 +99,24 @@ def replay_buffers_in(value: Any, depth: int = 0) -> list[ReplayBuffer]:
     check_depth(depth + 1)
     entries = value.values() if isinstance(value, dict) else value
     return [replay for entry in entries for replay in replay_buffers_in(entry, depth + 1)]
+
+
+def is_container(value: Any, kind: str | None) -> bool:
+    """Whether a value of this kind holds other values, and is no dict."""
+    return kind in COLLECTIONS or kind in ("graph", "deque") or (kind == "array" and value.dtype.kind == "O")
+
+
+def entries_of(container: Any) -> Iterable[Any]:
+    return container.flat if isinstance(container, np.ndarray) else container  # type: ignore[no-any-return]
+
+
+def with_entries(container: Any, kind: str | None, entries: list[Any]) -> Any:
+    """A container of the same kind and shape that holds these entries."""
+    if kind == "array":
+        return object_array(entries).reshape(container.shape)
+    if kind == "deque":
+        return deque(entries, container.maxlen)
+    return GraphInstance(*entries) if kind == "graph" else COLLECTIONS[str(kind)](entries)
 
 
 def check_keys(keys: Iterable[Any]) -> None:
@@ -141,16 +162,11 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
         return _plain_space(value, place, skipped)
     if kind == "dict":
         return _plain_dict(value, place, skipped, is_users)
-    if kind in COLLECTIONS or kind in ("graph", "deque") or (kind == "array" and value.dtype.kind == "O"):
+    if is_container(value, kind):
         if kind in ("set", "frozenset"):
             check_keys(value)
-        entries = value.flat if kind == "array" else value
-        found = [_plain(entry, f"{place}[{index}]", skipped, is_users) for index, entry in enumerate(entries)]
-        if kind == "array":
-            return object_array(found).reshape(value.shape)
-        if kind == "deque":
-            return deque(found, value.maxlen)
-        return GraphInstance(*found) if kind == "graph" else COLLECTIONS[str(kind)](found)
+        entries = enumerate(entries_of(value))
+        return with_entries(value, kind, [_plain(entry, f"{place}[{at}]", skipped, is_users) for at, entry in entries])
     if kind in (None, "array", "scalar") and (array := from_tensor(value)) is not None:
         return array[()] if kind == "scalar" else array
     is_odd_array = kind in ("array", "scalar") and not is_plain_dtype(value.dtype)

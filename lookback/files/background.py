@@ -8,9 +8,11 @@ import os
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from lookback.files import kinds
@@ -89,6 +91,14 @@ def start(path: str, value: Any, write: Callable[[str, Any], None], refuse: Call
     _unsettled.append(saving)
     saving.thread.start()
     return saving
+
+
+def warning_at_caller(callee: FrameType) -> Callable[[str], None]:
+    """A function that warns at the line that called this frame. A thread's own stack has no line of the user's."""
+    frame = callee.f_back or callee  # A callback of `atexit` has no caller.
+    filename, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
+    registry = frame.f_globals.setdefault("__warningregistry__", {})  # So each line warns once, as with `warn`.
+    return lambda message: warnings.warn_explicit(printable(message), UserWarning, filename, line, module, registry)
 
 
 def finished(path: str) -> Saving:

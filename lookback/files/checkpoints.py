@@ -6,12 +6,13 @@ import errno
 import gc
 import io
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
-from lookback.arguments import flag, path_name
+from lookback.arguments import flag, path_name, warn
 from lookback.commits import all_locked
 from lookback.errors import CorruptFileError
 from lookback.files import archive, kinds
@@ -57,13 +58,16 @@ def save(
         background: Give a `concurrent.futures.Future` at once, and have a thread write the values as they are now.
             Else other threads wait to use a replay buffer that is being saved.
     """
-    path, write = _checked(path), partial(_save, compress=compress, skip_unknown=skip_unknown)
+    path = _checked(path)
     in_thread = flag(background, "background") and not threads.has_unseen_error()
     locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
+    warn_caller = threads.warning_at_caller(sys._getframe()) if in_thread else warn
+    make_plain = partial(kinds.plain, skip_unknown=skip_unknown, name="value", remedy=_REMEDY, warn=warn_caller)
+    write = partial(_save, compress=compress, make_plain=make_plain)
 
     def refuse_unknown() -> None:
         if not skip_unknown:
-            kinds.plain(value, False, "value", _REMEDY)
+            make_plain(value)
 
     def write_in_turn() -> None:
         threads.wait_for(path)
@@ -115,8 +119,8 @@ def is_dataset(path: PathLike) -> bool:
     return has_own_files(os.fspath(path))
 
 
-def _save(path: str, value: Any, compress: bool, skip_unknown: bool) -> None:
-    encoder = _without_collection(lambda: encoded(value, skip_unknown, "value", _REMEDY))
+def _save(path: str, value: Any, compress: bool, make_plain: Callable[[Any], Any]) -> None:
+    encoder = _without_collection(lambda: encoded(value, make_plain))
     members = encoder.members()
     replace_file(path, lambda file: archive.write(file, {"columns": encoder.columns}, members, compress))
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lookback.files.archive import Member
-from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of, plain
+from lookback.files.kinds import CLASSES, COLLECTIONS, State, Unsavable, check_keys, is_plain_dtype, kind_of
 from lookback.items import spaces
 from lookback.items.generators import has_plain_state, state_of_generator
 from lookback.items.stand_ins import Stacked, Streamed
@@ -147,13 +147,13 @@ class Encoder:
         self.column(states, (*path, None))
 
 
-def encoded(value: Any, skip_unknown: bool, name: str, remedy: str) -> Encoder:
-    """Most values are plain as they are, so the walk that makes them so waits until it is needed."""
+def encoded(value: Any, make_plain: Callable[[Any], Any]) -> Encoder:
+    """An encoder that holds the value. `make_plain` is slow, and is called only if the value is not plain as it is."""
     try:
         return Encoder.of(value)
     except Unsavable:
         pass
-    return Encoder.of(plain(value, skip_unknown, name, remedy))
+    return Encoder.of(make_plain(value))
 
 
 def label_of(path: tuple[Any, ...]) -> str:

@@ -132,13 +132,13 @@ def check_keys(keys: Iterable[Any]) -> None:
             raise TypeError(f"expected keys and members of sets that are plain values, found {shown(key)}")
 
 
-def plain(value: Any, skip_unknown: bool, name: str, remedy: str) -> Any:
+def plain(value: Any, skip_unknown: bool, name: str, remedy: str, warn: Callable[[str], None] = warn) -> Any:
     """The value with tensors as arrays, and without what has no plain form if that may be skipped."""
     skipped: list[str] = []
     result = plain_part(value, name, skipped)
     if skipped and not skip_unknown:
         raise TypeError(printable(f"{skipped[0]} has no plain form; {remedy}"))
-    warn_of_skipped(skipped)
+    warn_of_skipped(skipped, warn)
     return result
 
 
@@ -147,7 +147,7 @@ def plain_part(value: Any, name: str, skipped: list[str]) -> Any:
     return _plain(value, name, skipped, True)
 
 
-def warn_of_skipped(skipped: list[str]) -> None:
+def warn_of_skipped(skipped: list[str], warn: Callable[[str], None] = warn) -> None:
     if skipped:
         more = f" and {len(skipped) - 1} more like it" if skipped[1:] else ""
         warn(f"not saved, for lack of a plain form: {skipped[0]}{more}")

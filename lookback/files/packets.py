@@ -13,7 +13,7 @@ from lookback.errors import CorruptFileError
 from lookback.files.archive import OpenMember, checked_member
 from lookback.files.decoder import Decoder
 from lookback.files.encoder import Encoder, encoded
-from lookback.files.kinds import Unsavable, plain_part
+from lookback.files.kinds import plain, plain_part
 from lookback.signals import raise_if_from_handler
 
 
@@ -21,15 +21,12 @@ def packet_of(value: Any, name: str) -> bytes:
     """Encode a value as bytes. `name` is what an error calls the value."""
     if type(value) in (str, bool):
         return json.dumps(value).encode()
-    return _packet(encoded(value, False, name, "use plain data in its place"))
+    return _packet(encoded(value, lambda own: plain(own, False, name, "use plain data in its place")))
 
 
 def packet_of_plain_part(value: Any, name: str, skipped: list[str]) -> bytes:
     """Encode a value less what has no plain form. The place of each such thing is added to `skipped`."""
-    try:
-        return _packet(Encoder.of(value))
-    except Unsavable:
-        return packet_of(plain_part(value, name, skipped), name)
+    return _packet(encoded(value, lambda own: plain_part(own, name, skipped)))
 
 
 def _packet(encoder: Encoder) -> bytes:
@@ -40,6 +37,7 @@ def _packet(encoder: Encoder) -> bytes:
 
 
 def value_of(packet: bytes) -> Any:
+    """Decode what `packet_of` gave."""
     try:
         return Decoder(_Reader(packet)).column(1)[0] if packet.startswith(b"{") else json.loads(packet)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:

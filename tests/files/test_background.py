@@ -200,6 +200,15 @@ def test_what_has_no_plain_form_is_refused_at_the_call(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_the_warning_of_what_is_left_out_points_at_the_call(tmp_path):
+    with pytest.warns(UserWarning, match=r"not saved.*value\['x'\]") as caught:
+        line = sys._getframe().f_lineno + 1
+        future = lookback.save(tmp_path / "a", {"x": object(), "y": 1}, skip_unknown=True, background=True)
+        future.result()
+    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]
+    assert lookback.load(tmp_path / "a") == {"y": 1}
+
+
 def test_a_full_disk_leaves_the_last_good_file_and_an_error_that_was_seen_does_not_come_again(tmp_path, full_disk):
     lookback.save(tmp_path / "a", "good")
     with pytest.raises(OSError, match="No space left on device"):

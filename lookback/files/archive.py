@@ -34,7 +34,7 @@ _SMALL = 1 << 17  # Arrays below this are gathered, and written together.
 _BEST_DEFLATE = 1032  # No deflate stream grows by more.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
 _ZIP64_EXTRA = 20
-_OF_COLUMNS = "; `lookback convert` reads columns from a file named .npz, .h5, .hdf5 or .parquet"
+_OTHER_TOOLS = "; `lookback.read` and `lookback convert` take other tools' files"
 
 
 class Member(NamedTuple):
@@ -172,7 +172,7 @@ class Reader:
             is_numpy = any(name.endswith(".npy") for name in self._archive.NameToInfo)
             kind = "someone else's .npz" if is_numpy else "someone else's ZIP archive"
             raise CorruptFileError(
-                f"it has no {MANIFEST}, so it is {kind}, or damaged{_OF_COLUMNS if is_numpy else ''}"
+                f"it has no {MANIFEST}, so it is {kind}, or damaged{_OTHER_TOOLS if is_numpy else ''}"
             )
         self.manifest = json.loads(self._archive.read(MANIFEST))
         if not isinstance(self.manifest, dict) or self.manifest.get("format") != FORMAT:
@@ -239,4 +239,4 @@ def _check_is_zip(start: bytes) -> None:
         raise CorruptFileError("it is a pickle, which lookback never loads, because that could run code")
     if start.startswith(b"\x93NUMPY"):
         raise CorruptFileError("it is a NumPy .npy file")
-    raise CorruptFileError(f"it is not a lookback file{_OF_COLUMNS}")
+    raise CorruptFileError(f"it is not a lookback file{_OTHER_TOOLS}")

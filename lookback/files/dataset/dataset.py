@@ -56,6 +56,7 @@ class Dataset(EpisodeCollection):
     )
 
     _snapshot: Snapshot | None  # None once it is closed.
+    _is_selection: bool
 
     def __init__(
         self,
@@ -123,9 +124,10 @@ class Dataset(EpisodeCollection):
 
     def refresh(self) -> None:
         """See what others have added and changed since. A selection stays as it is."""
-        earlier, self._is_stale = self._caught_up(), False
+        earlier = self._caught_up()
         if not self._is_selection:
             locked(_SNAPSHOTS, self._take, newest_snapshot(self._folder, self._known(), earlier))
+        self._is_stale = False
 
     def close(self) -> None:
         """Store the running episodes of the recorders that write through this object, and let go of the files."""

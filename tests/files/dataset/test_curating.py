@@ -152,6 +152,18 @@ def test_a_stale_handle_cannot_edit_until_it_refreshes(dataset, tmp_path, first,
     EDITS[edit](stale)
 
 
+def test_a_refresh_that_fails_leaves_the_handle_stale(dataset, tmp_path):
+    Dataset(tmp_path, "a").remove(0)
+    dataset.add(paying(7))
+    assert plain(dataset.returns) == [4, 9, 7]
+    (tmp_path / "index.sqlite").rename(tmp_path / "away")
+    with pytest.raises(FileNotFoundError):
+        dataset.refresh()
+    (tmp_path / "away").rename(tmp_path / "index.sqlite")
+    with pytest.raises(ValueError, match="changed since this handle saw them"):
+        dataset.remove(0)
+
+
 def test_indices_are_those_that_the_handle_sees(dataset, tmp_path):
     Dataset(tmp_path, "a").add(paying(7))
     dataset.remove(-1)

@@ -12,6 +12,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 from lookback.processes import fork_safe_lock, locked
@@ -117,4 +118,10 @@ _BY_FOLDER_LOCK = fork_safe_lock()
 
 def lock_of(folder: str) -> FolderLock:
     """The lock of a folder. All who use the folder at the same time get the same object, by whatever path."""
-    return locked(_BY_FOLDER_LOCK, _BY_FOLDER.setdefault, os.path.realpath(folder), FolderLock(folder))
+    return _lock_at(os.path.realpath(folder))
+
+
+@lru_cache(maxsize=256)
+def _lock_at(real_path: str) -> FolderLock:
+    """The cache keeps recent locks alive, as freeing one runs weak references' callbacks, which swallow a Ctrl-C."""
+    return locked(_BY_FOLDER_LOCK, _BY_FOLDER.setdefault, real_path, FolderLock(real_path))

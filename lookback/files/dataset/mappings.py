@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 import weakref
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,12 @@ _BYTES_BETWEEN_RELEASES = 1 << 25
 _HEAD_BYTES = 128  # These have the number of rows that a `.npy` file states.
 
 
+class _CallOnRelease(partial[Any]):
+    """Calls its C function once nothing refers to it. A finalizer that ran Python code could swallow a Ctrl-C."""
+
+    __del__ = partial.__call__
+
+
 class _Mapping:
     """The first `size` bytes of a file, mapped read-only. They may reach past its end, where nothing may be read."""
 
@@ -34,7 +40,7 @@ class _Mapping:
         self.address = library.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if self.address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, library.munmap, self.address, size).atexit = False
+        self._unmap = _CallOnRelease(library.munmap, self.address, size)
 
     def follows(self, descriptor: int) -> bool:
         """Whether it shows what the file has now. In a container, the first write swaps a file for a copy."""
@@ -42,7 +48,7 @@ class _Mapping:
         return ctypes.string_at(self.address, len(head)) == head
 
 
-_BY_FILE: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
+_BY_FILE: dict[tuple[int, int], weakref.ref[_Mapping]] = {}  # A `WeakValueDictionary` has callbacks in Python.
 _BY_FILE_LOCK = fork_safe_lock()
 _written = 0
 
@@ -66,16 +72,19 @@ def note_written(nbytes: int) -> None:
     _written += nbytes
     if _written >= _BYTES_BETWEEN_RELEASES and sys.platform != "win32":
         _written = 0
-        mappings: list[_Mapping] = locked(_BY_FILE_LOCK, list, _BY_FILE.values())
-        for mapping in mappings:
-            _c_library().madvise(mapping.address, mapping.size, mmap.MADV_DONTNEED)
+        for reference in _BY_FILE.copy().values():
+            if (mapping := reference()) is not None:
+                _c_library().madvise(mapping.address, mapping.size, mmap.MADV_DONTNEED)
 
 
 def _mapping_of(descriptor: int, size: int) -> _Mapping:
     status = os.fstat(descriptor)
-    mapping = _BY_FILE.get((status.st_dev, status.st_ino))
+    key = status.st_dev, status.st_ino
+    reference = _BY_FILE.get(key)
+    mapping = None if reference is None else reference()
     if mapping is None or mapping.size < size or not mapping.follows(descriptor):
-        mapping = _BY_FILE[status.st_dev, status.st_ino] = _Mapping(descriptor, size + size // 4 + _LEAST_ROOM)
+        mapping = _Mapping(descriptor, size + size // 4 + _LEAST_ROOM)
+        _BY_FILE[key] = weakref.ref(mapping, partial(_BY_FILE.pop, key))
     return mapping
 
 

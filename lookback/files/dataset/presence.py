@@ -58,6 +58,7 @@ class Presence:
             self._clear_away()
             self._file.close()
             self._file = None
+            _held.discard(self)  # Else the set's callback would, and could swallow a Ctrl-C.
 
     def is_alive(self) -> bool:
         """Whether anyone stands for the writer. On a file system without locks, nobody does."""

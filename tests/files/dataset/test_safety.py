@@ -1,9 +1,11 @@
 """What `add` returned from is kept, whatever comes next, and damage does not go unseen."""
 
 import contextlib
+import gc
 import os
 import shutil
 import sqlite3
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -250,3 +252,39 @@ def test_foreign_newer_and_emptied_indices_are_left_alone(tmp_path, stored, mode
     refused("someone else's")
     index.unlink()
     refused("has lost its index")
+
+
+def test_letting_go_of_locks_and_files_runs_no_python_code_that_could_swallow_a_ctrl_c(tmp_path):
+    """Python prints and drops whatever a finalizer or the callback of a weak reference raises."""
+    finalizers = []
+
+    def note(frame, event, _):
+        code = frame.f_code
+        if code.co_name in ("__call__", "remove", "_remove") and "weakref" in os.path.basename(code.co_filename):
+            finalizers.append(code.co_name)
+
+    dataset, previous = Dataset(tmp_path, "a"), sys.gettrace()
+    gc.collect()
+    sys.settrace(note)
+    try:
+        dataset.add(episode_of(0, 0))
+        dataset.sample(2)
+        dataset["v"] = np.zeros(len(dataset["reward"]))
+        dataset.close()
+    finally:
+        sys.settrace(previous)
+    assert finalizers == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_file_stays_mapped_until_the_last_reader_is_closed(tmp_path):
+    writer = Dataset(tmp_path, "a")
+    writer.add(episode_of(0, 0))
+    writer.close()
+    first, second = Dataset(tmp_path), Dataset(tmp_path)
+    first.close()
+    gc.collect()
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    second.close()
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -139,8 +139,6 @@ def _detached(value: Any, frozen: Callable[[ReplayBuffer], Any], refuse: Callabl
             return frozen(part)
         if kind == "dict":
             return {key: detached(entry) for key, entry in part.items()}
-        if kind in ("set", "frozenset"):  # Their members are plain values, or else the encoder refuses them.
-            return kinds.COLLECTIONS[kind](part)
         if kinds.is_container(part, kind):
             return kinds.with_entries(part, kind, list(map(detached, kinds.entries_of(part))))
         if kind == "array":

@@ -107,7 +107,10 @@ def is_container(value: Any, kind: str | None) -> bool:
 
 
 def entries_of(container: Any) -> Iterable[Any]:
-    return container.flat if isinstance(container, np.ndarray) else container  # type: ignore[no-any-return]
+    """The entries of a container. It refuses a set that could not be loaded."""
+    if isinstance(container, (set, frozenset)):
+        check_keys(container)
+    return container.flat if isinstance(container, np.ndarray) else container
 
 
 def with_entries(container: Any, kind: str | None, entries: list[Any]) -> Any:
@@ -163,8 +166,6 @@ def _plain(value: Any, place: str, skipped: list[str], is_users: bool) -> Any:
     if kind == "dict":
         return _plain_dict(value, place, skipped, is_users)
     if is_container(value, kind):
-        if kind in ("set", "frozenset"):
-            check_keys(value)
         entries = enumerate(entries_of(value))
         return with_entries(value, kind, [_plain(entry, f"{place}[{at}]", skipped, is_users) for at, entry in entries])
     if kind in (None, "array", "scalar") and (array := from_tensor(value)) is not None:

@@ -195,6 +195,8 @@ def test_a_relative_path_is_that_of_the_call(tmp_path, gate, monkeypatch):
 def test_what_has_no_plain_form_is_refused_at_the_call(tmp_path):
     with pytest.raises(TypeError, match=r"value\['x'\], of type object, has no plain form"):
         lookback.save(tmp_path / "a", {"x": object()}, background=True)
+    with pytest.raises(TypeError, match=r"value\[0\], of type object, has no plain form"):
+        lookback.save(tmp_path / "a", {object()}, background=True)
     with pytest.raises(TypeError, match="background"):
         lookback.save(tmp_path / "a", 1, background="yes")
     assert not os.listdir(tmp_path)

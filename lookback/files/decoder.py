@@ -84,8 +84,9 @@ class _Stream:
 
 
 class Decoder:
-    """Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes.
+    """Reads the columns of a file in turn, and builds their values.
 
+    Every value takes a tag from a stream first, so a file cannot declare more values than it has bytes.
     With `only_check`, it builds no objects, and reads only the arrays that their checks look at.
     """
 

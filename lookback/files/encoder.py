@@ -119,7 +119,7 @@ class Encoder:
     def _member(self, parts: list[Array], shape: tuple[int, ...], path: tuple[Any, ...]) -> str:
         if not is_plain_dtype(parts[0].dtype):
             raise Unsavable
-        name = f"{len(self._members)}.{label_of(path)}".rstrip(".")
+        name = f"{len(self._members)}.{file_name_of(path)}".rstrip(".")
         pieces = [own for part in parts for own in (part.parts if isinstance(part, Stacked) else [part])]
         arrays = [own if isinstance(own, Streamed) else np.asarray(own) for own in pieces]
         self._members.append(Member(name, parts[0].dtype, shape, arrays))
@@ -156,13 +156,13 @@ def encoded(value: Any, make_plain: Callable[[Any], Any]) -> Encoder:
     return Encoder.of(make_plain(value))
 
 
-def label_of(path: tuple[Any, ...]) -> str:
-    """Some keys as part of the name of a file, to help people."""
+def file_name_of(path: tuple[Any, ...]) -> str:
+    """A path of keys as part of a file's name, so that people can tell what the file holds."""
     return re.sub(r"[^A-Za-z0-9_.]", "_", ".".join(str(key) for key in path if key is not None))[-80:]
 
 
 def _check_rebuilds(described: Any, space: Any) -> None:
-    """A space's attributes can be set to what its constructor refuses."""
+    """Refuse a space that would not load, because its attributes were set to what its constructor refuses."""
     try:
         spaces.from_plain(described)
     except (AssertionError, TypeError, ValueError) as error:

@@ -80,7 +80,7 @@ class Store(ABC):
         return self.take(rows)[index]
 
     def video_of(self, index: int, rows: Array) -> tuple[Encoded, Array] | None:
-        """If a leaf is kept as video: that, and the number of each row's packet. A copy need then not encode it."""
+        """A leaf's video and the number of each row's packet, for a copy to reuse; None if it is no video."""
         return None
 
     def prepared(self, leaves: list[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lookback.files.dataset import index, labels
 from lookback.files.dataset.change import Change
-from lookback.files.dataset.columns import blocks_for, can_widen, not_held, widen
+from lookback.files.dataset.columns import blocks_for, can_widen, not_held_error, widen
 from lookback.files.dataset.fields import LAST_OBS
 from lookback.files.dataset.index import KEPT, RECORDING, Entry, Piece
 from lookback.files.dataset.leaves import VideoLeaf
@@ -116,7 +116,10 @@ class Addition:
         return is_own_take or chunk.is_agent or self._is_last_observation(entry, steps.stores["obs"], np.array([row]))
 
     def _is_last_observation(self, entry: Entry, store: Store, row: Array) -> bool:
-        """Video has lost some of its frames' bits, so they are compared by the checksum that they had before."""
+        """Whether a store's row equals an episode's last observation.
+
+        Video is lossy, so frames are compared by the checksum that they had before they were encoded.
+        """
         change, field = self._change, self._change.fields.by_key[LAST_OBS]
         arrays, last = change.arrays(), np.array([entry.last_piece])
         for leaf, place in zip(field.leaves, field.places_in(store.layout), strict=True):
@@ -128,7 +131,7 @@ class Addition:
         return piece.last_frames is None or self._checksum_of_frames(store, row) in (None, piece.last_frames)
 
     def _checksum_of_frames(self, store: Store, row: Array) -> int | None:
-        """That of one observation's cameras; None if it has none, or if they come as video."""
+        """The CRC-32 of one observation's frames; None if it has none, or if they come as video."""
         checksum = None
         for path in self._change.fields.cameras:
             place = store.layout.paths.index(path)
@@ -182,7 +185,7 @@ class Addition:
             while (block := next(blocks, None)) is not None:
                 if (wider := leaf.wider_for(values := store.take_leaf(place, block))) is not None:
                     if not can_widen(self._change.fields.by_key[key], leaf):
-                        raise not_held(leaf, values)
+                        raise not_held_error(leaf, values)
                     widen(self._change, key, at, wider)
                     leaf, blocks = self._change.fields.by_key[key].leaves[at], blocks_for(given, rows)
 

@@ -49,7 +49,7 @@ def lists_in(episodes: Any) -> Iterator[list[Any]]:
 
 
 def _bytes_of(episode: Any) -> int:
-    """Roughly. Where items share no layout, as infos do not, the last one stands for all."""
+    """An estimate of an episode's bytes. Of items with no layout, such as infos, the last stands for all."""
     stores = [buffer._store for own in own_episodes([episode]).episodes for buffer in own._buffers()]
     sizes = (own.nbytes if hasattr(own, "nbytes") else own.size * bytes_in(own.entries()[-1:]) for own in stores)
     return max(sum(sizes), _LEAST_BYTES_OF_EPISODE)
@@ -95,6 +95,6 @@ def _gather(folder: str, contents: Contents, fields: Fields, options: Options, s
 
 
 def _blocks_in(folder: str) -> Iterator[Contents]:
-    """The episodes of a dataset."""
+    """The episodes of a dataset, a block at a time."""
     whole = newest_snapshot(folder).contents
     return (whole.selected(part).detached() for part in whole.parts())

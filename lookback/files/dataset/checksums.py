@@ -33,8 +33,8 @@ class Checksums:
 
     def check(self, listed: Array, numbers: Array) -> None:
         """Raise a `CorruptFileError` if any of these entries is damaged, and name its index among the `listed`."""
-        hit = [entry for entry, is_whole in self.compared(np.unique(numbers).tolist()) if not is_whole]
-        refuse_damaged(self._folder, hit, lambda entry: str(np.flatnonzero(listed == entry.number)[0]))
+        damaged = [entry for entry, is_whole in self.compared(np.unique(numbers).tolist()) if not is_whole]
+        refuse_damaged(self._folder, damaged, lambda entry: str(np.flatnonzero(listed == entry.number)[0]))
 
     def compared(self, numbers: Sequence[int]) -> Iterator[tuple[Entry, bool]]:
         """Each of these entries, and whether its episode is whole."""
@@ -42,7 +42,7 @@ class Checksums:
             yield from reading(self._folder, partial(self._listed, numbers[start : start + _EPISODES_AT_ONCE]))
 
     def _listed(self, numbers: Sequence[int], connection: Connection) -> Iterator[tuple[Entry, bool]]:
-        """It reads the index at once, and the files only as the result is used, when no writer waits for it."""
+        """One part of `compared`. It reads the index now, and the files lazily, when no writer waits for it."""
         summary = index.checked_summary(connection, self._folder, self._summary.identity)
         entries = index.entries_at(connection, numbers)
         if self._old is not None and summary.format == 1:
@@ -66,9 +66,9 @@ class Checksums:
         return bool(stored == [fields.checksums_of(arrays, piece.number, piece.first_row, piece.rows)])
 
 
-def refuse_damaged(folder: str, hit: list[Entry], name_of: Callable[[Entry], str]) -> None:
+def refuse_damaged(folder: str, damaged: list[Entry], name_of: Callable[[Entry], str]) -> None:
     """Raise a `CorruptFileError` that names these episodes, if there are any."""
-    if hit:
-        more = f", and {len(hit) - _MOST_NAMED:,} more" if hit[_MOST_NAMED:] else ""
-        named = ", ".join(f"{name_of(entry)} (id {entry.cell('id')!r})" for entry in hit[:_MOST_NAMED])
-        raise CorruptFileError(f"{folder} is damaged in {counted(len(hit), 'episode')}: {named}{more}")
+    if damaged:
+        more = f", and {len(damaged) - _MOST_NAMED:,} more" if damaged[_MOST_NAMED:] else ""
+        named = ", ".join(f"{name_of(entry)} (id {entry.cell('id')!r})" for entry in damaged[:_MOST_NAMED])
+        raise CorruptFileError(f"{folder} is damaged in {counted(len(damaged), 'episode')}: {named}{more}")

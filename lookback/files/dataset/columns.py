@@ -38,7 +38,7 @@ def can_widen(field: Field, leaf: PlainLeaf) -> bool:
     return leaf.spec.kind == "ragged" or field.key not in ("obs", LAST_OBS, "reward")
 
 
-def not_held(leaf: PlainLeaf, values: Array) -> ValueError:
+def not_held_error(leaf: PlainLeaf, values: Array) -> ValueError:
     name, dtype = leaf.name, leaf.leaf.dtype
     found = f"{name}: expected a value that {dtype} holds"
     if name == "reward":
@@ -108,7 +108,7 @@ def _write_leaf(
         for where, own in values(leaf, rows):
             if (wider := leaf.wider_for(own)) is not None:
                 if not can_widen(field, leaf):
-                    raise not_held(leaf, own)
+                    raise not_held_error(leaf, own)
                 return wider
             block[where] = own
         leaf.append(change.files, block)

@@ -17,7 +17,7 @@ from lookback.episodes.selection import AnyEpisodes
 from lookback.files.dataset.addition import Addition
 from lookback.files.dataset.blocks import add_from_iterator, lists_in
 from lookback.files.dataset.change import Change, change_dataset
-from lookback.files.dataset.edits import Edit, has_changed_since, stale, take_back
+from lookback.files.dataset.edits import Edit, has_changed_since, stale_error, take_back
 from lookback.files.dataset.folders import check_exists, make_writable
 from lookback.files.dataset.index import Identity
 from lookback.files.dataset.options import Options
@@ -267,11 +267,11 @@ class Dataset(EpisodeCollection):
 
     def _edit(self, seen: Snapshot, work: Callable[[Edit], None]) -> None:
         if self._is_stale:
-            raise stale(self._folder)
+            raise stale_error(self._folder)
         self._change(lambda change: work(Edit(change, seen)))
 
     def _add_blocks(self, blocks: Iterable[Contents], skipped: list[str]) -> None:
-        """Add them in one write. They are `detached`, and whatever gives them must not wait for this dataset."""
+        """Add blocks in one write. They are `detached`, and whatever gives them must not wait for this dataset."""
 
         def work(change: Change) -> None:
             addition = Addition(change, self._options, skipped)
@@ -289,7 +289,7 @@ class Dataset(EpisodeCollection):
     def _set_columns(self, steps: PackedSteps, columns: dict[Any, Store]) -> None:
         seen = self._caught_up()
         if steps.chunks is not seen.contents.steps.chunks:  # Another thread has written through this object.
-            raise stale(self._folder)
+            raise stale_error(self._folder)
         self._edit(seen, lambda edit: edit.set_columns(columns))
 
     def _drop_extra(self, key: Any) -> None:

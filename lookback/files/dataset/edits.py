@@ -31,11 +31,11 @@ class Edit:
         self._entries = seen.entries.copy()
         connection = change.connection
         if has_changed_since(change, seen.identity):
-            raise stale(change.folder)
+            raise stale_error(change.folder)
         for at, number in enumerate(seen.orphans, len(self._entries) - len(seen.orphans)):
             adopted = index.newest_entry(connection, number)
             if (adopted.state, adopted.recorder, adopted.replaces) != (KEPT, None, number):
-                raise stale(change.folder)
+                raise stale_error(change.folder)
             self._entries[at] = adopted.number
 
     def remove(self, indices: Array) -> None:
@@ -86,7 +86,7 @@ def has_changed_since(change: Change, seen: Identity | None) -> bool:
     return change.before.edited > version or bool(change.connection.execute(statement, {"since": entries}).fetchall())
 
 
-def stale(folder: str) -> ValueError:
+def stale_error(folder: str) -> ValueError:
     return ValueError(
         printable(f"the episodes of {folder} have been changed since this handle saw them, so nothing was done; ")
         + "call refresh(), and work the edit out again"
@@ -98,7 +98,7 @@ def take_back(change: Change, numbers: Sequence[int]) -> None:
     fields = change.fields
     for entry in _entries_at(change, numbers):
         if entry.replaced_by is not None:
-            raise stale(change.folder)
+            raise stale_error(change.folder)
         fields.check_extras([key for key in fields.extras if fields.by_key[key].since <= entry.number])
         ((first, *_),) = index.pieces_of(change.connection, [(entry.last_piece, entry.pieces)])
         seam = index.seam_of(entry.cell("id"), entry.t_started)

@@ -12,7 +12,7 @@ import numpy as np
 from lookback.files.dataset.arrays import ArrayFile
 from lookback.files.dataset.leaves import KINDS, Arrays, LeafSpec, PlainLeaf, VideoLeaf, Wider, ragged_entry
 from lookback.files.dataset.options import Options
-from lookback.files.encoder import label_of
+from lookback.files.encoder import file_name_of
 from lookback.files.packets import packet_of, value_of
 from lookback.items.accessors import Leaf
 from lookback.items.layout import Layout
@@ -46,7 +46,7 @@ class Field:
         label = "last_obs" if key == LAST_OBS else key
         self.name = str(label)
         self.leaves = [
-            KINDS[spec.kind](f"{spec.number}.{label_of((label, *path))}", leaf, spec, place(self.name, path))
+            KINDS[spec.kind](f"{spec.number}.{file_name_of((label, *path))}", leaf, spec, place(self.name, path))
             for leaf, path, spec in zip(layout.leaves, layout.paths, specs, strict=True)
         ]
 

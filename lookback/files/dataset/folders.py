@@ -11,7 +11,7 @@ from lookback.files.dataset import index
 from lookback.files.dataset.arrays import FILE_NAME
 from lookback.files.dataset.connections import INDEX, JOURNAL, finish, writing
 from lookback.files.dataset.fields import Fields, Settings
-from lookback.files.dataset.presence import clear_away_the_dead
+from lookback.files.dataset.presence import remove_files_of_dead_writers
 from lookback.files.paths import exists, files_in
 from lookback.files.replacement import sync_folder
 from lookback.text import printable
@@ -49,7 +49,7 @@ def make_writable(folder: str, compress: bool) -> None:
             index.create_tables(connection)
             index.set_summary(connection, index.first_summary(Fields([], Settings(compress))))
             finish(connection, folder)
-        clear_away_the_dead(folder)
+        remove_files_of_dead_writers(folder)
 
     writing(folder, create, create=True)
 

@@ -152,7 +152,7 @@ class Entry(NamedTuple):
         return self._replace(cells=tuple(cells.get(name, own) for name, own in zip(LABELS, self.cells, strict=True)))
 
     def with_seam(self) -> Entry:
-        """An agent that is done keeps its seam, as its team's later chunks still have it, with no steps."""
+        """This entry with its `seam` set. An agent that is done has one too, for its team's later, empty chunks."""
         has_seam = (self.is_agent or not self.is_done) and self.cell("is_reset") is None
         return self._replace(seam=seam_of(self.cell("id"), self.t_started + self.length) if has_seam else None)
 
@@ -162,7 +162,7 @@ def seam_of(id_cell: Any, t: int) -> int:
 
 
 def checksum_of(row: Any, format_: int = FORMAT) -> int:
-    """Of values from a table: the CRC-32 of their JSON, in which a blob stands as a list of its own CRC-32."""
+    """The checksum of a table's row: the CRC-32 of its JSON, in which a blob is a list of its own CRC-32."""
     return zlib.crc32(_JSON[format_].encode(row).encode())
 
 
@@ -170,7 +170,7 @@ def checksum_of(row: Any, format_: int = FORMAT) -> int:
 
 
 def summary_in(connection: Connection, folder: str) -> Summary | None:
-    """None if the dataset has yet to be created. From then on, the connection reads any format as the newest."""
+    """The summary, or None if there is no dataset yet. Afterwards the connection reads any format as the newest."""
     application, format_, tables = (
         connection.execute(statement).fetchone()[0]
         for statement in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
@@ -192,7 +192,7 @@ def summary_in(connection: Connection, folder: str) -> Summary | None:
 
 
 def checked_summary(connection: Connection, folder: str, known: Identity | None) -> Summary:
-    """That of the dataset that is known, or of any for None."""
+    """The summary. It raises unless the folder holds the `known` dataset, or any dataset if that is None."""
     summary = summary_in(connection, folder)
     if summary is None or (known is not None and not has_version(connection, summary, known)):
         raise ValueError(printable(f"{folder} no longer holds the dataset that was opened there"))

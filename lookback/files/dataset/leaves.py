@@ -66,7 +66,7 @@ class PlainLeaf:
         self._layout = layout_for(LEAF, (leaf,))
 
     def wider_for(self, values: Array) -> Wider | None:
-        """None if it holds these rows exactly. Else the next wider form to try."""
+        """The next wider form to try for these rows; None if the leaf holds them exactly."""
         if dtypes.holds(self.leaf.dtype, values, exact=True):
             return None
         dtype = np.promote_types(self.leaf.dtype, values.dtype)

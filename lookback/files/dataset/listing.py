@@ -107,7 +107,7 @@ def _integers(connection: Connection, columns: Sequence[str], source: str) -> li
 
 
 def _found(connection: Connection, summary: index.Summary, table: list[Array], first_rows: Array) -> Found:
-    """From the `_COLUMNS` of some entries, and the first row of each one's last piece."""
+    """Some episodes, from the `_COLUMNS` of their entries and the first row of each one's last piece."""
     entries, places, last_pieces, counts, lengths, lookbacks, t_started, flags = table
     columns = {"lengths": lengths, "lookbacks": lookbacks, "t_started": t_started}
     columns |= {"terminated": flags & 1, "truncated": flags & 2, "last_obs_unknown": flags & 4}

@@ -60,17 +60,18 @@ class Options(NamedTuple):
             if not own:
                 known = [dotted("obs", path) for path in leaves]
                 raise ValueError(printable(f"video: expected any of {known}, found {name!r}"))
-            for path in (path for path in own if not is_image(leaves[path])):
-                raise ValueError(
-                    printable(f"video: expected {dotted('obs', path)} to be of uint8 with shape (H, W, 3) ")
-                    + f"and sides of at most {LONGEST_SIDE}, "
-                    + f"found {leaves[path].dtype} with shape {leaves[path].shape}"
-                )
+            for path in own:
+                if not is_image(leaves[path]):
+                    raise ValueError(
+                        printable(f"video: expected {dotted('obs', path)} to be of uint8 with shape (H, W, 3) ")
+                        + f"and sides of at most {LONGEST_SIDE}, "
+                        + f"found {leaves[path].dtype} with shape {leaves[path].shape}"
+                    )
             found += own
         return found
 
     def crf_beside(self, stored: float | None) -> float | None:
-        """The quality of new frames in a dataset that has this one. None, for no loss, if nobody asked for video."""
+        """The quality of new frames, given the dataset's `stored` one. None, for no loss, if nobody asked for video."""
         if self.crf is not None:
             return self.crf
         return DEFAULT_CRF if stored is None and self.video else stored

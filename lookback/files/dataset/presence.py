@@ -36,11 +36,11 @@ class Presence:
 
     @property
     def is_held(self) -> bool:
-        """Whether this very object stands for the writer. In a forked process, it no longer does."""
+        """Whether this very object holds the lock. In a forked process, it no longer does."""
         return self._file is not None
 
     def claim(self) -> bool:
-        """Stand for the writer, unless another does."""
+        """Lock the writer's file. It says False if someone else has the lock."""
         if self._file is None:
             file = open(self._path, "ab", buffering=0)  # noqa: SIM115
             if not _try_lock(file, exclusive=True):
@@ -51,24 +51,24 @@ class Presence:
         return True
 
     def release(self) -> None:
-        """It is safe to repeat."""
+        """Give up the lock, and remove the writer's files. It is safe to repeat."""
         if self._file is not None:
             if sys.platform == "win32":  # There, an open file cannot be deleted.
                 self._file.close()
-            self._clear_away()
+            self._remove_files()
             self._file.close()
             self._file = None
             _held.discard(self)  # Else the set's callback would, and could swallow a Ctrl-C.
 
     def is_alive(self) -> bool:
-        """Whether anyone stands for the writer. On a file system without locks, nobody does."""
+        """Whether anyone holds the lock. On a file system without locks, nobody does."""
         try:
             with open(self._path, "rb", buffering=0) as file:
                 return not _try_lock(file, exclusive=False)
         except FileNotFoundError:
             return False
 
-    def _clear_away(self) -> None:
+    def _remove_files(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
         with suppress(FileNotFoundError, PermissionError):
             os.unlink(self._path)
@@ -78,10 +78,10 @@ def has_live_recorder(folder: str) -> bool:
     return any(writer.is_alive() for kind, writer in _writers_in(folder) if kind == RECORDER)
 
 
-def clear_away_the_dead(folder: str) -> None:
+def remove_files_of_dead_writers(folder: str) -> None:
     for _, writer in _writers_in(folder):
         if not writer.is_alive():
-            writer._clear_away()
+            writer._remove_files()
 
 
 def _writers_in(folder: str) -> list[tuple[str, Presence]]:

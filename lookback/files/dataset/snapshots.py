@@ -151,7 +151,9 @@ def _of_all(
     if earlier is None or earlier.identity is None or earlier.orphans or not earlier.listing.count:
         listing = Listing().extended(Found.in_state(connection, summary, KEPT, range(identity.entries)))
     else:
-        listing = _brought_on(connection, summary, earlier.listing, range(earlier.identity.entries, identity.entries))
+        listing = _updated_listing(
+            connection, summary, earlier.listing, range(earlier.identity.entries, identity.entries)
+        )
     if identity == summary.identity and listing.count != summary.kept:
         raise CorruptFileError(f"its {INDEX} lists {listing.count:,} of its {summary.kept:,} episodes")
     if orphans:
@@ -159,7 +161,7 @@ def _of_all(
     return _snapshot(folder, summary, identity, listing, identity.entries)._replace(orphans=orphans)
 
 
-def _brought_on(connection: Connection, summary: Summary, listing: Listing, entries: range) -> Listing:
+def _updated_listing(connection: Connection, summary: Summary, listing: Listing, entries: range) -> Listing:
     """A listing of the kept episodes, once it has taken in these later entries."""
     statement = (
         "SELECT old.number FROM entries AS new JOIN entries AS old ON old.number = new.replaces "
@@ -182,7 +184,7 @@ def _of_some(connection: Connection, folder: str, summary: Summary, identity: Id
 
 
 def _snapshot(folder: str, summary: Summary, identity: Identity, listing: Listing, oldest: int) -> Snapshot:
-    """It has only the fields that were there at the `oldest` entry."""
+    """A snapshot of the listed episodes, with only the fields that were there at the `oldest` entry."""
     fields = summary.fields
     if not fields.by_key:
         return Snapshot(identity, fields, listing, (), contents_of([]))

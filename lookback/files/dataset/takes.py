@@ -158,7 +158,7 @@ class TakeWriter:
         self.discarded.add(env)
 
     def roll_back(self, mark: Mark) -> list[int]:
-        """Take the recorder's episodes back to a mark. It gives the steps of each thing that it has removed."""
+        """Take the recorder's episodes back to a mark. It gives the length of each chunk that it has removed."""
         change, lost = self._change, []
         for now, before in sorted(changes_since(change.connection, mark), key=lambda undo: undo.now.place):
             if now.state == RECORDING and not self._is_take(now):
@@ -190,7 +190,7 @@ class TakeWriter:
 
 
 def _env_of(entry: Entry) -> int:
-    """The episodes of agents have no index, as their recorder has one env."""
+    """The index of an episode's env. Agents' episodes have none, as their recorder has one env, and give 0."""
     return int(entry.cell("env_index") or 0)
 
 

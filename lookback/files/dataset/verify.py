@@ -23,14 +23,14 @@ def verify_dataset(folder: str, on_progress: Callable[[int, int], None] = lambda
     if found is None:
         return
     summary, arrays, numbers, bad_header = found
-    hit, indices = [], {}
+    damaged, indices = [], {}
     for done, (entry, is_whole) in enumerate(Checksums(folder, summary, arrays).compared(numbers)):
         if not is_whole:
-            hit.append(entry)
+            damaged.append(entry)
             indices[entry.number] = done
         on_progress(done + 1, len(numbers))
     refuse_damaged(
-        folder, hit, lambda entry: str(indices[entry.number]) if entry.state == KEPT else "a removed or running one"
+        folder, damaged, lambda entry: str(indices[entry.number]) if entry.state == KEPT else "a removed or running one"
     )
     for file in summary.fields.files:
         if len(arrays[file.name]) < summary.sizes[file.name]:

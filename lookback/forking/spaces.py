@@ -48,6 +48,15 @@ def within(value: Any) -> Iterator[Any]:
             yield from within(entry)
 
 
+def with_sorted_characters(plain: Any) -> Any:
+    """A space's plain data in the form to compare. The order of a Text's characters may differ between processes."""
+    if not isinstance(plain, dict):
+        return plain
+    if plain["type"] == "Text":
+        return plain | {"charset": "".join(sorted(plain["charset"]))}
+    return plain | {"parts": list(map(with_sorted_characters, plain["parts"]))} if "parts" in plain else plain
+
+
 def follow_cached_spaces(original: Any, fork: Any, copied: set[int]) -> None:
     """Give a fork's spaces their random state, if they are not among the objects that were `copied`.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from lookback.arguments import shown
 from lookback.commits import Write
+from lookback.forking.spaces import with_sorted_characters
 from lookback.items import spaces
 from lookback.items.spaces import Space
 from lookback.items.values import copy_value, equal
@@ -120,7 +121,8 @@ def _check_alike(engine: Engine[Any], settings: dict[str, Any], state: Mapping[s
         if (saved := state["settings"].get(name, _LATER_SETTINGS.get(name))) != value:
             raise ValueError(printable(f"expected a recording made with {name}={value!r}, found {name}={saved!r}"))
     for name, space in engine._described_spaces().items():
-        if not equal(saved := state["spaces"].get(name), _described(space)):
+        saved = state["spaces"].get(name)
+        if not equal(with_sorted_characters(saved), with_sorted_characters(_described(space))):
             found = spaces.from_plain(saved)
             raise ValueError(printable(f"expected a recording of an env with {space} for {name}, found {found}"))
     for (replay, _), (name, count) in zip(engine._settings.replays(), state["replays"], strict=True):

@@ -198,3 +198,15 @@ def test_only_the_recorder_that_took_a_recording_last_goes_on_from_its_steps():
     seen = [env.step(action)[0] for env, action in ((old, 0), (first, 1), (second, 0))]
     assert [(episode.t_started, len(episode)) for episode in replay.episodes()] == [(0, 3), (2, 1), (2, 1)]
     assert plain(replay[-3:]["next_obs"]) == plain(seen)
+
+
+def test_a_text_space_may_list_its_characters_in_another_order():
+    def collector(charset):
+        return lookback.Collector(observation_space=gym.spaces.Dict(said=gym.spaces.Text(3, charset=charset)))
+
+    saved, resumed = collector("abc"), collector("cab")
+    saved.reset({"said": "ab"})
+    resumed.set_recording(saved.get_recording())
+    assert resumed.window(1)["said"].tolist() == ["ab"]
+    with pytest.raises(ValueError, match="charset=abd"):
+        collector("abd").set_recording(saved.get_recording())

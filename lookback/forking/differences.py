@@ -19,13 +19,13 @@ from lookback.forking.copies import is_env, is_opaque
 from lookback.forking.layers import layers_of
 from lookback.forking.outcomes import digest
 from lookback.forking.simulators import simulator_states
-from lookback.forking.spaces import spaces_of, within
-from lookback.items.spaces import to_plain
+from lookback.forking.spaces import spaces_of, with_sorted_characters, within
+from lookback.items.spaces import has_plain_form, to_plain
 from lookback.items.values import IMMUTABLE, from_tensor
 
 Fingerprints = Mapping[str, bytes]
+_Path = tuple[Any, ...]  # The keys and indices that lead from an attribute to a value within it.
 
-_PLAIN_SPACES = (gymnasium.spaces.Box, gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 # These may differ between two processes that make the same env, and change no result.
@@ -49,7 +49,7 @@ def volatile_attributes(
     volatile, again = [], None
     for place, layer in enumerate(layers):
         for name, wanted in expected[place].items():
-            if not wanted or is_incidental(name) or found[place].get(name) in (wanted, b""):
+            if not wanted or is_incidental(name) or _matches(found[place].get(name), wanted):
                 continue
             if wanted == digest({}) and from_tensor(vars(layer).get(name)) is not None:  # Version 1 had no more of it.
                 continue
@@ -78,12 +78,23 @@ def _is_comparable(value: Any) -> bool:
 
 def fingerprints_of(env: Any, with_simulators: bool = True) -> Fingerprints:
     """A digest of each attribute of an env or wrapper. It is empty where none can be taken."""
-    attributes = {name: value for name, value in vars(env).items() if not is_incidental(name)}
-    own = {name: _outline(value, _DEPTH) for name, value in attributes.items()}
-    own |= {name: to_plain(value) for name, value in attributes.items() if type(value) in _PLAIN_SPACES}
-    own |= {name: found for name, value in attributes.items() if (found := _outline_of_opaque(value)) is not None}
-    own |= simulator_states(env) if with_simulators else {}
-    return {name: b"" if outline is ... else digest(outline) for name, outline in own.items()}
+    own = {name: _fingerprint(value) for name, value in vars(env).items() if not is_incidental(name)}
+    simulators = simulator_states(env) if with_simulators else {}
+    return own | {name: digest(state) for name, state in simulators.items()}
+
+
+def _fingerprint(value: Any) -> bytes:
+    """The digest of a value's outline, and then that of the spaces within it. Release 0.2 stored only the first."""
+    spaces: dict[_Path, Any] = {}
+    outline = _outline_of_opaque(value)
+    if outline is None:
+        outline = _outline(value, (), spaces)
+    return (b"" if outline is ... else digest(outline)) + (digest(spaces) if spaces else b"")
+
+
+def _matches(found: bytes | None, wanted: bytes) -> bool:
+    """Whether an attribute has the wanted fingerprint, as far as that goes, or has none. None means no attribute."""
+    return found is not None and (not found or found.startswith(wanted))
 
 
 def _outline_of_opaque(value: Any) -> Any:
@@ -94,20 +105,27 @@ def _outline_of_opaque(value: Any) -> Any:
     return from_tensor(value)
 
 
-def _outline(value: Any, depth: int) -> Any:
-    """What can be compared of a value, as plain data, with an ellipsis for the rest."""
-    if not depth or not _is_comparable(value) or isinstance(value, gymnasium.Space):
+def _outline(value: Any, path: _Path, spaces: dict[_Path, Any]) -> Any:
+    """What can be compared of a value, as plain data, with an ellipsis for the rest. Its spaces go into `spaces`."""
+    if len(path) == _DEPTH or not _is_comparable(value):
+        return ...
+    if isinstance(value, gymnasium.Space):
+        if has_plain_form(value):
+            spaces[path] = with_sorted_characters(to_plain(value))
         return ...
     if isinstance(value, dict):
-        has_plain_keys = all(type(key) in IMMUTABLE for key in value)
-        return {key: _outline(entry, depth - 1) for key, entry in value.items()} if has_plain_keys else ...
+        if not all(type(key) in IMMUTABLE for key in value):
+            return ...
+        return {key: _outline(entry, (*path, key), spaces) for key, entry in value.items()}
     if isinstance(value, (list, tuple, deque)):
-        return [_outline(entry, depth - 1) for entry in value] if all(map(_is_comparable, value)) else ...
+        if not all(map(_is_comparable, value)):
+            return ...
+        return [_outline(entry, (*path, place), spaces) for place, entry in enumerate(value)]
     if isinstance(value, (set, frozenset)):
         return sorted(map(repr, value))
     if isinstance(value, enum.Enum):
         return value.name
-    return _outline(vars(value), depth - 1) if hasattr(value, "__dict__") else value
+    return _outline(vars(value), (*path, "__dict__"), spaces) if hasattr(value, "__dict__") else value
 
 
 def generators_of(env: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 import lookback
 from lookback.errors import ForkError
+from lookback.forking.outcomes import digest
 from tests.envs import Counting, vector
 from tests.forking.test_fork import make, run
 from tests.plain import plain
@@ -197,3 +198,36 @@ def test_an_async_env_that_had_no_seed_is_refused_when_its_recording_is_taken():
         with pytest.raises(ForkError, match="Seed the first reset"):
             env.get_recording()
         assert env.step(np.zeros(2, int))[1].tolist() == [1, 1]
+
+
+NESTED_SPACES = {
+    "Dict": lambda n: gymnasium.spaces.Dict(goal=gymnasium.spaces.Discrete(n)),
+    "Tuple": lambda n: gymnasium.spaces.Tuple([gymnasium.spaces.Text(n)]),
+    "MultiBinary": gymnasium.spaces.MultiBinary,
+    "in a dict": lambda n: {"scout": [gymnasium.spaces.Discrete(n)]},
+}
+
+
+@pytest.mark.parametrize("kind", NESTED_SPACES)
+def test_a_space_that_was_replaced_by_hand_is_refused(kind):
+    class WithGoals(type(make("LunarLander-v3").unwrapped)):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.goals = NESTED_SPACES[kind](2)
+
+    env = started(WithGoals())
+    env.fork()
+    env.unwrapped.goals = NESTED_SPACES[kind](3)
+    with pytest.raises(ForkError, match=r"WithGoals\.goals is not what it was"):
+        env.fork()
+
+
+def test_a_recording_whose_digests_leave_out_spaces_resumes():
+    class WithGoals(Counting):
+        def __init__(self):
+            super().__init__()
+            self.goals, self.numbers = {"scout": gymnasium.spaces.Discrete(2)}, iter(())
+
+    recording = started(WithGoals()).get_recording()
+    recording["history"]["layers"][0]["attributes"]["goals"] = digest({"scout": ...})  # As release 0.2 took it.
+    lookback.record(WithGoals(), keep_history=True).set_recording(recording)

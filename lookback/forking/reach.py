@@ -10,6 +10,7 @@ import dis
 import enum
 import sys
 import types
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, Generic
@@ -50,9 +51,16 @@ def is_plain_class(cls: type) -> bool:
     return is_python and cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
 
 
-def names_read_by(function: types.FunctionType) -> set[str]:
-    """The attributes and globals that a function reads for more than a test with `in`."""
-    return _names_read_in(function.__code__)
+def names_read_by(values: Iterable[Any]) -> set[str]:
+    """The attributes and globals that the user's functions among these read for more than a test with `in`."""
+    functions = [own for own in values if isinstance(own, types.FunctionType) and is_users(own)]
+    return set[str]().union(*[_names_read_in(function.__code__) for function in functions])
+
+
+def names_read_outside_steps(values: Iterable[Any]) -> set[str]:
+    """Those that the env classes among these read in the methods that no step or reset calls."""
+    classes = [own for own in values if isinstance(own, type) and is_env_class(own)]
+    return names_read_by(vars(cls).get(name) for cls in classes for name in _NOT_RUN_AGAIN)
 
 
 @lru_cache(maxsize=4096)
@@ -86,14 +94,7 @@ def _reach_of_class(cls: type) -> dict[Any, Any]:
     if not is_users(cls) or issubclass(cls, enum.Enum):
         return {}
     skipped = ("_abc_impl", *(_NOT_RUN_AGAIN if is_env_class(cls) else ()))
-    methods = {name: own for name, own in vars(cls).items() if isinstance(own, types.FunctionType)}
-    # What only those methods read, such as a count of instances, changes no result.
-    later, early = (
-        set[str]().union(*[names_read_by(own) for name, own in methods.items() if (name in skipped) == is_early])
-        for is_early in (False, True)
-    )
-    unread = {name for name in early - later if type(vars(cls).get(name)) is int}
-    members = {name: own for name, own in vars(cls).items() if name not in skipped and name not in unread}
+    members = {name: own for name, own in vars(cls).items() if name not in skipped}
     is_kept = {name: not name.startswith("__") or isinstance(own, types.FunctionType) for name, own in members.items()}
     return {name: own for name, own in members.items() if is_kept[name]} | {"__bases__": cls.__bases__}
 

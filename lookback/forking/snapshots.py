@@ -26,7 +26,7 @@ from lookback.forking.differences import is_incidental
 from lookback.forking.layers import layers_of
 from lookback.forking.nodes import Node
 from lookback.forking.outcomes import digest
-from lookback.forking.reach import NoPlainForm, is_library, is_users, names_read_by
+from lookback.forking.reach import NoPlainForm, is_library, is_users, names_read_by, names_read_outside_steps
 from lookback.items.values import IMMUTABLE, equal
 from lookback.signals import raise_if_from_handler
 from lookback.text import printable
@@ -56,10 +56,14 @@ class Snapshots:
         self._first: dict[str, Any] = {}  # What some origins were at the start, to tell whether they have changed.
         self._outside: dict[str, Any] = {}  # The origins that only code leads to, each as it was then.
         self._incidental = {id(own): {n: v for n, v in vars(own).items() if is_incidental(n)} for own in self._layers}
+        self._unread: set[str] = set()  # The names that the env's code reads, but not in a step or a reset.
         ale.start_logging(self._layers)
         try:
             self._find_origins()
-            self._refuse_sets_with_random_order()
+            read = names_read_by(self._origins.values())
+            self._unread = names_read_outside_steps(self._origins.values()) - read
+            self._outside = {key: self._as_seen(self._origins[key]) for key in self._outside}
+            self._refuse_sets_with_random_order(read)
         except BaseException:
             ale.stop_logging(self._layers)
             raise
@@ -166,16 +170,13 @@ class Snapshots:
             parts = {**node.parts, "(class)": type(value)} if node.kind == "object" else node.parts
             for name, part in (*parts.items(), ("(beside)", node.beside)):
                 self._add_origin(f"{key}/{name!r}", part, outside if is_outside else inside)
-        self._outside = {key: self._as_seen(self._origins[key]) for key in self._outside}
 
-    def _refuse_sets_with_random_order(self) -> None:
+    def _refuse_sets_with_random_order(self, names_read: set[str]) -> None:
         """A set of strings has another order in each process. That matters unless it is only used with `in`."""
         sets = {key: own for key, own in self._origins.items() if type(own) in (set, frozenset) and len(own) > 1}
         keys = [key for key, own in sets.items() if set(map(type, own)) - {int, float} and "_char_set" not in key]
-        functions = [own for own in self._origins.values() if isinstance(own, types.FunctionType) and is_users(own)]
-        names = set[str]().union(*map(names_read_by, functions if keys else ()))
         for key in keys:
-            if not names.isdisjoint(re.findall(r"\w+", key.rpartition("(class)")[2])):
+            if not names_read.isdisjoint(re.findall(r"\w+", key.rpartition("(class)")[2])):
                 raise NoPlainForm(f"it may depend on the order of the set {self.named(key)}")
 
     def _add_origin(self, key: str, value: Any, waiting: deque[tuple[str, Any]]) -> None:
@@ -193,6 +194,9 @@ class Snapshots:
         node = self._node_of(value)
         if node.kind in ("simulator", "registered"):
             raise NoPlainForm(f"only its code leads to a {type(value).__name__}")
+        if isinstance(value, type):  # An integer that no step reads, such as a count of instances, changes no result.
+            parts = {name: own for name, own in node.parts.items() if type(own) is not int or name not in self._unread}
+            node = node._replace(parts=parts)
         return nodes.checksum(value) if node.kind == "array" else node.data, _Walk(self._keys).parts_of(node, "")
 
     # Taking.

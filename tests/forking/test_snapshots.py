@@ -501,3 +501,40 @@ def test_a_tensor_that_was_changed_by_hand_is_refused():
     env.unwrapped.weight += 3
     with pytest.raises(ForkError, match=r"Weighted\.weight is not what it was"):
         lookback.record(Weighted(), keep_history=True).set_recording(env.get_recording())
+
+
+def test_a_class_attribute_that_only_a_subclass_reads_in_its_steps_is_state():
+    class Numbered(Toy):
+        level = 0
+
+        def __init__(self):
+            super().__init__()
+            self.first_level = self.level
+
+    class Scored(Numbered):
+        def advance(self, action):
+            return Numbered.level
+
+    env = started(Scored)
+    Numbered.level = 3
+    recording = env.get_recording()
+    Numbered.level = 0
+    with pytest.raises(ForkError, match="a class attribute"):
+        lookback.record(Scored(), keep_history=True).set_recording(recording)
+
+
+def test_a_count_of_instances_in_a_base_class_is_no_state():
+    class Counted(Toy):
+        instances = 0
+
+    class Counting(Counted):
+        def __init__(self):
+            super().__init__()
+            Counted.instances += 1
+
+        def advance(self, action):
+            return 0
+
+    env = started(Counting)
+    Counting()
+    assert calls_in(env) == 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import enum
-import re
 import types
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ import numpy as np
 
 from lookback.errors import ForkError
 from lookback.forking.copies import is_env, is_opaque
+from lookback.forking.incidental import is_incidental, is_no_state
 from lookback.forking.layers import layers_of
 from lookback.forking.outcomes import digest
 from lookback.forking.simulators import simulator_states
@@ -28,12 +28,6 @@ _Path = tuple[Any, ...]  # The keys and indices that lead from an attribute to a
 
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
 _GENERATORS = (np.random.Generator, np.random.RandomState)
-# These may differ between two processes that make the same env, and change no result.
-_INCIDENTAL = re.compile(r"render|(^|_)(spec|kwargs|args|metadata|random_seed|fullpath|path|dir|folder|file)$|^closed$")
-
-
-def is_incidental(name: str) -> bool:
-    return _INCIDENTAL.search(name) is not None
 
 
 def volatile_attributes(
@@ -49,7 +43,7 @@ def volatile_attributes(
     volatile, again = [], None
     for place, layer in enumerate(layers):
         for name, wanted in expected[place].items():
-            if not wanted or is_incidental(name) or _matches(found[place].get(name), wanted):
+            if not wanted or is_no_state(name) or _matches(found[place].get(name), wanted):
                 continue
             if wanted == digest({}) and from_tensor(vars(layer).get(name)) is not None:  # Version 1 had no more of it.
                 continue
@@ -78,7 +72,7 @@ def _is_comparable(value: Any) -> bool:
 
 def fingerprints_of(env: Any, with_simulators: bool = True) -> Fingerprints:
     """A digest of each attribute of an env or wrapper. It is empty where none can be taken."""
-    own = {name: _fingerprint(value) for name, value in vars(env).items() if not is_incidental(name)}
+    own = {name: _fingerprint(value) for name, value in vars(env).items() if not is_incidental(name, value)}
     simulators = simulator_states(env) if with_simulators else {}
     return own | {name: digest(state) for name, state in simulators.items()}
 

@@ -22,10 +22,10 @@ from lookback.forking.differences import (
     action_generators_of,
     fingerprints_of,
     generators_of,
-    is_incidental,
     set_generators,
     volatile_attributes,
 )
+from lookback.forking.incidental import incidental_constants
 from lookback.forking.layers import innermost_envs, layers_of
 from lookback.forking.outcomes import checksum
 from lookback.forking.reach import NoPlainForm
@@ -303,7 +303,7 @@ class History:
             env, history = self._new_history()
             try:
                 volatile = history.resume(env, log, state, False, compared)
-                volatile += [(at, name) for at in compared for name in _incidental_constants(layers[at])]
+                volatile += [(at, name) for at in compared for name in incidental_constants(layers[at])]
                 for at, name in volatile:
                     vars(history._layers[at])[name] = copy.deepcopy(vars(layers[at])[name])
             except BaseException:
@@ -351,7 +351,3 @@ def _settings_of(layer: Any) -> Fingerprints:
     """Of a layer that has just been made. A float that tells the time of day is no setting."""
     clocks = [name for name, own in vars(layer).items() if type(own) is float and 0 <= time.time() - own < _DAY]
     return {name: own for name, own in fingerprints_of(layer, with_simulators=False).items() if name not in clocks}
-
-
-def _incidental_constants(layer: Any) -> list[str]:
-    return [name for name, value in vars(layer).items() if is_incidental(name) and type(value) in IMMUTABLE]

@@ -22,7 +22,7 @@ from gymnasium import wrappers
 from lookback.errors import ForkError
 from lookback.forking import ale, mujoco, nodes
 from lookback.forking.copies import is_env, is_picture
-from lookback.forking.differences import is_incidental
+from lookback.forking.incidental import incidental_constants, is_no_state
 from lookback.forking.layers import layers_of
 from lookback.forking.nodes import Node
 from lookback.forking.outcomes import digest
@@ -37,8 +37,6 @@ _WITH_CLOCKS = (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeS
 _MOST_NODES = 100_000
 _LARGE_BYTES = 1 << 20  # Of an origin this large that has not changed, a snapshot has only the checksum.
 _BYTES_PER_NODE = 1 << 14  # Copying so many takes about as long as one node does.
-# These attributes of an env are no state. `_add_info` is what a vector recorder sets during a call.
-_NO_STATE = re.compile(r"(_cached_)?spec|_saved_kwargs|_ezpickle_.*|metadata|env_fns|mujoco_renderer|closed|_add_info")
 
 
 class Snapshots:
@@ -55,7 +53,7 @@ class Snapshots:
         self._keys = {id(layer): key for key, layer in self._origins.items()}
         self._first: dict[str, Any] = {}  # What some origins were at the start, to tell whether they have changed.
         self._outside: dict[str, Any] = {}  # The origins that only code leads to, each as it was then.
-        self._incidental = {id(own): {n: v for n, v in vars(own).items() if is_incidental(n)} for own in self._layers}
+        self._incidental = {id(own): incidental_constants(own) for own in self._layers}  # As the env was made.
         self._unread: set[str] = set()  # The names that the env's code reads, but not in a step or a reset.
         ale.start_logging(self._layers)
         try:
@@ -137,7 +135,7 @@ class Snapshots:
         for key, (kind, _, data, *_) in snapshot.items():
             value, own = object_at(key), dict(zip(*parts[key], strict=True))
             if kind == "object" and is_env(value):
-                own = _with_kept(own, vars(value))
+                own = _with_kept(own, vars(value), self._incidental.get(id(value), {}))
             if kind == "ale":
                 value.restore(data)
             elif kind == "mujoco":
@@ -212,9 +210,9 @@ class Snapshots:
         given, draws = self._incidental.get(id(value), {}), type(value).__module__.startswith("gymnasium.envs")
 
         def is_kept(name: str, part: Any) -> bool:
-            return (given.get(name, _KEEP) is part and _is_constant(part)) or (draws and is_picture(part))
+            return given.get(name, _KEEP) is part or (draws and is_picture(part))
 
-        own = {name: part for name, part in node.parts.items() if not _NO_STATE.fullmatch(name)}
+        own = {name: part for name, part in node.parts.items() if not is_no_state(name)}
         parts = {name: _KEEP if is_kept(name, part) else part for name, part in own.items()}
         return node._replace(parts=parts | _clocks_turned(value))
 
@@ -261,7 +259,7 @@ class Snapshots:
 
 
 class _Keep:
-    """Its one instance marks an attribute that a resumed env keeps as it has it."""
+    """Its one instance marks an attribute that a resumed env takes from itself, and not from the snapshot."""
 
 
 _KEEP = _Keep()
@@ -318,10 +316,11 @@ def _clocks_turned(env: Any) -> dict[str, Any]:
     return {name: time.perf_counter() - vars(env)[name] for name in names if name in vars(env)}
 
 
-def _with_kept(saved: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a resumed env."""
-    kept = {name: own for name, own in present.items() if saved.get(name) is _KEEP or _NO_STATE.fullmatch(name)}
-    return {name: own for name, own in saved.items() if own is not _KEEP} | kept
+def _with_kept(saved: dict[str, Any], present: dict[str, Any], as_made: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a resumed env. An incidental one that the saved env had as it was made is so here too."""
+    kept = {name: as_made.get(name, own) for name, own in present.items() if saved.get(name) is _KEEP}
+    no_state = {name: own for name, own in present.items() if is_no_state(name)}
+    return {name: own for name, own in saved.items() if own is not _KEEP} | kept | no_state
 
 
 def _is_constant(value: Any) -> bool:

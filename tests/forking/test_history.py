@@ -61,7 +61,8 @@ def test_what_was_sent_to_an_async_envs_workers_is_sent_to_the_forks(mode):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("gravity", -5.0), ("offset", np.ones(2)), ("_goal", [1, 2]), ("limits", {"x": (0, 1)})]
+    ("name", "value"),
+    [("gravity", -5.0), ("offset", np.ones(2)), ("_goal", [1, 2]), ("limits", {"x": (0, 1)}), ("wind_dir", np.ones(2))],
 )
 def test_an_attribute_set_by_hand_is_refused(name, value):
     env = started(make("LunarLander-v3"))
@@ -152,10 +153,11 @@ def test_a_change_within_box2d_is_refused_before_any_step_shows_it():
         lookback.record(make("LunarLander-v3"), keep_history=True).set_recording(env.get_recording())
 
 
-def test_drawing_a_box2d_env_is_no_change():
-    env = started(make("LunarLander-v3", render_mode="rgb_array"))
+@pytest.mark.parametrize(("name", "action"), [("LunarLander-v3", 2), ("BipedalWalker-v3", np.ones(4, np.float32))])
+def test_drawing_a_box2d_env_is_no_change(name, action):
+    env = started(make(name, render_mode="rgb_array"))
     for _ in range(12):
-        env.step(2), env.render()
+        env.step(action), env.render()
     assert run(env.fork(), 20) == run(env, 20)
 
 

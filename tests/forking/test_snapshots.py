@@ -538,3 +538,18 @@ def test_a_count_of_instances_in_a_base_class_is_no_state():
     env = started(Counting)
     Counting()
     assert calls_in(env) == 1
+
+
+@pytest.mark.parametrize("directions", [range(4), "NESW"])
+def test_an_attribute_named_like_a_folder_resumes_when_it_is_back_at_its_first_value(directions):
+    class Turning(Toy):
+        def begin(self):
+            self.agent_dir = directions[0]
+
+        def advance(self, action):
+            self.agent_dir = directions[(directions.index(self.agent_dir) + 1) % 4]
+            return 0
+
+    other = lookback.record(Turning(), keep_history=True)
+    other.set_recording(started(Turning, steps=8).get_recording())
+    assert other.unwrapped.agent_dir == directions[0]

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from lookback.forking.incidental import ADD_INFO
 from lookback.items import dtypes
 from lookback.items.accessors import BUILTIN_TYPES
 from lookback.items.structure import flatten, structure_of
@@ -23,7 +24,6 @@ from lookback.items.values import as_numbers, copy_value, equal
 
 T = TypeVar("T")
 
-_METHOD = "_add_info"
 _TRIAL_STEPS = 20
 
 
@@ -79,15 +79,15 @@ class Gatherer:
         """Make a call that steps or resets this unwrapped env."""
         attributes = vars(env)
         self.finals, self._suspects = {}, []
-        if _METHOD in attributes:  # A recorder around this one is already at it.
+        if ADD_INFO in attributes:  # A recorder around this one is already at it.
             return call(*args)
         try:
-            attributes[_METHOD] = partial(self._add_info, env)
+            attributes[ADD_INFO] = partial(self._add_info, env)
             result = call(*args)
-            del attributes[_METHOD]
+            del attributes[ADD_INFO]
             return result
         except BaseException:  # An interrupt could come before the first line of a `finally`.
-            attributes.pop(_METHOD, None)
+            attributes.pop(ADD_INFO, None)
             raise
 
     def _add_info(self, env: Any, gathered: dict[str, Any], info: dict[str, Any], index: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from lookback.errors import ForkError
-from lookback.forking.differences import set_generators
+from lookback.forking.generators import set_generators
 from lookback.forking.layers import innermost_envs, layers_of
 from lookback.forking.outcomes import checksum, digest, outcome
 from lookback.items.values import copy_value

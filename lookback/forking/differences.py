@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 import types
 from collections import deque
@@ -19,7 +18,7 @@ from lookback.forking.incidental import is_incidental, is_no_state
 from lookback.forking.layers import layers_of
 from lookback.forking.outcomes import digest
 from lookback.forking.simulators import simulator_states
-from lookback.forking.spaces import spaces_of, with_sorted_characters, within
+from lookback.forking.spaces import with_sorted_characters
 from lookback.items.spaces import has_plain_form, to_plain
 from lookback.items.values import IMMUTABLE, from_tensor
 
@@ -27,7 +26,6 @@ Fingerprints = Mapping[str, bytes]
 _Path = tuple[Any, ...]  # The keys and indices that lead from an attribute to a value within it.
 
 _DEPTH = 6  # Far enough for an env's settings, and not as far as all that it can reach.
-_GENERATORS = (np.random.Generator, np.random.RandomState)
 
 
 def volatile_attributes(
@@ -120,54 +118,3 @@ def _outline(value: Any, path: _Path, spaces: dict[_Path, Any]) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     return _outline(vars(value), (*path, "__dict__"), spaces) if hasattr(value, "__dict__") else value
-
-
-def generators_of(env: Any) -> dict[str, Any]:
-    """Copies of the random generators of an env or wrapper, and of its spaces. A `RandomState` is its state."""
-    own = {
-        name: value.get_state(False) if isinstance(value, np.random.RandomState) else value
-        for name, value in vars(env).items()
-        if isinstance(value, _GENERATORS)
-    }
-    of_spaces = [[part._np_random for part in within(space)] for space in spaces_of(env)]
-    return copy.deepcopy({"own": own, "spaces": of_spaces})
-
-
-def action_generators_of(env: Any) -> dict[str, Any]:
-    """As `generators_of`, but only those of action spaces, which the user draws from and the env does not."""
-    if hasattr(env, "possible_agents"):
-        own = [env.action_space(agent) for agent in env.possible_agents]
-    else:
-        own = [value for name, value in vars(env).items() if name.endswith("action_space")]
-    chosen = [space if any(space is action for action in own) else None for space in spaces_of(env)]
-    return copy.deepcopy({"own": {}, "spaces": [[part._np_random for part in within(space)] for space in chosen]})
-
-
-def set_generators(env: Any, generators: Mapping[str, Any], in_place: bool = False) -> None:
-    """Give an env or wrapper, and its spaces, the generators that `generators_of` returned.
-
-    Args:
-        in_place: Whether a space that has a generator keeps that object, which it may share with another.
-    """
-    generators = copy.deepcopy(generators)
-    for name, value in generators["own"].items():
-        _set_generator(env, name, value)
-    for space, by_part in zip(spaces_of(env), generators["spaces"], strict=False):
-        for part, generator in zip(within(space), by_part, strict=False):
-            if in_place and generator is not None:
-                _set_generator(part, "_np_random", generator)
-            else:
-                part._np_random = generator
-
-
-def _set_generator(owner: Any, name: str, like: Any) -> None:
-    """Set a generator's state, in place if possible, for the env's parts may hold the generator too."""
-    own = vars(owner).get(name)
-    if isinstance(like, dict):
-        if not isinstance(own, np.random.RandomState):
-            own = vars(owner)[name] = np.random.RandomState()
-        own.set_state(like)
-    elif isinstance(own, np.random.Generator) and type(own.bit_generator) is type(like.bit_generator):
-        own.bit_generator.state = like.bit_generator.state
-    else:
-        vars(owner)[name] = like

@@ -17,14 +17,8 @@ from lookback.errors import ForkError
 from lookback.forking import calls
 from lookback.forking.calls import Call
 from lookback.forking.copies import grafted, rebuilt
-from lookback.forking.differences import (
-    Fingerprints,
-    action_generators_of,
-    fingerprints_of,
-    generators_of,
-    set_generators,
-    volatile_attributes,
-)
+from lookback.forking.differences import Fingerprints, fingerprints_of, volatile_attributes
+from lookback.forking.generators import action_generators_of, generators_of, set_generators
 from lookback.forking.incidental import incidental_constants
 from lookback.forking.layers import innermost_envs, layers_of
 from lookback.forking.outcomes import checksum

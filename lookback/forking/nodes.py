@@ -6,7 +6,6 @@ import copy
 import decimal
 import logging
 import pathlib
-import random
 import re
 import threading
 import types
@@ -23,13 +22,13 @@ from lookback.files.kinds import plain
 from lookback.forking import mujoco
 from lookback.forking.ale import LoggedALE
 from lookback.forking.copies import attributes_of, set_attributes
+from lookback.forking.generators import GENERATORS, saved_form, set_state
 from lookback.forking.reach import NoPlainForm, is_plain_class, reach_of
 from lookback.forking.registry import registration_of
 from lookback.items.generators import has_plain_state, restored_generator, state_of_generator
-from lookback.items.values import IMMUTABLE, Array, copy_value, equal
+from lookback.items.values import IMMUTABLE, Array, equal
 
 CONTAINERS = (list, deque, dict, OrderedDict, Counter, defaultdict, types.SimpleNamespace)
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _STATELESS = (
     *(EnvSpec, logging.Logger, pathlib.PurePath, re.Pattern, range, slice, decimal.Decimal, types.EllipsisType),
     *(type(threading.Lock()), type(threading.RLock()), types.MemberDescriptorType, types.GetSetDescriptorType),
@@ -132,7 +131,7 @@ def fill(value: Any, kind: str, data: Any, parts: dict[Any, Any]) -> None:
     elif kind == "array" and value.flags.writeable:
         value[...] = data
     elif kind == "generator":
-        _set_generator(value, data)
+        set_state(value, restored_generator(data) if isinstance(value, np.random.Generator) else data)
     elif kind == "registered":
         registration = registration_of(type(value))
         if registration is None or registration.set_state is None:
@@ -167,22 +166,9 @@ def _node_of_array(array: Array) -> Node:
 
 
 def _state_of_generator(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        state = generator.get_state(False)
-        if state["bit_generator"] == "MT19937":
-            return state
-    elif has_plain_state(generator):
-        return state_of_generator(generator)
+    saved = saved_form(generator)
+    if isinstance(saved, np.random.Generator) and has_plain_state(saved):
+        return state_of_generator(saved)
+    if isinstance(saved, tuple) or (isinstance(saved, dict) and saved["bit_generator"] == "MT19937"):
+        return saved
     raise NoPlainForm("it holds a random generator of an unknown kind")
-
-
-def _set_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        restored_generator({"bits": {key: state[key] for key in ("bit_generator", "state")}, "seeds": None})  # A check.
-        generator.set_state(copy_value(state))
-    else:
-        generator.bit_generator.state = restored_generator(state).bit_generator.state

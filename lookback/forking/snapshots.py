@@ -22,6 +22,7 @@ from gymnasium import wrappers
 from lookback.errors import ForkError
 from lookback.forking import ale, mujoco, nodes
 from lookback.forking.copies import is_env, is_picture
+from lookback.forking.generators import GENERATORS
 from lookback.forking.incidental import incidental_constants, is_no_state
 from lookback.forking.layers import layers_of
 from lookback.forking.nodes import Node
@@ -96,7 +97,7 @@ class Snapshots:
 
         Generators are left out. A loop may draw from one that the env never does, and a replay shows the env's draws.
         """
-        keys = [key for key in self._outside if type(self._origins[key]) not in nodes.GENERATORS]
+        keys = [key for key in self._outside if type(self._origins[key]) not in GENERATORS]
         return {key: own for key in keys if (own := self.digest_outside(key)) != digest(self._outside[key])}
 
     def digest_outside(self, key: str) -> bytes:
@@ -240,7 +241,7 @@ class Snapshots:
 
     def _class_named(self, name: tuple[str, ...]) -> type | None:
         """A recording can only make plain containers, and objects of classes that the env's own code names."""
-        builtin = (*nodes.CONTAINERS, *nodes.GENERATORS, np.ndarray, types.MethodType, types.BuiltinMethodType)
+        builtin = (*nodes.CONTAINERS, *GENERATORS, np.ndarray, types.MethodType, types.BuiltinMethodType)
         cls = next((own for own in builtin if _name_of(own) == name), None) or self._classes.get((name[0], name[1]))
         is_foreign = cls is not None and cls not in builtin and is_library(name[0]) and "gymnasium" not in name[0]
         return None if is_foreign or hasattr(cls, "__del__") else cls

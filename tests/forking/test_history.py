@@ -1,5 +1,6 @@
 """What is done to an env beside its steps is in a fork from history, or the fork is refused."""
 
+import random
 import threading
 from contextlib import closing
 from functools import partial
@@ -233,3 +234,17 @@ def test_a_recording_whose_digests_leave_out_spaces_resumes():
     recording = started(WithGoals()).get_recording()
     recording["history"]["layers"][0]["attributes"]["goals"] = digest({"scout": ...})  # As release 0.2 took it.
     lookback.record(WithGoals(), keep_history=True).set_recording(recording)
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.RandomState])
+def test_a_generator_of_another_kind_that_was_seeded_by_hand_is_in_the_fork_and_the_recording(tmp_path, kind):
+    class Gusty(type(make("LunarLander-v3").unwrapped)):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.gusts = kind(0)
+
+    env, resumed = started(Gusty()), lookback.record(Gusty(), keep_history=True)
+    env.unwrapped.gusts.seed(7)
+    lookback.save(tmp_path / "run", env.get_recording())
+    resumed.set_recording(lookback.load(tmp_path / "run"))
+    assert [one.unwrapped.gusts.random() for one in (env.fork(), resumed, env)] == [kind(7).random()] * 3

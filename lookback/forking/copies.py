@@ -25,6 +25,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from lookback.arguments import shown
 from lookback.errors import ForkError
 from lookback.forking import mujoco
+from lookback.forking.layers import layers_of
 from lookback.forking.memory import Memory
 from lookback.forking.registry import registration_of
 from lookback.forking.spaces import follow_cached_spaces
@@ -94,7 +95,7 @@ def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
     try:
         copier.dump(env)
         for index in copier.views:
-            copier.made[index] = copier.memory.followed(copier.made[index])
+            copier.made[index] = _followed(copier.made[index], copier.memory, env)
         copier.memory.check(lambda: [value for _, value in copier.memo.copy().values()])
         stream.seek(0)
         result: T = _Builder(stream, copier.made).load()
@@ -109,6 +110,19 @@ def _copied(env: T, fresh: bool, given: Sequence[tuple[Any, Any]] = ()) -> T:
         raise ForkError(
             f"{name} cannot be copied exactly ({error}); record it with keep_history=True, or call register_fork"
         ) from error
+
+
+def _followed(view: Any, memory: Memory, env: Any) -> Any:
+    """`memory.followed`, whose refusal names the attribute that holds the view."""
+    try:
+        return memory.followed(view)
+    except TypeError as error:
+        for layer in layers_of(env):
+            for name, value in attributes_of(layer).items():
+                entries = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
+                if value is view or any(entry is view for entry in entries):
+                    raise TypeError(f"{error}, in {type(layer).__name__}.{name}; look it up at each use") from None
+        raise
 
 
 class _Copier(pickle.Pickler):

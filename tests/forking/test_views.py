@@ -64,3 +64,9 @@ def test_a_view_that_cannot_be_followed_is_refused(kind):
     }[kind]
     with pytest.raises(ForkError, match="view of MuJoCo's memory"):
         lookback.fork(Keeping(env, take))
+
+
+@pytest.mark.parametrize("take", [lambda env: env.model.body("torso"), lambda env: [env.model.body("torso")]])
+def test_the_refusal_of_a_view_names_its_attribute(take):
+    with pytest.raises(ForkError, match=r"cannot follow, in Keeping\.kept;"):
+        lookback.fork(Keeping(make("Hopper-v5"), take))

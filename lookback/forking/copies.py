@@ -281,7 +281,7 @@ def _blank(cls: type[T]) -> T:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in its dict and in its slots."""
+    """An object's attributes, from its dict and from its slots."""
     classes = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
     slots = [name for cls in classes for name, own in vars(cls).items() if isinstance(own, types.MemberDescriptorType)]
     return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots if hasattr(value, name)}}

@@ -33,7 +33,7 @@ def volatile_attributes(
 ) -> list[tuple[int, str]]:
     """Refuse an attribute that is not as expected, unless it differs in every run, as the time of day does.
 
-    It gives those that do, each with the place of its layer.
+    It gives the attributes that differ in every run, each with the place of its layer.
 
     Args:
         make_again: Gives another env that has been through all that these layers have.
@@ -90,7 +90,7 @@ def _matches(found: bytes | None, wanted: bytes) -> bool:
 
 
 def _outline_of_opaque(value: Any) -> Any:
-    """Of a function or a tensor that is itself an attribute; None for anything else."""
+    """The outline of a function or a tensor that is itself an attribute; None for anything else."""
     if isinstance(value, types.FunctionType):
         code = value.__code__
         return [value.__qualname__, code.co_names, [own for own in code.co_consts if type(own) in (int, float)]]

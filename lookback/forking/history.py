@@ -342,6 +342,6 @@ class History:
 
 
 def _settings_of(layer: Any) -> Fingerprints:
-    """Of a layer that has just been made. A float that tells the time of day is no setting."""
+    """The fingerprints of a layer that has just been made. A float that tells the time of day is no setting."""
     clocks = [name for name, own in vars(layer).items() if type(own) is float and 0 <= time.time() - own < _DAY]
     return {name: own for name, own in fingerprints_of(layer, with_simulators=False).items() if name not in clocks}

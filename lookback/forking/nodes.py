@@ -57,7 +57,7 @@ CAN_BE_MADE = ("object", "dict", "list", "array", "view", "generator", "method")
 
 
 def node_of(value: Any) -> Node:
-    """Its `data` may share memory with the value."""
+    """The node of an object. Its `data` may share memory with the object."""
     cls = type(value)
     if (registration := registration_of(cls)) is not None:
         if registration.get_state is None:

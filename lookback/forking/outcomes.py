@@ -26,7 +26,7 @@ def outcome(env: Any, method: str, result: Any) -> dict[str, Any]:
 
 
 def checksum(env: Any, method: str, result: Any) -> int:
-    """Of the outcome of a call. A history takes it at each step, so it is quick for arrays and numbers."""
+    """The CRC of a call's outcome. A history takes it at each step, so it is quick for arrays and numbers."""
     found = 0
     for part in result[:4] if method == "step" and result is not None else outcome(env, method, result).values():
         kind = type(part)

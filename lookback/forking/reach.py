@@ -58,7 +58,7 @@ def names_read_by(values: Iterable[Any]) -> set[str]:
 
 
 def names_read_outside_steps(values: Iterable[Any]) -> set[str]:
-    """Those that the env classes among these read in the methods that no step or reset calls."""
+    """The names that the env classes among these read in the methods that no step or reset calls."""
     classes = [own for own in values if isinstance(own, type) and is_env_class(own)]
     return names_read_by(vars(cls).get(name) for cls in classes for name in _NOT_RUN_AGAIN)
 

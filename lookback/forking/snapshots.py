@@ -41,7 +41,7 @@ _BYTES_PER_NODE = 1 << 14  # Copying so many takes about as long as one node doe
 
 
 class Snapshots:
-    """Takes and restores those of one env. Making it raises `NoPlainForm` if that env can have none.
+    """Takes and restores the snapshots of one env. Making it raises `NoPlainForm` if that env can have none.
 
     Attributes:
         has_users_code: Whether the env runs code that may keep state where nothing here can see it.

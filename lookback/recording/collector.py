@@ -586,7 +586,7 @@ class Collector(Engine[SingleAgentEpisode]):
         is_done = leaves["terminated"][0] | leaves["truncated"][0]
         resets_in_step = self._resets_in_step or calls[0][2] is not None
         advance = advanced(progress if envs is None else progress.of(envs), is_done, rewards, resets_in_step)
-        self._stage_notes(calls, start, stop, len(moved))
+        self._stage_times_and_infos(calls, start, stop, len(moved))
         links, stats = rollout.links, self._stats
         if links is not None:
             newest, numbers = np.arange(stop - len(moved), stop), links.calls[moved] + count
@@ -624,7 +624,7 @@ class Collector(Engine[SingleAgentEpisode]):
         leaves["obs"], leaves["next_obs"] = rollout.observations_before(staged, start, stop), next_obs
         writer.replay._guard.write(writer.add, staged, leaves, advance, envs, self._settings.final_obs, write)
 
-    def _stage_notes(self, calls: list[Call], start: int, stop: int, width: int) -> None:
+    def _stage_times_and_infos(self, calls: list[Call], start: int, stop: int, width: int) -> None:
         """Write the times and the info ids of the calls in these rows, which each moved `width` envs."""
         rollout = self._rollout
         if len(calls) == 1:
@@ -964,10 +964,10 @@ class Collector(Engine[SingleAgentEpisode]):
     def _left_out_of_forks(self) -> list[Any]:
         return [] if self._replay_writer is None else [self._replay_writer]
 
-    def _branch_off(self, was_fed: bool) -> None:
+    def _branch_off(self, had_replay: bool) -> None:
         self._settle()
         self._keeps_infos = self._settings.infos
-        if was_fed:
+        if had_replay:
             since = self._rollout.newest_calls(self._rollout.all_envs) - self._settings.lookback
             self._undrained = self._undrained._replace(since=since, taken=self._progress.running_t())
         self._undrained = self._undrained.renamed()

@@ -312,8 +312,8 @@ class Engine(Generic[E]):
         """The write that sets such a state, whose memory it keeps."""
         raise NotImplementedError
 
-    def _branch_off(self, was_fed: bool) -> None:
-        """Give a fork's running episodes new ids. If it `was_fed` into a replay buffer, its steps count as drained."""
+    def _branch_off(self, had_replay: bool) -> None:
+        """Give a fork's running episodes new ids. If the original `had_replay`, its steps count as drained."""
         raise NotImplementedError
 
     def _left_out_of_forks(self) -> list[Any]:

@@ -40,7 +40,7 @@ class InfoSchema(NamedTuple):
 
     @staticmethod
     def of(infos: Any) -> InfoSchema | None:
-        """None if the infos hold anything else."""
+        """The schema of some infos; None if they hold anything but arrays of numbers."""
         if type(infos) is not dict:
             return None
         for key, value in infos.items():

@@ -253,7 +253,7 @@ class Recorder(ForksItself, Generic[E, T]):
         vars(result).update(copy.deepcopy(vars(self), replaced | left_out))
         if result._history is not None:
             result._history.watch(env)
-        result._collector._branch_off(was_fed=bool(self._settings.replays()))
+        result._collector._branch_off(had_replay=bool(self._settings.replays()))
         return result
 
     def _pause(self) -> bool:

@@ -34,7 +34,7 @@ from lookback.text import printable
 if TYPE_CHECKING:
     from lookback.recording.delivery import Delivery
 
-_MOST_FED_STEPS = 256  # An episode keeps so many env steps that are in a replay buffer already, and is then trimmed.
+_MOST_KEPT_STEPS = 256  # An episode keeps so many env steps that are in a replay buffer already, and is then trimmed.
 
 
 class Undrained(NamedTuple):
@@ -170,9 +170,11 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         for guard in guards:
             if guard.is_in_use():
                 raise guard.refusal()
-        all_locked([guard.lock for guard in guards], partial(self._feed, episode, step, now, note, afterwards))
+        all_locked(
+            [guard.lock for guard in guards], partial(self._add_with_replay, episode, step, now, note, afterwards)
+        )
 
-    def _feed(
+    def _add_with_replay(
         self,
         episode: MultiAgentEpisode,
         step: EnvStep,
@@ -181,7 +183,7 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
         afterwards: Write,
     ) -> None:
         """Add an env step to the episode and to the replay buffers, or to none of them."""
-        if len(episode) >= _MOST_FED_STEPS:
+        if len(episode) >= _MOST_KEPT_STEPS:
             episode = self._trimmed(episode)
             self._undrained = Undrained(episode, [])
         staged = episode._stage_env_step(step, now)
@@ -394,9 +396,9 @@ class AgentsCollector(Engine[MultiAgentEpisode]):
     def _left_out_of_forks(self) -> list[Any]:
         return [self._writers]
 
-    def _branch_off(self, was_fed: bool) -> None:
+    def _branch_off(self, had_replay: bool) -> None:
         self._writers, newest = [], self._undrained.newest
-        if newest is not None and was_fed:
+        if newest is not None and had_replay:
             self._undrained = Undrained(newest := self._trimmed(newest), [])
         if newest is not None and not newest.is_done:
             newest._rename(new_id())

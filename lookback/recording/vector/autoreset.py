@@ -40,7 +40,7 @@ def autoreset_mode(env: Any, settings: Settings, may_be_inferred: bool) -> Autor
 
 
 def _declared_mode(env: Any) -> Any:
-    """Instances share `metadata` in Gymnasium 1.1 to 1.3, so it counts only where nothing better is known."""
+    """The mode that an env declares. Instances share `metadata` in Gymnasium 1.1 to 1.3, so that comes last."""
     if isinstance(env, VectorWrapper):
         own = env.metadata.get("autoreset_mode")
         return own if own not in (None, env.env.metadata.get("autoreset_mode")) else _declared_mode(env.env)
@@ -81,7 +81,7 @@ def resets_again(env: Any, mode: AutoresetMode | None) -> bool:
 
 @cache
 def _workers_reset_again(context: str | None) -> bool:
-    """Tried out, not read from a version number, so that it stays right when Gymnasium changes."""
+    """Whether this Gymnasium's workers reset again. It is tried out, so that it stays right when Gymnasium changes."""
     make = partial(gymnasium.make, "CartPole-v1", max_episode_steps=1)
     with closing(AsyncVectorEnv([make], shared_memory=False, context=context)) as probe:
         for _ in range(2):

@@ -45,7 +45,7 @@ class Gatherer:
 
     @staticmethod
     def of(env: Any, uses_infos: bool) -> Gatherer | None:
-        """None for a vector env that gathers its infos in some other way."""
+        """The gatherer for a vector env; None if that gathers its infos in some other way."""
         if not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)):
             return None
         return Gatherer(uses_infos and isinstance(env.unwrapped, AsyncVectorEnv))

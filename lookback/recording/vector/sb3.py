@@ -113,7 +113,7 @@ class VecEnvRecorder(PassesAttributesOn, Recorder[SingleAgentEpisode, Array], Ve
         return env
 
     def _first_infos(self) -> list[Any]:
-        """Those of each env's latest reset. The wrappers of Stable-Baselines3 do not pass them on."""
+        """The infos of each env's latest reset. The wrappers of Stable-Baselines3 do not pass them on."""
         infos = list(getattr(self._innermost(), "reset_infos", ()))
         self.reset_infos = infos if len(infos) == self.num_envs else [{} for _ in range(self.num_envs)]
         return self.reset_infos

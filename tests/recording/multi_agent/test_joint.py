@@ -30,7 +30,7 @@ def play(env, seed, steps=99, after_step=lambda: None):
 
 
 @given(nested_spaces(FIXED), st.integers(0, 999), st.sampled_from([2, 9, 999]), st.sampled_from([2, 256]))
-def test_steps_go_into_replay_as_they_would_in_chunks(space, seed, capacity, most_fed):
+def test_steps_go_into_replay_as_they_would_in_chunks(space, seed, capacity, most_kept):
     def filled():
         replay = ReplayBuffer(capacity, alpha=1)
         env = lookback.record(zoo.Restless(space), into=replay, info_fields=["cost"], lookback=1)
@@ -41,7 +41,7 @@ def test_steps_go_into_replay_as_they_would_in_chunks(space, seed, capacity, mos
 
     with mock.patch("lookback.recording.multi_agent.replay_writer.AgentsWriter.plan", return_value=None):
         expected = filled()
-    with mock.patch("lookback.recording.multi_agent.collector._MOST_FED_STEPS", most_fed):
+    with mock.patch("lookback.recording.multi_agent.collector._MOST_KEPT_STEPS", most_kept):
         assert filled() == expected
 
 

@@ -186,3 +186,9 @@ def test_odd_columns_with_suggestive_names_do_no_harm():
     dates = np.array(["2020-01-02", "2020-01-01"], "datetime64[s]")
     columns = {"obs": [0, 1], "action": [0, 1], "done": [0, 1], "timestep": dates, "env": dates, "length": ["a"]}
     assert ends(Episodes.from_columns(columns | {"info[0]": [1, 2], "info[1]": [3, 4]})) == [(2, "T")]
+
+
+def test_numbered_columns_of_a_state_have_their_next_state(log):
+    episodes = log("state_0,state_1,action,next_state_0,next_state_1\n0,0,1,1,1\n1,1,1,2,2\n5,5,1,6,6\n")
+    assert episodes.lengths.tolist() == [2, 1]
+    assert episodes["next_obs"].tolist() == [[1, 1], [2, 2], [6, 6]]

@@ -62,6 +62,7 @@ _LIKELY = {
 }
 _TOKEN = re.compile(r"\[([\d, ]+)\]|\.([^.\[\]]+)")
 _MOST_SHOWN = 40
+_TO = " to "  # Numbered columns go by their first and last name, as in "obs_0 to obs_3".
 
 
 def plain_name(name: Any) -> str:
@@ -146,7 +147,7 @@ def meanings_in(table: Table, names: Mapping[str, Any], extras: Collection[Any])
         if "obs" not in known:
             take("obs", _match("obs", (), {name}, others, columns))
     if "next_obs" not in known and "next_obs" not in given and "obs" in known:  # As `next_state` is to `state`.
-        stem = _stem(sources["obs"])
+        stem = _stem(sources["obs"].partition(_TO)[0])
         take("next_obs", _match("next_obs", (), {f"next_{stem}", f"next.{stem}"}, others, columns))
     for ours in (ours for ours in ("obs", "action") if ours not in known):
         for name in (name for name in columns if plain_name(name) in _PLAIN[ours] and _is_empty(columns[name])):
@@ -218,7 +219,7 @@ def _match(
         )
     if numbered and min(numbered) <= 1 and max(numbered) - min(numbered) == len(numbered) - 1:
         used = [numbered[number] for number in sorted(numbered)]
-        return f"{used[0]} to {used[-1]}", Stacked({name: columns[name] for name in used}, (len(used),)), used
+        return f"{used[0]}{_TO}{used[-1]}", Stacked({name: columns[name] for name in used}, (len(used),)), used
     return None
 
 

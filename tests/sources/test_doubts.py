@@ -192,3 +192,13 @@ def test_numbered_columns_of_a_state_have_their_next_state(log):
     episodes = log("state_0,state_1,action,next_state_0,next_state_1\n0,0,1,1,1\n1,1,1,2,2\n5,5,1,6,6\n")
     assert episodes.lengths.tolist() == [2, 1]
     assert episodes["next_obs"].tolist() == [[1, 1], [2, 2], [6, 6]]
+
+
+@pytest.mark.parametrize(("first", "second"), [("obs.a", "observation.a"), ("obs_0", "observation_0")])
+def test_two_columns_for_one_part_are_refused(log, first, second):
+    text = f"{first},{second},action\n1,2,0\n"
+    with pytest.raises(ValueError, match=f"found both '{first}' and '{second}'.*names="):
+        log(text)
+    episodes = log(text, names={"obs": [first]})
+    assert episodes["obs"].tolist() == [[1]]
+    assert episodes[second].tolist() == [2]

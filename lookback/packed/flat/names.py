@@ -203,24 +203,32 @@ def _match(
         return str(found[0]), columns[found[0]], found
     if ours not in _NESTED:
         return None
-    paths, numbered = {}, {}
+    paths: dict[tuple[str, ...], str] = {}
+    numbered: dict[int, str] = {}
     for name in (name for name in names if isinstance(name, str)):
         keys = re.split(r"[./]", name.strip())
         cut = next((cut for cut in (1, 2) if keys[cut:] and plain_name(".".join(keys[:cut])) in plain), None)
         if cut is not None:
-            paths[name] = keys[cut:]
+            _put_once(paths, tuple(keys[cut:]), name, ours)
         elif (parts := re.fullmatch(r"(.*?)[ _]?([0-9]+)", name.strip())) and plain_name(parts[1]) in plain:
-            numbered[int(parts[2])] = name
+            _put_once(numbered, int(parts[2]), name, ours)
     if paths:
-        return (
-            f"{_stem(next(iter(paths)))}.*",
-            nested_by({tuple(keys): columns[n] for n, keys in paths.items()}),
-            [*paths],
-        )
+        used = list(paths.values())
+        return f"{_stem(used[0])}.*", nested_by({path: columns[name] for path, name in paths.items()}), used
     if numbered and min(numbered) <= 1 and max(numbered) - min(numbered) == len(numbered) - 1:
         used = [numbered[number] for number in sorted(numbered)]
         return f"{used[0]}{_TO}{used[-1]}", Stacked({name: columns[name] for name in used}, (len(used),)), used
     return None
+
+
+def _put_once(parts: dict[Any, str], place: Any, name: str, ours: str) -> None:
+    """Note the column for one part of a field. A second for the same part would take its place in silence."""
+    if place in parts:
+        raise ValueError(
+            printable(f"expected one column for each part of {ours!r}, found both {parts[place]!r} and {name!r}; ")
+            + f"list those to take, with names={{{ours!r}: [...]}}"
+        )
+    parts[place] = name
 
 
 def nested_by(columns: dict[tuple[Any, ...], Column]) -> Group:

@@ -35,7 +35,7 @@ def opened_csv(path: str, names: Mapping[str, Any]) -> Iterator[Table]:
             skipped, separator = _header_in(head, names)
             lines = csv.reader(chain(head[skipped:], file), delimiter=separator, skipinitialspace=True)
             table = _spooled(_rows_of_csv(lines, skipped, path), spool, path, separator != ",")
-        yield table
+        yield table._replace(is_all_text=True)
 
 
 @contextmanager

@@ -202,3 +202,12 @@ def test_two_columns_for_one_part_are_refused(log, first, second):
     episodes = log(text, names={"obs": [first]})
     assert episodes["obs"].tolist() == [[1]]
     assert episodes[second].tolist() == [2]
+
+
+def test_labels_in_csv_are_numbers_and_flags_where_they_spell_them(log):
+    episodes = log("episode,obs,action,labels.success,labels.score,labels.task\n0,0,0,True,1.5,7\n1,0,0,False,,pick\n")
+    assert plain(dict(episodes.labels)) == {"success": [True, False], "score": [1.5, None], "task": ["7", "pick"]}
+
+
+def test_a_label_that_json_gives_as_text_stays_text(log):
+    assert plain(log('{"obs":0,"action":0,"labels.task":"007"}\n', "a.jsonl").labels["task"]) == ["007"]

@@ -99,6 +99,14 @@ def _as_numbers(cells: list[Any], name: str) -> Array | None:
     return as_numbers(values)
 
 
+def labels_in_text(cells: list[Any]) -> list[Any]:
+    """The values of a label in a CSV file: None for an empty cell, and numbers or flags if all others spell one."""
+    values = [None if is_blank(cell) else cell for cell in cells]
+    parsed = [_parsed(value) if isinstance(value, str) else value for value in values]
+    has_text = any(number is None and value is not None for number, value in zip(parsed, values, strict=True))
+    return values if has_text else parsed
+
+
 def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip()) or type(cell).__name__ == "NAType"
 

@@ -120,6 +120,7 @@ class Table(NamedTuple):
         names: What its layout knows about which column means what. The user's `names` overrule these.
         spaces: Those of "obs" and "action", if it has any.
         line_of: For a file of text, the number of the line that a row is on.
+        is_all_text: Whether its file cannot tell text from a number or from a missing value, as CSV cannot.
     """
 
     columns: dict[Any, Column]
@@ -128,6 +129,7 @@ class Table(NamedTuple):
     names: Mapping[str, Any] = {}
     spaces: Mapping[str, Space | None] = {}
     line_of: Callable[[int], int] | None = None
+    is_all_text: bool = False
 
 
 def cells_in(column: Column) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from lookback.items.structure import Path
 from lookback.items.values import Array
 from lookback.memory import check_memory
 from lookback.packed.contents import Contents, concatenated, contents_of
-from lookback.packed.flat import doubts, others
+from lookback.packed.flat import cells, doubts, others
 from lookback.packed.flat.arguments import Arguments
 from lookback.packed.flat.boundaries import Boundaries, boundaries_in
 from lookback.packed.flat.columns import Column, Single, Sliced, Table
@@ -129,9 +129,8 @@ class Plan:
         for name in dict.fromkeys([*meanings.others, *(self._given.extras or ())]):
             label = others.label_named(name)
             if label is not None and name in columns and columns[name].size == size:
-                labels[label], is_varying = others.values_at_firsts(
-                    reader_of(columns[name], name, None, "name"), found.firsts
-                )
+                values, is_varying = others.values_at_firsts(reader_of(columns[name], name, None, "name"), found.firsts)
+                labels[label] = cells.labels_in_text(values) if table.is_all_text else values
                 self._varying.update([name] * is_varying)
             else:
                 fits |= self._fits_of(name, meanings, readers, found)

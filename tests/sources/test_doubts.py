@@ -211,3 +211,11 @@ def test_labels_in_csv_are_numbers_and_flags_where_they_spell_them(log):
 
 def test_a_label_that_json_gives_as_text_stays_text(log):
     assert plain(log('{"obs":0,"action":0,"labels.task":"007"}\n', "a.jsonl").labels["task"]) == ["007"]
+
+
+@pytest.mark.parametrize(("name", "cells", "end"), [("labels.task", "abb", ""), ("done", "011", "T")])
+def test_flags_and_labels_that_only_some_files_have_are_no_extras(tmp_path, name, cells, end):
+    (tmp_path / "1.csv").write_text(f"obs,action,{name}\n" + "".join(f"0,0,{cell}\n" for cell in cells))
+    (tmp_path / "2.csv").write_text("obs,action\n0,0\n")
+    with pytest.warns(UserWarning, match=rf"left out \['{name}'\]"):
+        assert ends(read(tmp_path)) == [(3, end), (1, "")]

@@ -39,10 +39,16 @@ _MOST_NAMED = 20
 
 
 class _Scanned(NamedTuple):
-    """What the first pass has found in one table. `labels` has a value for each episode, by name."""
+    """What the first pass has found in one table.
+
+    Attributes:
+        labels: By name, a value for each episode.
+        per_step: The names of its columns of flags and of labels that have a row per step.
+    """
 
     found: Boundaries
     labels: dict[Any, list[Any]]
+    per_step: list[Any]
 
 
 class Plan:
@@ -78,12 +84,13 @@ class Plan:
         found = [own.found for own in self._scanned if own is not None]
         self.count = sum(int(np.count_nonzero(own.chunks.lengths)) for own in found)
         self._refuse_what_would_mislead(found)
-        self._keeps_flags = any(own.has_inner_flags for own in found)
+        has_inner_flags = given.extras is None and any(own.has_inner_flags for own in found)
+        self._also_extras, not_in_all = self._sorted_per_step(has_inner_flags)
         self._kinds = {
             path: next((kind for kind in others.KINDS if kind in fit.kinds), None) for path, fit in self._fits.items()
         }
         left_out = [str(others.name_at(path)) for path, kind in self._kinds.items() if kind is None]
-        if (left_out := [*left_out, *unused]) and given.extras is None:
+        if (left_out := [*left_out, *not_in_all, *unused]) and given.extras is None:
             more = f", and {len(left_out) - _MOST_NAMED:,} more" if left_out[_MOST_NAMED:] else ""
             warn(
                 f"left out {left_out[:_MOST_NAMED]}{more}: a column is kept if it has numbers, text or images of one "
@@ -126,19 +133,22 @@ class Plan:
         )
         labels: dict[Any, list[Any]] = {}
         fits: dict[Path, others.Fit] = {}
+        per_step = [readers[ours].name for ours in FLAG_NAMES if ours in readers and readers[ours].size == size]
         for name in dict.fromkeys([*meanings.others, *(self._given.extras or ())]):
             label = others.label_named(name)
             if label is not None and name in columns and columns[name].size == size:
                 values, is_varying = others.values_at_firsts(reader_of(columns[name], name, None, "name"), found.firsts)
                 labels[label] = cells.labels_in_text(values) if table.is_all_text else values
-                self._varying.update([name] * is_varying)
+                per_step.append(name)
+                if is_varying:
+                    self._varying.add(name)
             else:
                 fits |= self._fits_of(name, meanings, readers, found)
         is_first = not any(self._scanned)
         for path in {**self._fits, **fits}:
             own = fits.get(path, others.ABSENT)
             self._fits[path] = own if is_first else self._fits.get(path, others.ABSENT).beside(own)
-        return _Scanned(found, labels)
+        return _Scanned(found, labels, per_step)
 
     def _fits_of(
         self, name: Any, meanings: Meanings, readers: dict[str, Reader], found: Boundaries
@@ -214,12 +224,23 @@ class Plan:
                 "observation and no step"
             )
 
+    def _sorted_per_step(self, has_inner_flags: bool) -> tuple[list[Any], list[Any]]:
+        """The columns of flags and labels that are also kept as extras, and those that would be if all tables had them.
+
+        Flags are kept if some of them end no episode, and a label is if it changes within one.
+        """
+        tables = [own.per_step for own in self._scanned if own is not None]
+        names = dict.fromkeys(name for own in tables for name in own)
+        wanted = [name for name in names if (name in self._varying if others.label_named(name) else has_inner_flags)]
+        kept = [name for name in wanted if all(name in own for own in tables)]
+        return kept, [name for name in wanted if name not in kept]
+
     def _notes(self) -> list[str]:
         if self._first is None:
             return []
         sources = self._first[1].sources
         extras = [path[0] for path, kind in self._kinds.items() if kind in ("step", "observation")]
-        extras += [sources[name] for name in FLAG_NAMES if name in sources and self._keeps_flags]
+        extras += self._also_extras
         labels = [name for own in self._scanned if own is not None for name in own.labels]
         labels += [others.name_at(path) for path, kind in self._kinds.items() if kind == "episode"]
         notes = ["columns: " + ", ".join(f"{ours}={theirs}" for ours, theirs in sources.items())]
@@ -255,7 +276,7 @@ class Plan:
             name: FieldRows(readers[name], found.firsts + shift) for name in ("action", "reward") if name in readers
         }
         kept = [path for path, kind in self._kinds.items() if kind in ("step", "observation")]
-        for name in dict.fromkeys([*(path[0] for path in kept), *sorted(self._varying)]):
+        for name in dict.fromkeys([*(path[0] for path in kept), *sorted(self._varying & {*self._also_extras})]):
             own = [path for path in kept if path[0] == name] or [(name,)]
             # Within one group, some columns may have a row per step and others one per observation.
             for kind in dict.fromkeys(self._kinds.get(path, "step") for path in own):
@@ -268,8 +289,8 @@ class Plan:
                     else found.firsts + shift * (plain_name(name) in _OF_THE_STEP)
                 )
                 fields[others.extra_name(name, fields)] = FieldRows(reader, firsts)
-        for ours in FLAG_NAMES if self._keeps_flags and self._given.extras is None else ():
-            if ours in readers and readers[ours].size == readers["action"].size:
+        for ours in FLAG_NAMES:
+            if ours in readers and readers[ours].name in self._also_extras:
                 fields[others.extra_name(readers[ours].name, fields)] = FieldRows(readers[ours], found.firsts + shift)
         return meanings.columns, readers, fields
 

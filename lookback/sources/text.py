@@ -56,6 +56,11 @@ def _text_of(path: str) -> Iterator[IO[str]]:
             printable(f"{path}: expected text in UTF-8, found another encoding; save it as UTF-8")
         ) from error
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise ValueError(
+                printable(f"{path}: expected cells of at most {csv.field_size_limit():,} characters, found a longer ")
+                + "one; close any quote that is left open, or raise Python's limit with csv.field_size_limit(n)"
+            ) from error
         raise ValueError(printable(f"{path}: expected CSV, found none ({error})")) from error
 
 

@@ -219,3 +219,8 @@ def test_flags_and_labels_that_only_some_files_have_are_no_extras(tmp_path, name
     (tmp_path / "2.csv").write_text("obs,action\n0,0\n")
     with pytest.warns(UserWarning, match=rf"left out \['{name}'\]"):
         assert ends(read(tmp_path)) == [(3, end), (1, "")]
+
+
+def test_a_cell_that_is_too_long_for_python_names_the_way_out(log):
+    with pytest.raises(ValueError, match=r"found a longer one; .*csv\.field_size_limit"):
+        log(f'obs,action\n"{[0.125] * 20_000}",0\n')

@@ -162,10 +162,8 @@ class ShardedReplay:
         """Write a file per shard to a folder that all of them can reach. An earlier save stays whole until the end."""
         folder, tag = os.path.abspath(folder), os.urandom(4).hex()
         os.makedirs(folder, exist_ok=True)
-        names, earlier = [f"shard-{index}-{tag}.npz" for index in range(len(self._shards))], []
-        with contextlib.suppress(OSError, ValueError):
-            earlier = _read_index(folder)["files"]
-        stale = names
+        names, earlier = [f"shard-{index}-{tag}.npz" for index in range(len(self._shards))], _saved_files(folder)
+        is_saved = False
         try:
             self._call("save", [(os.path.join(folder, name),) for name in names])
             settings = {
@@ -174,9 +172,10 @@ class ShardedReplay:
                 "generator": self._generator.bit_generator.state,
             }
             save(os.path.join(folder, _INDEX), {"files": names, **settings})
-            stale = earlier
+            is_saved = True
         finally:
-            for name in stale:
+            is_saved = is_saved or _saved_files(folder) == names  # An error may come after the index is in place.
+            for name in earlier if is_saved else names:
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(folder, name))
 
@@ -243,6 +242,14 @@ def _ray() -> Any:
     if not ray.is_initialized():
         raise RuntimeError("ShardedReplay needs a running Ray, and never starts it; call ray.init first")
     return ray
+
+
+def _saved_files(folder: str) -> list[str]:
+    """The shards' files that the index of a folder names; none if it has no index that can be read."""
+    try:
+        return list(_read_index(folder)["files"])
+    except (OSError, ValueError):
+        return []
 
 
 def _read_index(folder: str) -> dict[str, Any]:

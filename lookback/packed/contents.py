@@ -80,6 +80,10 @@ class Contents(NamedTuple):
         last_obs = ArrayStore.taken(self.last_obs, indices)
         return Contents(PackedSteps(columns, last_obs, chunks), labels)
 
+    def in_memory(self) -> Contents:
+        """All the episodes, in arrays of their own."""
+        return self.copied(np.arange(self.labels.count))
+
     def detached(self) -> Contents:
         """The same episodes, checked for a copy. Reading them no longer waits for the dataset that they may lie in."""
         return Contents(self.steps, self.labels.detached())

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes
 from lookback.episodes.single import SingleAgentEpisode
@@ -43,8 +41,7 @@ class Episodes(EpisodeCollection, Stateful):
         if isinstance(episodes, Episodes):
             self._contents: Contents = episodes._current().with_chunks_joined()
         elif isinstance(episodes, EpisodeCollection):
-            contents = episodes._current()
-            self._contents = contents.copied(np.arange(contents.labels.count)).with_chunks_joined()
+            self._contents = episodes._current().in_memory().with_chunks_joined()
         else:
             self._contents = contents_of(episodes)
 
@@ -98,7 +95,7 @@ class Episodes(EpisodeCollection, Stateful):
         self._contents = Contents(steps, labels.with_values(labels.values_with(name, column)))
 
     def _trimmed(self, bounds: Bounds) -> Episodes:
-        return self._holding(self._contents.trimmed(*bounds).copied(np.arange(len(bounds.indices))))
+        return self._holding(self._contents.trimmed(*bounds).in_memory())
 
     def _current(self) -> Contents:
         return self._contents

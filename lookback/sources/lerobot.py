@@ -20,7 +20,7 @@ from lookback.packed.flat import cells
 from lookback.packed.flat.columns import Column, Single, Sliced, Table, Unreadable, reading_file
 from lookback.packed.flat.groups import natural_order
 from lookback.packed.flat.names import nested_by
-from lookback.packed.flat.values import CellError, store_from
+from lookback.packed.flat.values import rows_from, store_from
 from lookback.sources import parquet
 from lookback.sources.videos import VideoColumn, VideoFile
 from lookback.text import counted, printable
@@ -199,10 +199,8 @@ class _Feature(Column):
         values = self._column.rows(self._first + start, self._first + stop)
         if self._dtype not in ("image", *_NUMBERS):
             return values
-        try:
+        with rows_from(start):
             leaf = cells.interpreted(store_from(values, None, self._name).leaves()[0], self._name)
-        except CellError as error:
-            raise error.shifted(start) from error.__cause__
         return self._as_image(leaf) if self._dtype == "image" else self._as_numbers(leaf)
 
     def _as_image(self, leaf: Array) -> Array:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lookback.arguments import path_name
 from lookback.errors import CorruptFileError
 from lookback.files.checkpoints import is_dataset, load
@@ -79,7 +77,7 @@ def read(
     with opened(source, Arguments.checked(names, extras, last, split, shifted)) as found:
         if found.whole is not None:
             return Episodes._holding(found.whole())
-        parts = [own.copied(np.arange(own.labels.count)) for own in found.blocks()]
+        parts = [own.in_memory() for own in found.blocks()]
         return Episodes._holding(concatenated(parts or [contents_of([])]).with_chunks_joined())
 
 
@@ -165,7 +163,7 @@ def _of_collections(collections: list[EpisodeCollection]) -> Source:
         return (whole.selected(part).detached() for whole in wholes for part in whole.parts(_EPISODES_AT_ONCE))
 
     def copy() -> Contents:
-        return concatenated([whole.copied(np.arange(whole.labels.count)) for whole in wholes]).with_chunks_joined()
+        return concatenated([whole.in_memory() for whole in wholes]).with_chunks_joined()
 
     source = Source(sum(whole.labels.count for whole in wholes), blocks, copy)
     for dataset in (own for own in collections if isinstance(own, Dataset)):

@@ -12,6 +12,7 @@ from lookback.items.values import Array
 from lookback.packed.flat import marks
 from lookback.packed.flat.arguments import Arguments
 from lookback.packed.flat.marks import ACTS, BOUND, BREAK, FLAGGED, ONLY_OBS, PAID, TERMINATED, TRUNCATED, Marks
+from lookback.packed.flat.names import FLAG_NAMES
 from lookback.packed.flat.readers import Reader
 from lookback.packed.flat.values import CellError
 from lookback.packed.steps import Chunks
@@ -50,9 +51,7 @@ def boundaries_in(
     """From the readers of a table's known columns, which have at least one row."""
     size, has_next = readers["action"].size, "next_obs" in readers
     for name, reader in readers.items():
-        if reader.size != size and (
-            name not in ("obs", "ends", "terminated", "truncated", "done") or (name == "obs" and has_next)
-        ):
+        if reader.size != size and (name not in ("obs", "ends", *FLAG_NAMES) or (name == "obs" and has_next)):
             raise marks.wrong_size(reader, size)
     if given.shifted and (has_next or readers["obs"].size != size):
         raise ValueError("shifted=True: expected one observation in each row, found a next or a last one too")
@@ -167,9 +166,7 @@ def _ends(found: Marks, readers: Mapping[str, Reader], has_bounds: bool, is_led_
         else:
             unclear, why = inner[goes_on & is_led_on], "and in the next, though next_obs leads on from one to the other"
         if len(unclear):
-            names = " or ".join(
-                repr(readers[name].name) for name in ("terminated", "truncated", "done") if name in readers
-            )
+            names = " or ".join(repr(readers[name].name) for name in FLAG_NAMES if name in readers)
             raise CellError(
                 f"{names} has a flag in {{row}}, {why}; pass split=True to end an episode at each flag, or split=False "
                 "to go on",

@@ -11,6 +11,7 @@ from lookback.items import dtypes
 from lookback.items.labels import own_value
 from lookback.items.values import Array, equal
 from lookback.packed.flat.cells import is_blank
+from lookback.packed.flat.names import FLAG_NAMES
 from lookback.packed.flat.readers import Reader, blocks_of_rows
 from lookback.packed.flat.values import CellError, missing, quoted
 from lookback.text import printable
@@ -55,7 +56,7 @@ class Marks:
 
     def note_flags(self, ends: Array | None) -> None:
         """Note how episodes end. A column may have a flag for each row, or for each of the episodes with these ends."""
-        names = [name for name in ("terminated", "truncated", "done") if name in self._readers]
+        names = [name for name in FLAG_NAMES if name in self._readers]
         for start, stop in _blocks(len(self.bits)) if names else ():
             flags = {name: self._flags_at(self._readers[name], start, stop, ends) for name in names}
             none = np.zeros(stop - start, bool)

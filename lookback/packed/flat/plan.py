@@ -101,7 +101,7 @@ class Plan:
     def contents(self) -> Contents:
         """All episodes, in memory."""
         check_memory(self._nbytes, f"reading {counted(self.count, 'episode')} into memory")
-        parts = [own.copied(np.arange(own.labels.count)) for own in self._blocks(is_whole=True)]
+        parts = [own.in_memory() for own in self._blocks(is_whole=True)]
         return concatenated(parts) if parts else contents_of([])
 
     def blocks(self) -> Iterator[Contents]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +19,7 @@ from lookback.items.structure import LEAF, branch
 from lookback.items.values import Array, object_array
 from lookback.packed.flat import cells
 from lookback.packed.flat.columns import Column, Group, Single, Stacked, Unreadable
-from lookback.packed.flat.values import CellError, NoValues, missing, quoted, store_from
+from lookback.packed.flat.values import CellError, NoValues, missing, quoted, rows_from, store_from
 from lookback.signals import raise_if_from_handler
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import SideBySide, part_of
@@ -217,7 +216,7 @@ def _block(column: Column, name: str, space: Space | None, use: Use, start: int,
     rows = column.rows(start, stop)
     if isinstance(rows, Store):
         return rows
-    with _from_row(start):
+    with rows_from(start):
         store = store_from(rows, space, name)
         if not store.layout.has_objects:
             return store
@@ -235,14 +234,6 @@ def _block(column: Column, name: str, space: Space | None, use: Use, start: int,
                         cells.check_no_printed_dicts(leaf, own_name)
             leaves.append(leaf)
         return ArrayStore(layout_of_arrays(store.layout.structure, leaves), leaves, store.size, shared=True)
-
-
-@contextmanager
-def _from_row(start: int) -> Iterator[None]:
-    try:
-        yield
-    except CellError as error:
-        raise error.shifted(start) from error.__cause__
 
 
 def blocks_of_rows(size: int, row_bytes: int) -> Iterator[tuple[int, int]]:

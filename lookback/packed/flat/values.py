@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,14 @@ class CellError(ValueError):
         before, _, after = self.template.rpartition("{row}")
         return printable(before + place + after)
 
-    def shifted(self, rows: int) -> CellError:
-        """The same error, for a block that starts so many rows into its column."""
-        return CellError(self.template, self.row + rows)
+
+@contextmanager
+def rows_from(start: int) -> Iterator[None]:
+    """Within it a block is read that starts at this row of its column. A `CellError` then names the column's row."""
+    try:
+        yield
+    except CellError as error:
+        raise CellError(error.template, error.row + start) from error.__cause__
 
 
 def quoted(cell: Any) -> str:

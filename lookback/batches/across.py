@@ -26,9 +26,8 @@ class SequencesAcross(Sequences):
         episode_index = source.episode_index()
         segments, indices = _stretches(episode_index, rows, self.burn_in, self.burn_in + self.length + 1)
         is_step = indices < episode_index.lengths(segments)
-        steps = episode_index.rows_at(
-            segments, indices - ~is_step
-        )  # For a last observation, the step that leads to it.
+        # For a last observation, this is the step that leads to it.
+        steps = episode_index.rows_at(segments, indices - ~is_step)
         observed = self._observed(source, steps, is_step)
         valid = is_step & (observed.reshape(*steps.shape, -1)[..., -1] >= 0)
         valid = np.ascontiguousarray(valid[:, :-1])

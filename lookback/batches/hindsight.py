@@ -124,13 +124,13 @@ class Relabelled(Transitions):
     def _goal_rows(self, source: Source, rows: Array, fractions: Array) -> Array:
         """The rows of the observations whose achieved goals become the new goals."""
         episode_index = source.episode_index()
-        runs, indices = episode_index.places(rows)
-        lengths = episode_index.lengths(runs)
+        segments, indices = episode_index.places(rows)
+        lengths = episode_index.lengths(segments)
         if (unknown := self.unknown_ends(source)) is not None:
-            lengths = lengths - unknown.gather(episode_index.rows_at(runs, lengths - 1))
+            lengths = lengths - unknown.gather(episode_index.rows_at(segments, lengths - 1))
         left = lengths - indices
         ahead = left - 1 if self._hindsight.strategy == "final" else (fractions * left).astype(np.int64)
-        return source.after(episode_index.rows_at(runs, indices + ahead))
+        return source.after(episode_index.rows_at(segments, indices + ahead))
 
     def _outcomes(self, source: Source, span: Span, chosen: Array, goals: list[Array]) -> tuple[Array, Array | None]:
         """For each hop and each chosen row: the new reward, and whether it now terminates."""

@@ -193,7 +193,7 @@ def _column(chosen: Chosen, rows: Array, name: str) -> Any:
 
 
 def _last_values(given: Any, chosen: Chosen, shape: tuple[int, ...] | None) -> Array:
-    """Those of the episodes that have steps."""
+    """The value of the last observation of each episode that has steps."""
     if given is not None:
         return floats(
             given,

@@ -56,7 +56,7 @@ class Chosen(NamedTuple):
         return {name: copy_value(columns.column(name)) for name in columns.names if (name,) in paths or () in paths}
 
     def rows(self) -> Array:
-        """Those of their steps."""
+        """The rows of the chosen episodes' steps."""
         steps = self.steps
         return steps.own_rows() if self.is_all else ranges(steps.starts[self.chunks], steps.chunks.lengths[self.chunks])
 
@@ -79,7 +79,7 @@ class Chosen(NamedTuple):
 
 
 def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any], lookback: int, all_fields: bool = False) -> Chosen:
-    """Of a list, it copies only so much lookback and, without `all_fields`, only what `keys` names."""
+    """The chosen agents' steps. Of a list it copies so much lookback and, without `all_fields`, only `keys`."""
     if isinstance(episodes, EpisodeCollection):
         return _of_contents(episodes._current(), agent_ids, keys)
     given = episode_list(episodes)

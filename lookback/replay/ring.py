@@ -203,9 +203,8 @@ class Ring:
         episode_index, self._episode_index = self._episode_index, None  # One that is interrupted is not used again.
         if episode_index is None or not episode_index.catch_up():
             del episode_index  # Its memory is free for the new one.
-            episode_index = RingEpisodeIndex(
-                weakref.proxy(self)
-            )  # A cycle would keep gigabytes until the next collection.
+            # A cycle would keep gigabytes until the next collection.
+            episode_index = RingEpisodeIndex(weakref.proxy(self))
             episode_index.catch_up()
         self._episode_index = episode_index
         return episode_index

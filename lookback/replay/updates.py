@@ -40,8 +40,8 @@ def plan_update(ring: Ring, ids: Array, fields: dict[str, Any]) -> Write:
     is_stored = distinct >= ring.oldest
     layouts = {name: ring.stores[name].layout for name in fields}
     leaves = {name: _flat_leaves(value, layouts[name], ids.shape, name) for name, value in fields.items()}
-    form = tuple((name, layout_of_arrays(layouts[name].structure, leaves[name])) for name in fields)
-    steps = ring.as_declared(Steps(form, leaves).chosen(len(flat) - 1 - from_end[is_stored]))
+    schema = tuple((name, layout_of_arrays(layouts[name].structure, leaves[name])) for name in fields)
+    steps = ring.as_declared(Steps(schema, leaves).chosen(len(flat) - 1 - from_end[is_stored]))
     stores, kept = ring.fields.fitted(steps, ring.new_store)
     slots = ring.rows_of(distinct[is_stored])
 

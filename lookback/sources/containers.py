@@ -55,7 +55,7 @@ def _zarr(path: str, names: Names) -> Iterator[Table]:
 
 
 def _top_of_zarr(path: str) -> str:
-    """`zip -r` puts the folder itself into the archive, and zarr only what is in it."""
+    """The folder of the top group in an archive. `zip -r` stores the folder itself, and zarr only what is in it."""
     with zipfile.ZipFile(path) as archive:
         places = map(posixpath.split, archive.namelist())
     return min((folder for folder, name in places if name in _ZARR_MARKS), key=len, default="")
@@ -73,7 +73,7 @@ ENDINGS = list(_OPENERS)
 
 
 def opener_of(path: str) -> Opener | None:
-    """None if this is no file of columns. A checkpoint is none, though it may be called `.npz`."""
+    """The function that opens a file of columns; None for anything else, such as a checkpoint named `.npz`."""
     if os.path.isdir(path):
         return _zarr if any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS) else None
     opener = next((own for ending, own in _OPENERS.items() if path.lower().endswith(ending)), None)

@@ -71,7 +71,7 @@ class LeRobotFolder:
         with reading_file(os.path.join(folder, "meta")):
             self._tasks = _tasks_in(folder)
             listed = self._listed_in_version_2() if version.startswith("v2") else self._listed_in_version_3()
-        self._episodes = self._those_there(listed)
+        self._episodes = self._with_all_files(listed)
         self.cameras = tuple(
             f"obs.{name.removeprefix(_OBSERVATION)}" for name in self._videos if name.startswith(_OBSERVATION)
         )
@@ -144,13 +144,13 @@ class LeRobotFolder:
         return listed
 
     def _video_path(self, key: str, **place: int) -> str:
-        """It lies within the folder, whatever `info.json` says."""
+        """The path of a camera's video, which must lie within the folder, whatever `info.json` says."""
         path = os.path.normpath(self._info["video_path"].format(video_key=key, **place))
         if os.path.isabs(path) or path.split(os.sep)[0] == os.pardir:
             raise ValueError(f"expected videos within the folder, found {path}")
         return os.path.join(self._folder, path)
 
-    def _those_there(self, listed: dict[int, dict[str, tuple[str, float]]]) -> dict[int, _Episode]:
+    def _with_all_files(self, listed: dict[int, dict[str, tuple[str, float]]]) -> dict[int, _Episode]:
         found, unlisted = {}, set()
         for path in _parquet_files(self._folder, "data"):
             with parquet.opened_file(path) as file, reading_file(path):
@@ -209,7 +209,7 @@ class _Feature(Column):
         return leaf[..., None].repeat(3 if 3 in self._shape else 1, -1) if leaf.ndim == 3 else leaf
 
     def _as_numbers(self, leaf: Array) -> Array:
-        """LeRobot gives every single number the shape (1,). Only observations and actions keep that axis."""
+        """A leaf in its declared dtype and shape. Only observations and actions keep the shape (1,) of one number."""
         keeps_axis = self._shape != (1,) or self._name.startswith((_OBSERVATION, "action"))
         if leaf.dtype.kind == "O" or leaf.size != len(leaf) * int(np.prod(self._shape)):
             raise ValueError(
@@ -227,7 +227,7 @@ def _is_depth(feature: dict[str, Any]) -> bool:
 
 
 def _tasks_in(folder: str) -> dict[int, str]:
-    """In version 3, the text is the index of a pandas frame, which may have no name."""
+    """The text of each task, by its index. Version 3 has it as the index of a pandas frame, which may have no name."""
     path = os.path.join(folder, "meta", "tasks.parquet")
     if not os.path.exists(path):
         return {int(own["task_index"]): own["task"] for own in _json_lines(os.path.join(folder, "meta", "tasks.jsonl"))}

@@ -82,7 +82,7 @@ class ParquetColumn(Column):
 
 
 def _shape_in(metadata: Mapping[bytes, bytes]) -> tuple[int, ...] | None:
-    """Ray stores a tensor as a flat list, and its shape beside the column."""
+    """The shape of a column's tensors, which Ray stores as flat lists; None for any other column."""
     if metadata.get(b"ARROW:extension:name") not in (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2"):
         return None
     try:
@@ -100,7 +100,7 @@ def opened_file(path: str) -> Iterator[Any]:
 
 
 def columns_of(file: Any, path: str) -> dict[Any, Column]:
-    """pandas stores an index that has no name under one of its own, which says nothing about steps."""
+    """The columns of an opened file, less an index of pandas that has no name, which says nothing about steps."""
     check_distinct(file.schema_arrow.names)
     fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
     with reading_file(path):  # pandas writes the NaN of NumPy's floats as null.
@@ -125,11 +125,14 @@ def _of_ours(columns: dict[Any, Column], schema: Any) -> Table:
     by_key: dict[Any, dict[tuple[Any, ...], Column]] = {}
     names: dict[str, Any] = dict.fromkeys(OUR_NAMES)
     for field in schema:
-        (key, is_known, form, path), column = _unpacked(field.metadata[METADATA_KEY]), columns[field.name]
-        column.is_text, column.space = True, Ragged() if form == "ragged" else None
-        if is_known:  # An extra may be called "t" or "done" too.
-            names[key] = key = f"{key} " if key in ("t", "episode", "last_obs_unknown") else key
-        by_key.setdefault(key, {})[tuple(path)] = _Packets(column) if form == "packet" else column
+        (key, is_known, encoding, path), column = _unpacked(field.metadata[METADATA_KEY]), columns[field.name]
+        column.is_text, column.space = True, Ragged() if encoding == "ragged" else None
+        if is_known:
+            ours = key
+            if ours in ("t", "episode", "last_obs_unknown"):  # An extra may have such a name too.
+                key = f"{ours} "
+            names[ours] = key
+        by_key.setdefault(key, {})[tuple(path)] = _Packets(column) if encoding == "packet" else column
     return Table(
         {key: _nested(parts) for key, parts in by_key.items()},
         names=names,
@@ -138,7 +141,7 @@ def _of_ours(columns: dict[Any, Column], schema: Any) -> Table:
 
 
 def _nested(parts: dict[tuple[Any, ...], Column]) -> Column:
-    """Each step of a path says whether it goes into a dict, and under which key."""
+    """One column from those of its leaves. Each level of a path says whether it is a dict, and the key there."""
     if () in parts:
         return parts[()]
     heads = dict.fromkeys(path[0] for path in parts)

@@ -156,7 +156,7 @@ def _collections_in(path: str) -> list[EpisodeCollection]:
 
 
 def _of_collections(collections: list[EpisodeCollection]) -> Source:
-    """The blocks copy nothing, so an add takes even one long episode a few megabytes at a time."""
+    """The source of packed episodes. Its blocks copy nothing, so even one long episode is added a part at a time."""
     wholes = [collection._current() for collection in collections]
 
     def blocks() -> Iterator[Contents]:

@@ -85,7 +85,7 @@ def _header_in(head: list[str], names: Mapping[str, Any]) -> tuple[int, str]:
 
 
 def _names_in(header: list[str]) -> list[str]:
-    """NumPy's `savetxt` writes the header as a comment."""
+    """The names in a header, less the "#" that NumPy's `savetxt` puts before it."""
     return [cell.strip().lstrip("#").strip() if not at else cell.strip() for at, cell in enumerate(header)]
 
 
@@ -195,7 +195,7 @@ def _cells_in(values: dict[str, Any]) -> int:
 
 
 def _with_decimal_points(cells: list[Any]) -> list[str]:
-    """Where commas do not separate cells, they may be decimal ones. Cells such as "1,234" alone do not tell."""
+    """A column's cells with points for decimal commas. Cells such as "1,234" alone do not tell, and so stay."""
     with_commas = {cell for cell in cells if "," in cell and _DECIMAL_COMMA.fullmatch(cell.strip())}
     if all(_THOUSANDS.fullmatch(cell.strip()) for cell in with_commas) or any("." in cell for cell in cells):
         return cells

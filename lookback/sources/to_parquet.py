@@ -49,24 +49,27 @@ class _Leaf(NamedTuple):
 
 
 def to_parquet(contents: Contents, path: str) -> None:
-    """The file is whole, or it is not there."""
+    """Write episodes as a Parquet file, whole or not at all. A warning names what it has no place for."""
     contents = contents.detached()
     steps, labels, pa = contents.steps, contents.labels, pyarrow()
     if not steps.stored:
         raise ValueError("expected episodes with steps to write, found none")
     leaves = [*_leaves_of_steps(steps), *_leaves_of_labels(contents)]
-    forms = [_form_of(leaf, steps) for leaf in leaves]
+    encodings = [_encoding_of(leaf, steps) for leaf in leaves]
     names: list[str] = []
     for leaf in leaves:
         names.append(
             next(name for name in (leaf.name + "_" * more for more in range(len(leaves))) if name not in names)
         )
     described = [
-        _packed(packet_of([leaf.key, leaf.is_known, form.name, leaf.path], leaf.name))
-        for leaf, form in zip(leaves, forms, strict=True)
+        _packed(packet_of([leaf.key, leaf.is_known, encoding.name, leaf.path], leaf.name))
+        for leaf, encoding in zip(leaves, encodings, strict=True)
     ]
     spaces = {"obs": labels.values("observation_space")[0], "action": labels.values("action_space")[0]}
-    fields = [pa.field(name, form.type, metadata=own) for name, form, own in zip(names, forms, described, strict=True)]
+    fields = [
+        pa.field(name, encoding.type, metadata=own)
+        for name, encoding, own in zip(names, encodings, described, strict=True)
+    ]
     schema = pa.schema(fields, _packed(packet_of_plain_part(spaces, "spaces", [])))
 
     def write(file: IO[bytes]) -> None:
@@ -74,7 +77,7 @@ def to_parquet(contents: Contents, path: str) -> None:
         with pyarrow("pyarrow.parquet").ParquetWriter(file, schema, compression="zstd") as writer:
             for block in blocks_of(steps.stored, sizes):
                 rows = steps.rows_of(np.arange(block.start, block.stop))
-                arrays = [form.arrow(leaf.values(rows)) for leaf, form in zip(leaves, forms, strict=True)]
+                arrays = [encoding.arrow(leaf.values(rows)) for leaf, encoding in zip(leaves, encodings, strict=True)]
                 tables.append(pa.table(arrays, schema=schema))
                 if block.stop == len(steps.stored) or sum(table.nbytes for table in tables) >= _BYTES_OF_ROW_GROUP:
                     writer.write_table(pa.concat_tables(tables))
@@ -131,7 +134,7 @@ def _paths(structure: Structure) -> Iterator[tuple[tuple[bool, Any], ...]]:
         yield from (((structure.kind is dict, key), *path) for path in _paths(child))
 
 
-class _Form(NamedTuple):
+class _Encoding(NamedTuple):
     """How a leaf is written: its name in the metadata, its Arrow type, and the function that converts its values."""
 
     name: str
@@ -139,26 +142,26 @@ class _Form(NamedTuple):
     arrow: Callable[[Array], Any]
 
 
-def _form_of(leaf: _Leaf, steps: PackedSteps) -> _Form:
-    """Objects are text or ragged arrays if all of them are, and else packets."""
+def _encoding_of(leaf: _Leaf, steps: PackedSteps) -> _Encoding:
+    """The encoding of a leaf. Objects are text or ragged arrays if all of them are, and else packets."""
     pa, first = pyarrow(), leaf.values(steps.rows_of(np.zeros(1, np.int64)))
     if first.dtype.kind in "biuf" and first.size:
-        return _Form("numbers", _numbers(first).type, _numbers)
+        return _Encoding("numbers", _numbers(first).type, _numbers)
     is_text, entries = first.ndim == 1, set()
     for start in range(0, len(steps.stored), _OBJECTS_AT_ONCE):
         values = leaf.values(steps.rows_of(np.arange(start, min(start + _OBJECTS_AT_ONCE, len(steps.stored)))))
         is_text = is_text and all(isinstance(value, str) or (value is None and not leaf.is_known) for value in values)
         entries.add(ragged_entry(values))
     if is_text:
-        return _Form("text", pa.large_string(), partial(pa.array, type=pa.large_string()))
+        return _Encoding("text", pa.large_string(), partial(pa.array, type=pa.large_string()))
     if len(entries) == 1 and (entry := entries.pop()) is not None and entry.dtype.kind != "c" and all(entry.shape):
 
         def ragged(values: Array) -> Any:
             flat = np.concatenate(values.tolist(), dtype=entry.dtype, casting="unsafe")
             return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, values)]), _numbers(flat))
 
-        return _Form("ragged", ragged(first).type, ragged)
-    return _Form(
+        return _Encoding("ragged", ragged(first).type, ragged)
+    return _Encoding(
         "packet",
         pa.large_binary(),
         lambda values: pa.array([packet_of(own, leaf.name) for own in values], pa.large_binary()),

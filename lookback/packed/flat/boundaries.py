@@ -11,7 +11,17 @@ from lookback.items.dtypes import DType
 from lookback.items.values import Array
 from lookback.packed.flat import marks
 from lookback.packed.flat.arguments import Arguments
-from lookback.packed.flat.marks import ACTS, BOUND, BREAK, FLAGGED, ONLY_OBS, PAID, TERMINATED, TRUNCATED, Marks
+from lookback.packed.flat.marks import (
+    BOUND,
+    BREAK,
+    FLAGGED,
+    HAS_ACTION,
+    HAS_REWARD,
+    ONLY_OBS,
+    TERMINATED,
+    TRUNCATED,
+    Marks,
+)
 from lookback.packed.flat.names import FLAG_NAMES
 from lookback.packed.flat.readers import Reader
 from lookback.packed.flat.values import CellError
@@ -28,8 +38,9 @@ class Boundaries(NamedTuple):
         has_next_obs: Whether the last observation is the `next_obs` of its last step instead.
         groups: Which of the stretches between a table's bounds it lies in.
         has_inner_flags: Whether some flags end no episode.
-        paid, paid_blind: How many steps have a reward, and how many of those have no true successor.
+        rewarded, rewarded_unknown: How many steps have a reward, and how many of those have no true successor.
         begins_with_zeros: Whether each episode's first action and reward are zero, if that was looked at.
+        obs_dtypes: For each leaf, the dtype that holds the observations and the next ones.
     """
 
     chunks: Chunks
@@ -39,8 +50,8 @@ class Boundaries(NamedTuple):
     has_next_obs: Array
     groups: Array
     has_inner_flags: bool
-    paid: int
-    paid_blind: int
+    rewarded: int
+    rewarded_unknown: int
     begins_with_zeros: bool
     obs_dtypes: list[DType]
 
@@ -48,7 +59,7 @@ class Boundaries(NamedTuple):
 def boundaries_in(
     readers: Mapping[str, Reader], is_episode: bool, discount: Reader | None, may_be_shifted: bool, given: Arguments
 ) -> Boundaries:
-    """From the readers of a table's known columns, which have at least one row."""
+    """The episodes of a table, from the readers of its known columns, which have at least one row."""
     size, has_next = readers["action"].size, "next_obs" in readers
     for name, reader in readers.items():
         if reader.size != size and (name not in ("obs", "ends", *FLAG_NAMES) or (name == "obs" and has_next)):
@@ -95,9 +106,10 @@ def boundaries_in(
         has_next_obs=has_next & ~is_only_obs,
         groups=np.zeros_like(ends) if bounds is None else bounds.searchsorted(ends),
         has_inner_flags=len(inner) > 0,
-        paid=int(np.count_nonzero(found.bits & PAID)),
-        paid_blind=int(np.count_nonzero(found.has(ends, PAID) & unknown & ~is_known & ~terminated)),
-        begins_with_zeros=may_be_shifted and not (has_next or spare_obs or found.has(firsts, ACTS | PAID).any()),
+        rewarded=int(np.count_nonzero(found.bits & HAS_REWARD)),
+        rewarded_unknown=int(np.count_nonzero(found.has(ends, HAS_REWARD) & unknown & ~is_known & ~terminated)),
+        begins_with_zeros=may_be_shifted
+        and not (has_next or spare_obs or found.has(firsts, HAS_ACTION | HAS_REWARD).any()),
         obs_dtypes=found.obs_dtypes,
     )
 
@@ -125,9 +137,9 @@ def _marks_of(
         found.note_times()
     if "next_obs" in readers:
         found.note_next_obs()
-    found.note_not_zero("reward", PAID)
+    found.note_not_zero("reward", HAS_REWARD)
     if may_be_shifted:
-        found.note_not_zero("action", ACTS)
+        found.note_not_zero("action", HAS_ACTION)
     return found, bounds
 
 
@@ -181,7 +193,7 @@ def _ends(found: Marks, readers: Mapping[str, Reader], has_bounds: bool, is_led_
 
 def _refuse_lost_rewards(found: Marks, rows: Array, readers: Mapping[str, Reader], given: Arguments) -> None:
     """Refuse a reward in any of these rows, which are no steps."""
-    if given.last == "drop" or not len(paid := rows[found.has(rows, PAID)]):
+    if given.last == "drop" or not len(rewarded := rows[found.has(rows, HAS_REWARD)]):
         return
     if given.shifted:
         why = "is an episode's first, and with shifted=True is only an observation; pass shifted=False if it is a step"
@@ -191,7 +203,7 @@ def _refuse_lost_rewards(found: Marks, rows: Array, readers: Mapping[str, Reader
             f"{readers[ours].name!r} marks as only an observation; pass names={{{ours!r}: None}} or last='repeat' to "
             "take such rows as steps, or shifted=True if a row has the reward that led to it"
         )
-    raise CellError(f"found a reward in {{row}}, which {why}. last='drop' leaves that reward out", int(paid[0]))
+    raise CellError(f"found a reward in {{row}}, which {why}. last='drop' leaves that reward out", int(rewarded[0]))
 
 
 def _all_flags(reader: Reader) -> Array:

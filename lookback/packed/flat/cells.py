@@ -72,7 +72,7 @@ def _is_pickle(cell: Any) -> bool:
 
 
 def _as_numbers(cells: list[Any], name: str) -> Array | None:
-    """None if no cell is a number. If one is, all must be."""
+    """The cells as an array of numbers; None if no cell is a number. If one is, all must be."""
     if set(map(type, cells)) == {str} and "_" not in "".join(cells):  # To Python, "1_2" is 12.
         for kind, dtype in (int, np.int64), (float, np.float64):
             with suppress(ValueError):
@@ -159,7 +159,7 @@ def _scalar(text: str) -> Any:
 
 
 def _frames(cells: list[Any], name: str) -> Array:
-    """Images in colour are (H, W, 3), and grey ones (H, W)."""
+    """The decoded images of some cells. Those in colour are (H, W, 3), and grey ones (H, W)."""
     pillow, frames = optional_module("PIL.Image", "pillow", "video"), []
     for row, cell in enumerate(cells):
         if cell is None:

@@ -180,7 +180,7 @@ def check_distinct(names: list[Any]) -> None:
 
 
 def _is_group(value: Any) -> bool:
-    """A group of zarr is no `Mapping`."""
+    """Whether a value has columns within it. A group of zarr does, though it is no `Mapping`."""
     return isinstance(value, Mapping) or hasattr(value, "array_keys")
 
 
@@ -217,9 +217,8 @@ def _column_of(value: Any, path: str | None, depth: int) -> Column:
         return Group(
             {key: _column_of(part, path, depth + 1) for key, part in zip(keys, value, strict=True)}, type(value)
         )
-    if (
-        hasattr(value, "nchunks") and "pickle" in repr(getattr(value, "metadata", None) or value.info).lower()
-    ):  # Of zarr.
+    is_of_zarr = hasattr(value, "nchunks")
+    if is_of_zarr and "pickle" in repr(getattr(value, "metadata", None) or value.info).lower():
         return Unreadable(_PICKLED)
     has_rows = hasattr(value, "__len__") and not isinstance(value, (str, bytes))
     shape = value.shape if hasattr(value, "shape") else (len(value),) if has_rows else ()

@@ -64,7 +64,7 @@ def _has_time_limit(info: Any) -> bool:
 
 
 def _ends_from(lengths: Column, name: Any, size: int | None) -> Column | None:
-    """None unless the column has fewer rows than there are steps, and they add up to those."""
+    """The ends of episodes from their lengths; None unless those are fewer than the steps, and add up to them."""
     if not lengths.size or not size or lengths.size >= size:
         return None
     reader = reader_if_usable(lengths, name, "extra")

@@ -20,8 +20,8 @@ TERMINATED, TRUNCATED = 1, 2
 BOUND = 4  # An id, a group, a file or a list of bounds says that the episode ends here.
 BREAK = 8  # Something else says so that leaves no doubt, such as a `next_obs` that does not lead on.
 ONLY_OBS = 16  # The row is no step.
-PAID = 32
-ACTS = 64  # Its action is not zero.
+HAS_REWARD = 32  # Its reward is not zero.
+HAS_ACTION = 64  # Its action is not zero.
 UNKNOWN = 128  # Its `next_obs` only repeats its observation.
 FLAGGED = TERMINATED | TRUNCATED
 
@@ -212,12 +212,12 @@ def _times_in(reader: Reader, start: int, stop: int) -> Array:
 
 
 def _blocks(size: int) -> Iterator[tuple[int, int]]:
-    """For columns of one number in each row."""
+    """The bounds of the blocks of a column that has one number in each row."""
     return blocks_of_rows(size, 8)
 
 
 def _differing_rows(first: Array, second: Array) -> Array:
-    """NaN equals NaN."""
+    """The rows in which two leaves differ. NaN equals NaN."""
     if "O" in (first.dtype.kind, second.dtype.kind):
         return np.flatnonzero([a is not b and not equal(a, b) for a, b in zip(first, second, strict=True)])
     if first.dtype.kind == second.dtype.kind == "f" and first.dtype != second.dtype:  # One was saved less precisely.

@@ -65,7 +65,7 @@ def label_named(name: Any) -> str | None:
 
 
 def fit_of(column: Column, path: Path, steps: int, observations: int, found: Boundaries) -> Fit | None:
-    """None for a column with nothing in it. One whose number of rows fits nothing is never read."""
+    """What a column could be; None if it has nothing in it. One whose number of rows fits nothing is never read."""
     if isinstance(column, Single):
         return ABSENT if _value_of(column) is not None else _UNUSABLE
     sizes = {steps}, {observations}, {len(found.firsts), int(found.groups[-1]) + 1}

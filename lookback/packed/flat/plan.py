@@ -210,7 +210,9 @@ class Plan:
                 "each episode begins with a zero action and reward, as when a row has those that led to its "
                 "observation; pass shifted=True if that is so, as for Dreamer and DrQ, or else shifted=False"
             )
-        if given.last == "auto" and 0 < sum(own.paid for own in found) == sum(own.paid_blind for own in found):
+        if given.last == "auto" and 0 < sum(own.rewarded for own in found) == sum(
+            own.rewarded_unknown for own in found
+        ):
             raise ValueError(
                 "all rewards lie on the last rows of episodes that have no flag of termination and no last "
                 "observation, so a learner that bootstraps would never see one; pass last='terminal' if episodes end "

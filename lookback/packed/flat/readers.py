@@ -67,7 +67,7 @@ def reader_of(column: Column, name: str, space: Space | None = None, use: Use = 
 
 
 def reader_if_usable(column: Column, name: Any, use: Use) -> Reader | None:
-    """For a column that is only looked at for a hint. Whatever is wrong with it is for others to report."""
+    """The reader of a column that is only looked at for a hint; None if it has a fault, which others report."""
     try:
         return reader_of(column, str(name), None, use)
     except (TypeError, ValueError) as error:
@@ -141,7 +141,7 @@ def _in_space(reader: Reader, space: Space) -> Reader:
 
 
 def _of_rows(column: Column, name: str, space: Space | None, use: Use) -> Reader:
-    """It looks at all rows if the first does not tell what the others are, as in a file of text."""
+    """The reader of a plain column. It looks at all rows if the first does not tell the layout, as in a text file."""
     size = column.size or 0
     block = partial(_block, column, name, space, use)
     try:

@@ -63,7 +63,7 @@ class TableRows:
             start = own.stop
 
     def _row_bytes(self) -> int:
-        """Frames that stay video are not decoded, and so do not count."""
+        """The bytes of one step in memory. Frames that stay video are not decoded, and so do not count."""
         first = self._obs.read(0, 1)
         leaves = enumerate(first.layout.leaves)
         own = sum(row_bytes(leaf) for index, leaf in leaves if first.video_of(index, np.zeros(0, np.int64)) is None)

@@ -1,14 +1,13 @@
 """Interrupting a call before each line of the package that it runs, one line after the other."""
 
-import os
 import sys
 from itertools import count, cycle
 from pathlib import Path
 
 import lookback
 from lookback.commits import commit
+from tests.profile import IS_DEEP
 
-IS_DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
 PACKAGE = (str(Path(lookback.__file__).parent), "<lookback accessor>")
 
 

@@ -50,6 +50,7 @@ def test_replay_takes_a_dataset_a_block_at_a_time(saved, capacity, compress):
     assert len(replay) == capacity and has_its_frames(replay)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["replay.npz", "dataset"])
 def test_so_do_convert_and_show(saved, source, tmp_path, capsys):
     assert peak_of(lambda: main(["convert", str(saved / source), str(tmp_path / "copy"), "--compress"])) < 15e6

@@ -106,6 +106,7 @@ def test_a_missing_extra_is_named(call, package):
     assert python("-c", script).stderr.endswith(f"run: pip install '{package}'\n")
 
 
+@pytest.mark.slow
 def test_the_checks_hold_with_optimisations_on():
     files = ["tests/buffers/test_indexing.py", "tests/buffers/test_buffer.py", "tests/episodes/test_single.py"]
     result = python("-O", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "refuse or bad or not_indices", *files)

@@ -29,7 +29,7 @@ def _encode(file: IO[bytes], pictures: Iterator[Array], fps: float) -> None:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"preset": "veryfast"})
         for number, picture in enumerate(pictures):
             if not number:
-                stream.height, stream.width = picture.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())
 

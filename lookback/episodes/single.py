@@ -316,7 +316,7 @@ class SingleAgentEpisode(Episode):
         truncated: bool = False,
         extra_model_outputs: Mapping[Any, Any] | None = None,
     ) -> None:
-        """Store an action and what `env.step` returned for it. Every step has the same extra outputs."""
+        """Store an action and what `env.step` returned for it. Every step has the same extras."""
         info = NO_INFO if infos is None or (type(infos) is dict and not infos) else fields.own_info(infos)
         if self.is_terminated or self.is_truncated or self.last_obs_unknown:
             raise self._refused_step()
@@ -646,7 +646,7 @@ class SingleAgentEpisode(Episode):
         )
 
     def _no_extra(self, key: Any) -> str:
-        return f"episode {self.id_} has no extra output {key!r}, only {list(self._extras)}"
+        return f"episode {self.id_} has no extra {key!r}, only {list(self._extras)}"
 
     # Overwriting. The setters' arguments are those of the buffer's `set`.
 

@@ -58,7 +58,7 @@ def save(
         background: Give a `concurrent.futures.Future` at once, and have a thread write the values as they are now.
             Else other threads wait to use a replay buffer that is being saved.
     """
-    path = _checked(path)
+    path, compress, skip_unknown = _checked(path), flag(compress, "compress"), flag(skip_unknown, "skip_unknown")
     in_thread = flag(background, "background") and not threads.has_unseen_error()
     locks = [replay._guard.lock for replay in kinds.replay_buffers_in(value)]
     warn_caller = threads.warning_at_caller(sys._getframe()) if in_thread else warn

@@ -156,7 +156,7 @@ def check_same_extras(expected: Collection[Any], found: Collection[Any], where: 
     """Refuse a step of an episode that has other extras than the steps before it."""
     for key in found:
         if key not in expected:
-            raise EpisodeError(f"{where}: extra output {key!r} starts late; earlier steps have {list(expected)}")
+            raise EpisodeError(f"{where}: extra {key!r} starts late; earlier steps have {list(expected)}")
     for key in expected:
         if key not in found:
-            raise EpisodeError(f"{where}: extra output {key!r} is missing; every step must have {list(expected)}")
+            raise EpisodeError(f"{where}: extra {key!r} is missing; every step must have {list(expected)}")

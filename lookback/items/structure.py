@@ -60,12 +60,12 @@ def with_opaque(structure: Structure, flags: Iterator[bool]) -> Structure:
     return structure._replace(children=tuple([with_opaque(child, flags) for child in structure.children]))
 
 
-def leaves_of(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, bool]]:
+def leaves_of(structure: Structure, path: Path = ()) -> list[tuple[Path, bool]]:
     """The path of each leaf, and whether the leaf is opaque."""
     if structure.kind in (None, object):
-        yield path, structure.kind is object
-    for key, child in zip(structure.keys, structure.children, strict=True):
-        yield from leaves_of(child, (*path, key))
+        return [(path, structure.kind is object)]
+    parts = zip(structure.keys, structure.children, strict=True)
+    return [leaf for key, child in parts for leaf in leaves_of(child, (*path, key))]
 
 
 def flatten(structure: Structure, value: Any, name: str, path: Path = ()) -> list[Any]:

@@ -188,7 +188,7 @@ def _column(chosen: Chosen, rows: Array, name: str) -> Any:
         return np.zeros(0)
     if name not in columns:
         episode = chosen.id_of(int(chosen.chunks[0]))
-        raise KeyError(printable(f"episode {episode} has no extra output {name!r}, only {extra_names(columns)}"))
+        raise KeyError(printable(f"episode {episode} has no extra {name!r}, only {extra_names(columns)}"))
     return columns[name].gather(rows)
 
 

@@ -69,8 +69,8 @@ class Delivery:
         self._watched: tuple[Any, Any] = (None, None)
         self._encoders: dict[tuple[int, Path], tuple[int, Encoder]] = {}  # By env and camera, with their first call.
         self._has_warned = False
-        # Letting go of a lock or a mapping runs a finalizer, which would swallow a Ctrl-C. So both are kept.
-        self._lock, self._mapped = lock_of(dataset._folder), dict[Any, Array]()
+        self._lock = lock_of(dataset._folder)
+        self._mapped: dict[Any, Array] = {}  # The files of the last write stay mapped, for the next one to use.
         self.start_block()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -110,7 +110,7 @@ def test_ctrl_c_saves_what_there_is(tmp_path, number):
         ("verify .", "is a folder"),
         ("show all --field obs", "choose one with --episode"),
         ("show all --episode 9", "expected 0 to 2"),
-        ("show one --field nope", "no extra output 'nope'"),
+        ("show one --field nope", "no extra 'nope'"),
         ("show one --field obs --index 9", "out of range"),
         ("show one --field obs --index a:b", "slice such as"),
         ("show one --field obs --one-hot", "needs a space"),

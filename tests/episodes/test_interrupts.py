@@ -71,6 +71,7 @@ SINGLE_WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", SINGLE_WRITES)
 def test_single_agent_episodes(write):
     def go_on(episode):
@@ -110,6 +111,7 @@ MULTI_WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", MULTI_WRITES)
 def test_multi_agent_episodes(write):
     def go_on(episode):

@@ -210,7 +210,7 @@ OBS = {"x": np.array([7, 7])}
         (lambda e: e.concat_episode(counting(t_started=3)), EpisodeError, "first observation differs"),
         (lambda e: e.add_env_step(OBS, 0, 0.0, True), TypeError, "go by keyword"),
         (lambda e: e.concat_episode(None), TypeError, "found None"),
-        (lambda e: e.set_extra_model_outputs(key="q", new_data=1, at_indices=0), EpisodeError, "no extra output 'q'"),
+        (lambda e: e.set_extra_model_outputs(key="q", new_data=1, at_indices=0), EpisodeError, "no extra 'q'"),
         (lambda e: e.set_extra_model_outputs(key="q", new_data=[1]), IndexError, "expected 3 items"),
         (lambda e: e.set_actions(new_data=[0.5]), IndexError, "actions: expected 3 items"),
         (lambda e: e.get_extra_model_outputs("q"), KeyError, "only ..?v"),

@@ -20,6 +20,7 @@ from lookback import Collector, ReplayBuffer
 from lookback.files import archive
 from lookback.replay import frozen
 from tests.plain import plain
+from tests.profile import IS_DEEP
 
 
 @pytest.fixture
@@ -283,7 +284,7 @@ while True:
 """
 
 
-@pytest.mark.parametrize("seed", range(30 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 2))
+@pytest.mark.parametrize("seed", range(30 if IS_DEEP else 2))
 def test_a_kill_leaves_a_whole_file(tmp_path, seed):
     with subprocess.Popen([sys.executable, "-c", SAVING_FOREVER], cwd=tmp_path, stdout=subprocess.PIPE) as process:
         process.stdout.readline()

@@ -216,6 +216,7 @@ def test_a_save_keeps_permissions_and_follows_a_link(tmp_path):
     assert (lookback.load(tmp_path / "real"), (tmp_path / "real").stat().st_mode & 0o777) == (2, 0o600)
 
 
+@pytest.mark.slow
 def test_a_process_killed_during_a_save_leaves_a_whole_file(tmp_path):
     script = """
 import itertools, lookback, numpy

@@ -50,6 +50,7 @@ def rewritten(path, name, change):
     return out.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_cuts_and_flipped_bytes(path, attempt):
     data, expected, rng = path.read_bytes(), lookback.load(path), np.random.default_rng(0)
@@ -63,6 +64,7 @@ def test_cuts_and_flipped_bytes(path, attempt):
     assert refused > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_manifests_with_absurd_entries(path, attempt):
     rng = np.random.default_rng(0)

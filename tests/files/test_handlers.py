@@ -10,7 +10,8 @@ import pytest
 import lookback
 from lookback.errors import CorruptFileError
 from tests.files import release_0_2_values as release
-from tests.interrupts import IS_DEEP, moments, traced
+from tests.interrupts import moments, traced
+from tests.profile import IS_DEEP
 
 
 class Preempted(Exception):
@@ -41,6 +42,7 @@ def signalled_at_each_line(call, *kinds):
         signal.signal(signal.SIGTERM, previous)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [lookback.load, lookback.verify])
 def test_an_interrupt_of_a_load_is_not_taken_for_damage(tmp_path, call):
     lookback.save(tmp_path / "good", [release.filmed(0, 2), np.ones(3)])
@@ -95,6 +97,7 @@ def test_an_interrupt_of_a_save_is_not_taken_for_an_error_of_the_disk(tmp_path):
     assert all(found is raised for found, raised in outcomes)
 
 
+@pytest.mark.slow
 def test_an_interrupt_of_reading_a_dataset_is_not_taken_for_damage(tmp_path):
     lookback.Dataset(tmp_path, "a").add(release.filmed(0, 2))
     outcomes = signalled_at_each_line(lambda: lookback.load(tmp_path)[0], TimeoutError, Preempted)

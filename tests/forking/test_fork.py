@@ -86,6 +86,7 @@ def test_sync_vector_envs(env_id, mode):
     assert_forks_exactly(*(lookback.record(vector([partial(make, env_id)] * 2, mode)) for _ in range(2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "maker",
     [

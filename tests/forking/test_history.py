@@ -50,6 +50,7 @@ def test_a_fork_samples_the_actions_that_the_original_would(seed):
     assert plain(env.fork().action_space.sample()) == plain(env.action_space.sample())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same", "different"])
 def test_what_was_sent_to_an_async_envs_workers_is_sent_to_the_forks(mode):
     with closing(started(AsyncVectorEnv([partial(make, "CartPole-v1")] * 2, observation_mode=mode))) as env:

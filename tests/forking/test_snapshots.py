@@ -322,7 +322,7 @@ def test_a_recording_makes_no_object_of_a_class_that_the_env_does_not_name():
 
 class Engine:
     def __init__(self):
-        self.ticks = itertools.count()
+        self.ticks = iter(range(999))
 
     def tick(self):
         self.now = next(self.ticks)
@@ -344,7 +344,7 @@ class Restarted(Driven):
 
 
 def set_ticks(engine, state):
-    engine.ticks, engine.now = itertools.count(state["now"] + 1), state["now"]
+    engine.ticks, engine.now = iter(range(state["now"] + 1, 999)), state["now"]
 
 
 @pytest.mark.parametrize("make", [Driven, Restarted])
@@ -362,7 +362,7 @@ def test_a_registered_state_stands_for_the_history(tmp_path, make):
 def test_a_registered_state_with_objects_is_refused_when_the_recording_is_taken():
     lookback.register_fork(Engine, get_state=vars, set_state=set_ticks)
     env = started(Driven)
-    with pytest.raises(TypeError, match=r"state\['ticks'\], of type count, .* registered for Engine"):
+    with pytest.raises(TypeError, match=r"state\['ticks'\], of type range_iterator, .* registered for Engine"):
         env.get_recording()
     assert play(env, 1) == [40]
 

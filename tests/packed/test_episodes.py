@@ -232,10 +232,10 @@ def test_an_interrupted_write_is_whole_or_absent(call):
         (lambda e: e.__setitem__("obs", [0] * 5), ValueError, "an extra to set, found 'obs'"),
         (lambda e: e.__setitem__("reward", ["a"] * 5), TypeError, "expected numbers"),
         (lambda e: e.__setitem__("reward", np.zeros((5, 2))), ValueError, r"expected shape \(\), found \(2,\)"),
-        (lambda e: e.__setitem__(0, e[1]), TypeError, "cannot be replaced"),
+        (lambda e: e.__setitem__(0, e[1]), TypeError, "only whole columns can be set"),
         (lambda e: e + [numbered(0, 1, id_="odd", extra_model_outputs={"v": [1]})], ValueError, "episode odd: .*'v'"),  # noqa: RUF005
         (lambda e: Episodes([*e, numbered(0, 1, id_="odd", extra_model_outputs={"v": [1]})]), ValueError, "odd"),
-        (lambda e: lookback.add_advantages(e, "value"), KeyError, "no extra output 'value'"),
+        (lambda e: lookback.add_advantages(e, "value"), KeyError, "no extra 'value'"),
         (lambda e: minibatches(e, 2), TypeError, "expected a batch"),
         (lambda e: minibatches({"a": e["obs"], "b": e.lengths}, 2), ValueError, r"batch\['b'\]: expected 5 rows"),
     ],

@@ -391,6 +391,7 @@ def test_a_saved_recording_and_a_pickle_go_on_as_the_collector_does(tmp_path, en
     assert first == second == third
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("into", [False, True], ids=["drain", "into"])
 @pytest.mark.parametrize(
     "call",

@@ -76,6 +76,7 @@ def test_it_asks_for_a_reset_and_then_goes_on_as_the_original_does(tmp_path, kin
     assert sorted(set(map(len, first))) == [3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["step", "reset"])
 def test_an_interrupt_at_any_line_leaves_a_recording_that_resumes(call):
     for env, _ in interrupted(

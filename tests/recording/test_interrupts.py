@@ -92,6 +92,7 @@ KINDS = ["single", *MODES, "parallel", "turns"]
 STEPS_BEFORE_AN_END = {"turns": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("into", [False, True], ids=["drain", "into"])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("call", [Run.step, lambda run: run.env.reset()], ids=["step", "reset"])
@@ -126,6 +127,7 @@ def test_so_it_is_for_a_vec_env(into):
         assert type(env.venv.envs[0]) is Adding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["single", MODES[0]], ids=str)
 def test_the_first_step_and_one_that_makes_room(kind):
     def after_a_drain():
@@ -139,6 +141,7 @@ def test_the_first_step_and_one_that_makes_room(kind):
             assert len(rows_of(run.transitions(getattr(run, "earlier", ())))) >= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"running": False}, {"packed": True}], ids=str)
 @pytest.mark.parametrize("kind", ["single", MODES[0], "parallel"], ids=str)
 def test_a_drain_that_is_interrupted_hands_out_everything_next_time(kind, options):

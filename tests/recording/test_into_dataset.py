@@ -56,6 +56,7 @@ def test_episodes_that_are_refused_stay_with_the_recorder(tmp_path):
         lookback.record(Adding(), into=Dataset(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_interrupt_neither_loses_nor_doubles_an_episode():
     def make():
         return Run("single", Dataset(os.path.join(folder, str(next(names))), "a"), 2)

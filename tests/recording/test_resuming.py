@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PRESENT = [name for name, (needs, *_) in ENVS.items() if importlib.util.find_spec(needs)]
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_in_a_new_process_gives_what_one_that_never_stopped_does(tmp_path):
     expected = {}
     for name in PRESENT:

@@ -54,6 +54,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITES)
 def test_a_saved_replay_buffer_is_that_before_the_write_or_after_it(name, tmp_path):
     def view(replay):
@@ -107,6 +108,7 @@ def one_step(run):
         env.step(action, v=action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("into", [False, True], ids=["drain", "into"])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("call", [one_step, lambda run: run.env.reset()], ids=["step", "reset"])
@@ -123,6 +125,7 @@ def test_a_saved_recording_resumes_from_before_the_call_or_after_it(call, kind, 
     assert {allowed.index(run.resumed(saved).outcome()) for saved in dict.fromkeys(saves)} == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["single", MODES[0], "parallel"], ids=str)
 def test_a_recording_that_is_saved_within_a_drain_has_all_of_its_steps_or_none(kind):
     run, saves = KeptRun(kind, False, 7), []

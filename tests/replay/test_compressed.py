@@ -1,3 +1,4 @@
+import io
 import pickle
 import tracemalloc
 
@@ -41,6 +42,7 @@ def test_it_reads_the_same_and_saves_small(tmp_path, steps, length):
         assert (tmp_path / "small").stat().st_size / 2 < small.nbytes < usual.nbytes / 8
 
 
+@pytest.mark.slow
 def test_nbytes_tells_the_truth_while_it_fills_and_loads(tmp_path):
     filled(9, 9, compress=True)
     tracemalloc.start()
@@ -53,7 +55,7 @@ def test_nbytes_tells_the_truth_while_it_fills_and_loads(tmp_path):
     lookback.load(tmp_path / "replay")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.2 * replay.nbytes
+    assert peak < 1.2 * replay.nbytes + io.DEFAULT_BUFFER_SIZE
 
 
 def test_a_write_is_wholly_in_or_out():

@@ -66,6 +66,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_wholly_in_or_out(write):
     def go_on(replay):

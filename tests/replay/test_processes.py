@@ -95,6 +95,7 @@ def test_a_child_samples_though_a_thread_held_the_lock_when_the_fork_was_asked_f
     thread.join()
 
 
+@pytest.mark.slow
 def test_children_find_whole_buffers_beside_threads_that_write_to_them(tmp_path):
     code = """
 import itertools, signal, threading

@@ -224,3 +224,8 @@ def test_flags_and_labels_that_only_some_files_have_are_no_extras(tmp_path, name
 def test_a_cell_that_is_too_long_for_python_names_the_way_out(log):
     with pytest.raises(ValueError, match=r"found a longer one; .*csv\.field_size_limit"):
         log(f'obs,action\n"{[0.125] * 20_000}",0\n')
+
+
+def test_a_label_with_leading_zeros_stays_text_in_csv(log):
+    episodes = log("episode,obs,action,labels.operator\n0,0,0,007\n1,0,0,7\n")
+    assert plain(episodes.labels["operator"]) == ["007", "7"]

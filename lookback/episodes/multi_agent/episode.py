@@ -590,7 +590,7 @@ class MultiAgentEpisode(Episode):
 
         if key is not None:
             if key not in keys and any(track.acted for track in self._tracks.values()):
-                raise KeyError(f"no agent of episode {self.id_} has the extra output {key!r}, only {list(keys)}")
+                raise KeyError(f"no agent of episode {self.id_} has the extra {key!r}, only {list(keys)}")
             return of(key)
         result = self._get({}, 0, query)
         for name in keys:

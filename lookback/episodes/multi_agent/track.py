@@ -140,7 +140,7 @@ class Track:
         if acts and (self.open is not None or not self.arrived):
             raise EpisodeError(f"it cannot act: it has not observed {'since its last action' if self.open else 'yet'}")
         if extras and not acts:
-            raise EpisodeError(f"it has the extra outputs {list(extras)}, but no action")
+            raise EpisodeError(f"it has the extras {list(extras)}, but no action")
 
     def _plan_open_step(
         self, change: TrackChange, acted: int, action: Any, extras: Any, later: tuple[Any, ...]

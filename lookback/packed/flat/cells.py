@@ -15,6 +15,7 @@ from lookback.packed.flat.values import CellError, NoValues, missing, quoted
 from lookback.signals import raise_if_from_handler
 
 _FLAG_WORDS = {"true": True, "false": False, "np.true_": True, "np.false_": False}
+_CODE = re.compile(r"0\d+")  # A label such as 007 is another than 7.
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _TOKEN = re.compile(r"[\[\]()]|[^\s,\[\]()]+")
 _PRINTED_ARRAY = re.compile(r"(?:array|tensor|np\.\w+)\(([^()]*?)(?:,\s*\w+=[^,()]+)*\)")
@@ -104,7 +105,8 @@ def labels_in_text(cells: list[Any]) -> list[Any]:
     values = [None if is_blank(cell) else cell for cell in cells]
     parsed = [_parsed(value) if isinstance(value, str) else value for value in values]
     has_text = any(number is None and value is not None for number, value in zip(parsed, values, strict=True))
-    return values if has_text else parsed
+    has_codes = any(isinstance(value, str) and _CODE.fullmatch(value.strip()) for value in values)
+    return values if has_text or has_codes else parsed
 
 
 def is_blank(cell: Any) -> bool:

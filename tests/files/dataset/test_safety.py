@@ -21,18 +21,18 @@ from lookback.errors import CorruptFileError
 from tests.files.dataset.cameras import filmed
 from tests.files.dataset.writers import checked_ids, episode_of, files_in, finished, start
 from tests.interrupts import interrupted
-
-DEEP = os.environ.get("HYPOTHESIS_PROFILE") == "deep"
+from tests.profile import IS_DEEP
 
 
 def test_writers_that_are_killed(tmp_path):
-    output = finished(start("kill_writers(sys.argv[1], int(sys.argv[2]))", tmp_path / "data", 200 if DEEP else 12))
+    output = finished(start("kill_writers(sys.argv[1], int(sys.argv[2]))", tmp_path / "data", 200 if IS_DEEP else 12))
     assert int(output.split()[0]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_disk_full", [False, True], ids=["killed", "out of room"])
 def test_recorders_editors_and_upgrades_that_are_cut_off(tmp_path, is_disk_full):
-    code = f"from tests.files.dataset.kills import kill; kill(sys.argv[1], {300 if DEEP else 9}, {is_disk_full})"
+    code = f"from tests.files.dataset.kills import kill; kill(sys.argv[1], {300 if IS_DEEP else 9}, {is_disk_full})"
     assert "edit: returned" in finished(start(code, tmp_path))
 
 
@@ -92,6 +92,7 @@ for child in range(2, 7):
     assert len(checked_ids(Dataset(tmp_path))) == 2 + 80 + 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [4, 64], ids=["index", "leaf"])
 def test_no_room_for_a_file_to_grow(tmp_path, side):
     code = """
@@ -114,6 +115,7 @@ print(number + 1)
     assert added > 3 and list(Dataset(tmp_path)) == [episode_of(0, number, side) for number in range(added)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [0, 1], ids=["first", "later"])
 def test_an_add_that_is_interrupted_is_wholly_in_or_out(earlier):
     def small(number):
@@ -194,6 +196,7 @@ def curated(folder):
     return [*dataset, *dataset.removed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["compressed", "curated", "format 1"])
 def test_flipped_bytes_and_cut_files_are_found_or_change_nothing(tmp_path, kind, request):
     rng, outcomes = np.random.default_rng(0), []
@@ -203,7 +206,7 @@ def test_flipped_bytes_and_cut_files_are_found_or_change_nothing(tmp_path, kind,
         stored = curated(tmp_path) if kind == "curated" else request.getfixturevalue("stored")
     for name, whole in files_in(tmp_path).items():
         used = np.flatnonzero(np.frombuffer(whole, np.uint8))
-        places = range(len(whole)) if DEEP else [*rng.choice(used, 250 if "sqlite" in name else 20), 18, 19, 63, 71]
+        places = range(len(whole)) if IS_DEEP else [*rng.choice(used, 250 if "sqlite" in name else 20), 18, 19, 63, 71]
         flips = [whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :] for at in places]
         for damaged in [*flips, *(whole[:size] for size in (0, 50, len(whole) // 2, len(whole) - 1)), None]:
             (tmp_path / name).unlink() if damaged is None else (tmp_path / name).write_bytes(damaged)

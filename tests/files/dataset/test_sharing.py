@@ -19,12 +19,14 @@ import lookback
 from lookback import Dataset, SingleAgentEpisode
 from lookback.files.dataset import locks
 from tests.files.dataset.writers import checked_ids, episode_of, files_in, finished, start
+from tests.profile import IS_DEEP
 
 fcntl = pytest.importorskip("fcntl")
 
 
+@pytest.mark.slow
 def test_writers_and_readers_beside_threads_that_copy_the_folder(tmp_path):
-    adds = 1000 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 25
+    adds = 1000 if IS_DEEP else 25
     assert finished(start("crowd(sys.argv[1], adds=int(sys.argv[2]))", tmp_path / "data", adds)).startswith(
         f"{3 * 2 * adds} episodes"
     )

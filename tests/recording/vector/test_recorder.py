@@ -111,6 +111,7 @@ def check_against_single_envs(makers, mode, kind="sync", calls=60, drain=0.2, ig
     return episodes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "sync-no-copy", "async", "async-shared", "async-shared-no-copy"])
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("name", MAKERS)
@@ -345,6 +346,7 @@ def test_with_no_autoreset_an_ended_env_must_be_reset():
         env.step([0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("into", [False, True])
 def test_memory_stays_flat(into):
     env, sizes = started(vector(MAKERS["counting"]), lookback=4, into=lookback.ReplayBuffer(50) if into else None), []

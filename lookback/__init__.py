@@ -39,7 +39,7 @@ if _TYPE_CHECKING:
     from lookback.sources.convert import convert
     from lookback.sources.source import read
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # AECRecorder and ParallelRecorder are public too. They need PettingZoo, which `import *` must not.
 __all__ = [

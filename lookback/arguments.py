@@ -22,6 +22,7 @@ from lookback.text import printable
 
 _FAR = 1 << 62  # Beyond any index or id, with room left to add a size in int64.
 
+_OWN_MODULES = ("lookback", "contextlib")  # The frames of our context managers lie within contextlib's.
 _BYTES_IN_LIST = 40  # Of a Python integer, and the pointer to it.
 
 
@@ -117,7 +118,7 @@ def repeats(pad: Any) -> bool:
 def warn(message: str) -> None:
     """A warning that points at the user's line, however deep within the package it is raised."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "lookback":
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_MODULES:
         frame = frame.f_back
         level += 1
     warnings.warn(printable(message), stacklevel=level)

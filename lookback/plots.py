@@ -131,12 +131,23 @@ def _in_detail(found: list[SingleAgentEpisode | MultiAgentEpisode]) -> Figure:
         axis.spines[["top", "right"]].set_visible(False)
         for border in borders:
             axis.axvline(border, color="0.6", linewidth=0.8, linestyle=":")
+    if borders:
+        _number_episodes(axes[0], [len(episode) for episode in found])
     axes[-1].set_xlabel("env step" + (", episodes side by side" if borders else ""))
     axes[-1].xaxis.get_major_locator().set_params(integer=True)
     more = f"; details for {_MOST_LANES} of {len(agents)} agents" if len(agents) > _MOST_LANES else ""
     more += f"; {counted(left_out, 'more panel')} left out" if left_out else ""
     figure.suptitle(f"{counted(len(found), 'episode')}, {sum(map(len, found))} steps{more}", fontsize=11)
     return figure
+
+
+def _number_episodes(axis: Any, lengths: list[int]) -> None:
+    """Write each episode's number above its middle."""
+    top, widths = axis.secondary_xaxis("top"), np.add(lengths, 1)
+    top.set_xticks(widths.cumsum() - widths / 2, list(map(str, range(len(lengths)))), fontsize=8)
+    top.set_xlabel("episode", fontsize=9)
+    top.tick_params(length=0)
+    top.spines["top"].set_visible(False)
 
 
 def _pieces(episodes: list[SingleAgentEpisode | MultiAgentEpisode]) -> tuple[list[_Piece], list[float]]:
@@ -222,7 +233,7 @@ def _mark_not_finite(axis: Any, parts: list[tuple[Array, Array]]) -> None:
     steps = np.concatenate([x[~finite_rows([values])] for x, values in parts])
     if len(steps):
         axis.vlines(steps, 0, 1, transform=axis.get_xaxis_transform(), color="red", linewidth=1)
-        axis.set_title(f"NaN or infinity, first at step {steps[0]}", color="red", size=8, loc="left", pad=2)
+        axis.set_title("red lines: NaN or infinity", color="red", size=8, loc="left", pad=2)
 
 
 def _strip(axis: Any, parts: list[tuple[Array, Array]]) -> None:

@@ -14,7 +14,7 @@ from lookback.text import printable
 
 _EDGE_ROWS = 8
 _FRAME_PIXELS = 128
-_CELL = "padding:2px 10px;text-align:left;white-space:nowrap"
+_LINE_CHARACTERS = 40  # A longer cell may wrap, so that a wide table still fits the page.
 
 
 class Row(NamedTuple):
@@ -49,7 +49,7 @@ class Table(NamedTuple):
         """
 
         def line(tag: str, cells: list[str], style: str = "") -> str:
-            inner = "".join(f'<{tag} style="{_CELL}">{_escaped(cell)}</{tag}>' for cell in cells)
+            inner = "".join(f'<{tag} style="{_style_of(cell)}">{_escaped(cell)}</{tag}>' for cell in cells)
             return f"<tr{style}>{inner}</tr>"
 
         lines = [line("th", [*self.header, ""])]
@@ -81,6 +81,11 @@ class Strip(NamedTuple):
         )
         row = f'<div style="display:flex;flex-wrap:wrap;gap:4px;margin-bottom:8px">{figures}</div>'
         return f"<code>{_escaped(self.name)}</code>{row}"
+
+
+def _style_of(cell: str) -> str:
+    wrapping = "white-space:nowrap" if len(cell) <= _LINE_CHARACTERS else f"min-width:{_LINE_CHARACTERS}ch"
+    return f"padding:2px 10px;text-align:left;vertical-align:top;{wrapping}"
 
 
 def _png_address(pixels: Any) -> str:

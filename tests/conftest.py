@@ -8,6 +8,7 @@ from tests.profile import PROFILE
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Else Ray starts itself, with its defaults, on a first remote call.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ["SDL_NO_SIGNAL_HANDLERS"] = "1"  # Else a child that is forked after pygame has started ignores SIGTERM.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 collect_ignore = ["benchmarks", "interop/on_ray.py", "simulators.py", "sources/with_lerobot.py", "zoo_envs.py"]

@@ -12,7 +12,7 @@ from lookback.cli import main
 from tests import local_ray, reference
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -48,7 +48,7 @@ def test_commands(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib"), pytest.importorskip("pyarrow")
     monkeypatch.chdir(tmp_path)
     for command, shown in re.findall(
-        r"^\$ lookback (.*)\n((?:[^$].*\n)*)", "".join(blocks(ROOT / "docs/cli.md", "console")), re.M
+        r"^\$ lookback (.*)\n((?:[^$].*\n)*)", "".join(blocks(ROOT / "docs/look-at-data/cli.md", "console")), re.M
     ):
         assert main(shlex.split(command)) == 0
         assert not shown or doctest.OutputChecker().check_output(shown, capsys.readouterr().out, doctest.ELLIPSIS), (
@@ -58,7 +58,7 @@ def test_commands(tmp_path, monkeypatch, capsys):
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
@@ -69,3 +69,19 @@ def test_links_lead_somewhere():
 def test_the_reference_is_what_the_code_says():
     pytest.importorskip("pettingzoo"), pytest.importorskip("stable_baselines3")
     assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run: python -m tests.reference"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_commands_that_export_are_valid(tmp_path, monkeypatch):
+    """The one for LeRobot runs beside LeRobot, in tests/sources/with_lerobot.py."""
+    pytest.importorskip("minari")
+    pytest.importorskip("pyarrow")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", os.fspath(tmp_path))
+    assert main(["record", "CartPole-v1", "--out", "demos/"]) == 0
+    (block,) = blocks(ROOT / "docs/keep-data/exporting.md", "sh")
+    assert [main(shlex.split(line)[1:]) for line in block.splitlines() if "lerobot" not in line] == [0, 0]

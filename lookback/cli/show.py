@@ -25,7 +25,7 @@ from lookback.facts import Entry, Facts, facts_of, places_not_finite
 from lookback.interop.minari import from_minari
 from lookback.items.descriptions import brief
 from lookback.sources.saved import ENTRIES, HOLDERS, minari_dataset, parts_of
-from lookback.sources.source import has_columns
+from lookback.sources.source import has_columns, loaded
 from lookback.text import counted, printable, some_of
 
 _DPI = 110
@@ -106,7 +106,7 @@ def _check(options: argparse.Namespace) -> None:
 
 def _open(name: str) -> Any:
     dataset = minari_dataset(name)
-    return lookback.load(name) if dataset is None else from_minari(dataset)
+    return loaded(name) if dataset is None else from_minari(dataset)
 
 
 def _chosen_number(entries: Entries, number: int | None) -> int:

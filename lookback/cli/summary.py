@@ -82,4 +82,5 @@ def _label_summary(values: list[Any]) -> str:
         if np.isfinite(numbers).any():
             others = np.count_nonzero(~np.isfinite(numbers))
             return _spread(numbers, "episode") + (f"; missing or not finite in {others}" if others else "")
-    return ", ".join(some_of([f"{value} in {count}" for value, count in counts.most_common()], _MOST_VALUES))
+    frequent = [f"{value} ({counted(count, 'episode')})" for value, count in counts.most_common()]
+    return ", ".join(some_of(frequent, _MOST_VALUES))

@@ -37,6 +37,7 @@ from lookback.items.columns import (
     step_table_keys,
     summed_rewards,
 )
+from lookback.items.descriptions import brief
 from lookback.items.layout import Layout, layout_of_arrays
 from lookback.items.paths import Part, dotted, part_named, paths_near
 from lookback.items.ragged import ragged_spaces
@@ -916,7 +917,7 @@ class SingleAgentEpisode(Episode):
         """A table's cells for the observation at this position, and for the step from it if there is one."""
         buffers = [self._observations, self._actions, self._rewards, *map(self._extras.get, extras)]
         cells = ["" if buffer is None else buffer._cell_at(position) for buffer in buffers]
-        info = self._infos._cell_at(position)
+        info = brief(self._infos._store.item(position)) if position < self._infos.len_incl_lookback() else ""
         return [*cells, "" if info == "{}" else info]
 
 

@@ -1,4 +1,4 @@
-"""The container: a ZIP file of `.npy` members and a JSON manifest. docs/files.md specifies it."""
+"""The container: a ZIP file of `.npy` members and a JSON manifest. docs/formats/checkpoint-format.md specifies it."""
 
 from __future__ import annotations
 

@@ -170,7 +170,7 @@ def _check_rebuilds(described: Any, space: Any) -> None:
 
 
 def _group_keys(values: Sequence[Any]) -> list[Hashable]:
-    """What must be the same for values to share a group: their kind first, as docs/files.md names it."""
+    """What must be the same for values to share a group: their kind first, as the format names it."""
     kinds = {cls: kind_of(cls) for cls in set(map(type, values))}
     if len(kinds) == 1:
         kind = next(iter(kinds.values()))

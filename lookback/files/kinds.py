@@ -79,7 +79,7 @@ _EXACT[Deferred] = "replay_buffer"
 
 
 def kind_of(cls: type) -> str | None:
-    """What docs/files.md calls values of this type; None if they have no plain form."""
+    """What docs/formats/checkpoint-format.md calls values of this type; None if they have no plain form."""
     if cls in _EXACT or cls.__name__ == "MaskedArray":  # Its mask would be lost. Importing numpy.ma is slow.
         return _EXACT.get(cls)
     return next((k for k, base in _KINDS.items() if issubclass(cls, base)), None)

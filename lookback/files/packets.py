@@ -1,4 +1,4 @@
-"""One value as bytes, with no pickle: the columns of a checkpoint without its ZIP. See docs/dataset-format.md."""
+"""One value as bytes, with no pickle: the columns of a checkpoint without its ZIP. Datasets store such packets."""
 
 from __future__ import annotations
 

@@ -166,7 +166,7 @@ class History:
     # Saving and resuming.
 
     def state(self, before: Mark | None = None) -> dict[str, Any]:
-        """The way to where the env is, as plain data. docs/files.md describes its entries.
+        """The way to where the env is, as plain data. docs/formats/recording-format.md has its entries.
 
         Args:
             before: If a signal handler has interrupted a call of the env, the moment before that call. The env may be

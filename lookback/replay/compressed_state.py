@@ -1,4 +1,4 @@
-"""The compressed leaves of a ring as arrays, and back. docs/files.md specifies them.
+"""The compressed leaves of a ring as arrays, and back. docs/formats/checkpoint-format.md specifies them.
 
 In place of a pair, a row has two numbers: the size of its bytes, and its key's number from 1. A size of 0 stands for
 the key itself, and two zeros for a row that was never used.

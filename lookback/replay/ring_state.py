@@ -1,4 +1,4 @@
-"""A ring as plain data, and back. docs/files.md specifies the state."""
+"""A ring as plain data, and back. docs/formats/checkpoint-format.md specifies the state."""
 
 from __future__ import annotations
 

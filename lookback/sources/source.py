@@ -132,9 +132,10 @@ def _of_columns(path: str, given: Arguments) -> Iterator[Source]:
         yield source_of(Plan(containers.tables_of_folder(path, given.names, outside), given, seed, outside))
 
 
-def _collections_in(path: str) -> list[EpisodeCollection]:
+def loaded(path: str) -> Any:
+    """What `load` gives. If the file is not ours, the error says what else a source may be."""
     try:
-        value = load(path)
+        return load(path)
     except CorruptFileError as error:
         if path.lower().endswith(_ARCHIVES):
             raise ValueError(printable(f"expected a file of data, found the archive {path}; unpack it first")) from None
@@ -145,6 +146,10 @@ def _collections_in(path: str) -> list[EpisodeCollection]:
         if os.path.isdir(path) or zipfile.is_zipfile(path):
             raise
         raise CorruptFileError(f"{error}. Files of columns are known by their endings: {containers.ENDINGS}") from error
+
+
+def _collections_in(path: str) -> list[EpisodeCollection]:
+    value = loaded(path)
     parts = [part for _, part in parts_of(value)]
     found = [
         Episodes([part for part in parts if isinstance(part, EPISODES)]),

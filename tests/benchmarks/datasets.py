@@ -128,13 +128,13 @@ def compression(folder):
         usual.add(small.episodes())
         jobs = {"ours": lambda r=small: r.sample(32, stack=4), "uncompressed": lambda r=usual: r.sample(32, stack=4)}
         row(f"32 stacks of 4 frames of {name}, compressed", race(jobs), 0.25)
-    print("\n### Compressed frames\n\n| game | times smaller in replay, links included | in a dataset |\n|---|---|---|")
+    print("\n## Compressed frames\n\n| game | times smaller in replay, links included | in a dataset |\n|---|---|---|")
     ratios = {}
     for name, small in buffers.items():
         lookback.Dataset(folder / name, "a", compress=True).add(small.episodes())
         sizes = small.nbytes, sum(path.stat().st_size for path in (folder / name).iterdir())
         ratios[name] = len(small) * 84 * 84 / np.array(sizes)
-    for name, own in (ratios | {"geometric mean (target 10)": np.exp(np.log(list(ratios.values())).mean(0))}).items():
+    for name, own in (ratios | {"geometric mean": np.exp(np.log(list(ratios.values())).mean(0))}).items():
         print(f"| {name} | {figure(own[0])} | {figure(own[1])} |")
 
 

@@ -146,7 +146,7 @@ def soak(steps=5_000_000):
 
 
 def main():
-    print("\n### Growth with size\n\n| unit of work | sizes | µs, small | µs, large | bytes, small | bytes, large |")
+    print("\n## Growth with size\n\n| unit of work | sizes | µs, small | µs, large | bytes, small | bytes, large |")
     print("|---" * 6 + "|")
     lengths = (1000, 100_000)
     compare("a step added, by episode length", lengths, lambda n: lambda: episode_of(n), int)

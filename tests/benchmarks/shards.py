@@ -21,7 +21,7 @@ def measure():
     for replay in buffers:
         for _ in range(50):
             replay.add(chunks())
-    print("\n### Shards\n\n| steps per second | in this process | 2 shards on this machine |\n|---|---|---|")
+    print("\n## Shards\n\n| steps per second | in this process | 2 shards on this machine |\n|---|---|---|")
     work = {"added, 16 chunks of 128 at a time": (2048, lambda replay: (chunks, replay.add))}
     work |= {f"sampled, in batches of {n:,}": (n, lambda replay, n=n: lambda: replay.sample(n)) for n in (256, 8192)}
     for name, (steps, job) in work.items():

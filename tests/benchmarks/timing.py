@@ -1,6 +1,10 @@
-"""Timing several ways to do one job, interleaved, and printing them as a row."""
+"""Timing several ways to do one job, interleaved, and printing them as a row.
+
+The tables go to stdout. A row that misses its target is also named on stderr.
+"""
 
 import gc
+import sys
 import threading
 import time
 from pathlib import Path
@@ -61,32 +65,29 @@ class PrivateMemory:
 
 
 def header(title):
-    print(
-        f"\n### {title}\n\n| work | fastest peer | peer, µs | ours, µs | floor, µs | ratio | target |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print(f"\n## {title}\n\n| work | fastest peer | peer, µs | ours, µs | ratio |\n|---|---|---|---|---|")
 
 
 def row(work, times, target=None):
-    """Print ours beside the fastest peer; the other peers follow the name of the work."""
+    """Print ours beside the fastest peer. The other peers, and the floor that bare NumPy sets, follow the work."""
     peers = sorted((value, name) for name, value in times.items() if name not in ("ours", "floor"))
     (peer_time, peer), ours = peers[0], times["ours"]
-    others = ", ".join(f"{name} {figure(value)}" for value, name in peers[1:])
-    ratio = peer_time / ours
-    verdict = "" if target is None else f"{target}" + ("" if ratio >= target else " **short**")
-    floor = figure(times["floor"]) if "floor" in times else ""
-    work += f" ({others})" if others else ""
-    print(f"| {work} | {peer} | {figure(peer_time)} | {figure(ours)} | {floor} | {ratio:.2f} | {verdict} |", flush=True)
+    others = [f"{name} {figure(value)}" for value, name in peers[1:]]
+    others += [f"bare NumPy {figure(times['floor'])}"] if "floor" in times else []
+    named = f"{work} ({', '.join(others)})" if others else work
+    print(f"| {named} | {peer} | {figure(peer_time)} | {figure(ours)} | {peer_time / ours:.2f} |", flush=True)
+    if target is not None and peer_time / ours < target:
+        print(f"short of {target}: {work}: {peer_time / ours:.2f}", file=sys.stderr)
 
 
 def limits_header(title):
-    print(f"\n### {title}\n\n| measure | found | limit |\n|---|---|---|")
+    print(f"\n## {title}\n\n| measure | found |\n|---|---|")
 
 
 def limit_row(measure, found, limit=None, unit=""):
-    verdict = "" if limit is None else f"{limit}{unit}" + ("" if found <= limit else " **over**")
-    print(f"| {measure} | {figure(found)}{unit} | {verdict} |", flush=True)
+    print(f"| {measure} | {figure(found)}{unit} |", flush=True)
+    if limit is not None and found > limit:
+        print(f"over {limit}{unit}: {measure}: {figure(found)}{unit}", file=sys.stderr)
 
 
 def figure(value):

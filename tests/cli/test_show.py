@@ -42,7 +42,7 @@ def show(request, capsys, tmp_path, monkeypatch):
 
 def test_the_summary_lists_labels_as_text(show):
     _, out, _ = show()
-    assert "labels.task: 'pick' in 7, '\\x1b[2J<b>' in 1\n" in out
+    assert "labels.task: 'pick' (7 episodes), '\\x1b[2J<b>' (1 episode)\n" in out
     assert "labels.score: mean 1.75, median 1.75, min 0 (episode 0), max 3.5 (episode 7)\n" in out
     assert "  episode 3: obs.joints at t=7\n" in out
     assert "\x1b" not in out
@@ -109,3 +109,9 @@ def test_an_episode_with_no_camera_has_no_video(tmp_path, capsys):
     lookback.save(tmp_path / "run", lookback.Episodes.from_columns({"obs": [1, 2], "action": [0, 0]}))
     assert main(["show", str(tmp_path / "run"), "--video", str(tmp_path / "out.mp4")]) == 1
     assert "--video: expected observations that have images, found SingleAgentEpisode(" in capsys.readouterr().err
+
+
+def test_an_archive_is_to_be_unpacked_first(tmp_path, capsys):
+    (tmp_path / "demos.tar.gz").write_bytes(b"\x1f\x8b")
+    assert main(["show", str(tmp_path / "demos.tar.gz")]) == 1
+    assert capsys.readouterr().err.endswith("unpack it first\n")

@@ -156,4 +156,5 @@ def test_a_plot_marks_a_nan_and_says_what_it_leaves_out():
     episode = episode_of([dict.fromkeys("abcdef", value) for value in (0.0, np.nan, 1.0)])
     figure = lookback.plot(episode)
     assert figure.get_suptitle() == "1 episode, 2 steps; 2 more panels left out"
-    assert figure.axes[2].get_title("left") == "NaN or infinity, first at step 1"
+    assert figure.axes[2].get_title("left") == "red lines: NaN or infinity"
+    assert figure.axes[2].collections[0].get_segments()[0][0, 0] == 1

@@ -1,4 +1,4 @@
-"""The same random episodes, here and in RLlib. docs/rllib.md lists where the two differ on purpose."""
+"""The same random episodes, here and in RLlib. docs/build-episodes/rllib.md lists where they differ."""
 
 import inspect
 

@@ -32,9 +32,9 @@ ENVS = {  # What each needs, how to make it, and further settings.
     "mujoco": ("mujoco", partial(gym.make, "Hopper-v5"), {}),
     "box2d": ("Box2D", partial(gym.make, "LunarLander-v3", max_episode_steps=20), {}),
     "ale": ("ale_py", partial(gym.make, "ale_py:ALE/Pong-v5", obs_type="ram", max_episode_steps=20), {}),
-    "turns": ("pettingzoo", zoo("mpe2.simple_spread_v4", "env", max_cycles=4), {}),
+    "turns": ("mpe2", zoo("mpe2.simple_spread_v4", "env", max_cycles=4), {}),
     "parallel": ("pettingzoo", zoo("tests.zoo_envs", "Restless"), {"info_fields": ["cost"]}),
-    "joint": ("pettingzoo", zoo("mpe2.simple_spread_v4", "parallel_env", max_cycles=9), {"joint": True, "state": True}),
+    "joint": ("mpe2", zoo("mpe2.simple_spread_v4", "parallel_env", max_cycles=9), {"joint": True, "state": True}),
 }
 
 

@@ -147,7 +147,10 @@ def test_each_task_of_a_pool_draws_its_own_batches_and_a_seed_repeats_them(metho
     def draws_of_a_pool():
         replay = filled()
         with multiprocessing.get_context(method).Pool(2) as pool:
-            return pool.map(operator.methodcaller("sample", 8), [replay] * 4, 1)
+            batches = pool.map(operator.methodcaller("sample", 8), [replay] * 4, 1)
+            pool.close()
+            pool.join()
+        return batches
 
     first, second = ([tuple(batch["id"]) for batch in draws_of_a_pool()] for _ in range(2))
     assert len(set(first)) == 4

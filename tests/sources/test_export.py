@@ -83,3 +83,13 @@ def test_to_minari(tmp_path, monkeypatch):
     assert main(["record", "CartPole-v1", "--episodes", "2", "--out", f"{tmp_path}/data/"]) == 0
     assert main(["export", f"{tmp_path}/data", "cartpole/random-v0", "--format", "minari"]) == 0
     assert plain(lookback.read("cartpole/random-v0")["obs"]) == plain(lookback.Dataset(tmp_path / "data")["obs"])
+
+
+def test_labels_with_markup_stay_text_in_parquet(tmp_path):
+    pytest.importorskip("pyarrow")
+    labels = {"<b>task</b>": "=1+1 <script>\x1b[2J", "code": "007", "flag": "True", "list": "[1, 2]", "../a.b": ""}
+    episode = lookback.SingleAgentEpisode(observations=[0, 1], actions=[0], rewards=[1], len_lookback_buffer=0)
+    episode.custom_data.update(labels)
+    lookback.save(tmp_path / "run.npz", episode)
+    assert main(["export", str(tmp_path / "run.npz"), str(tmp_path / "run.parquet")]) == 0
+    assert lookback.read(tmp_path / "run.parquet")[0].custom_data == labels

@@ -26,7 +26,8 @@ def written(path):
 def film(path, numbers, codec, options):
     with av.open(str(written(path)), "w") as container:
         stream = container.add_stream(codec, 10, options=options)
-        stream.height, stream.width, stream.pix_fmt = 64, 80, "yuv420p"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 64, 80, "yuv420p"
         for number in numbers:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame_of(number), "rgb24")))
         container.mux(stream.encode())

@@ -1,4 +1,4 @@
-"""The tables of a dataset's index. docs/dataset-format.md specifies them."""
+"""The tables of a dataset's index. docs/formats/dataset-format.md specifies them."""
 
 from __future__ import annotations
 

@@ -69,6 +69,16 @@ def integer_array(values: Any, name: str) -> NDArray[np.int64]:
     return (np.minimum(array, _FAR) if array.dtype == np.uint64 else array).astype(np.int64, copy=False)
 
 
+def check_row_order(column: Any, name: str) -> None:
+    """Refuse a column of pandas whose rows have been reordered. We go by position, where pandas goes by its index."""
+    index = getattr(column, "index", None)
+    if hasattr(index, "is_monotonic_increasing") and index.dtype.kind in "iu" and not index.is_monotonic_increasing:  # type: ignore[union-attr]
+        raise ValueError(
+            f"{name}: expected rows in their own order, found a column of pandas whose index is not ascending; "
+            "call sort_index() on it, or to_numpy() if this order is right"
+        )
+
+
 def check_range(values: range, name: str) -> None:
     """Refuse a range that is too long to be spelled out as a list."""
     count = (values[-1] - values[0]) // values.step + 1 if values else 0  # `len` would overflow.

@@ -13,11 +13,11 @@ from lookback.buffers.buffer import InfiniteLookbackBuffer
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
 from lookback.episodes.selection import AnyEpisodes, episode_list
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.facts import Facts, column_of_fact, facts_of, facts_of_collection
+from lookback.facts import Facts, Ranges, column_of_fact, facts_of, facts_of_collection, ranges_of, ranges_of_collection
 from lookback.items.accessors import Leaf
 from lookback.items.cameras import as_picture, is_camera, spread_over
 from lookback.items.columns import finite_rows
-from lookback.items.paths import dotted
+from lookback.items.paths import dotted, starts_with_key
 from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.storage.arrays import ArrayStore
@@ -48,35 +48,39 @@ def plot(episodes: AnyEpisodes) -> Figure:
     """A figure of a few episodes step by step, or of many with a point for each.
 
     Up to 20 episodes lie side by side, with their rewards, actions and observations over time. Images show as a strip
-    of frames, and each agent has a lane. Of more, it shows the returns and lengths, with the numbers of the odd ones.
+    of frames, and each agent has a lane. Of more, it shows each one's return, its length and its largest
+    observation and action, with the numbers of the odd ones.
 
     It needs the `plot` extra, and opens no window: show the figure in a notebook, or call its `savefig`.
     """
     _matplotlib()  # If it is missing, that is said before many episodes are read.
     if isinstance(episodes, EpisodeCollection) and len(episodes) > MOST_IN_DETAIL:
-        return overview(facts_of_collection(episodes))
+        return overview(facts_of_collection(episodes), ranges_of_collection(episodes))
     found = episode_list(episodes)
-    return overview(list(map(facts_of, found))) if len(found) > MOST_IN_DETAIL else _in_detail(found)
+    return overview(list(map(facts_of, found)), ranges_of(found)) if len(found) > MOST_IN_DETAIL else _in_detail(found)
 
 
-def overview(facts: list[Facts]) -> Figure:
+def overview(facts: list[Facts], ranges: Ranges) -> Figure:
     """A point for each episode at its number. Numbers stand beside the points that lie far from the others."""
-    figure = _new_figure(5.5)
-    axes = figure.subplots(2, 1, sharex=True)
+    panels = {"return": column_of_fact(facts, "return"), "length": column_of_fact(facts, "steps")}
+    for key in ("obs", "action"):
+        if sizes := [np.abs(own) for name, own in ranges.items() if starts_with_key(name, key)]:
+            panels[f"largest |{key}|"] = np.fmax.reduce(np.hstack(sizes), 1)
+    figure = _new_figure(1 + 1.8 * len(panels))
+    axes = figure.subplots(len(panels), 1, sharex=True)
     not_finite = np.flatnonzero([not own["finite"] for own in facts])
-    for axis, (label, key) in zip(axes, [("return", "return"), ("length", "steps")], strict=True):
-        values = column_of_fact(facts, key)
+    for axis, (label, values) in zip(axes, panels.items(), strict=True):
         axis.plot(values, linestyle="", marker=".", markersize=6 if len(facts) < 500 else 3, rasterized=True)
         if len(not_finite):
             axis.plot(not_finite, values[not_finite], linestyle="", marker="x", color="red")
         for number in _odd_ones(values):
             axis.annotate(str(number), (number, values[number]), xytext=(4, 3), textcoords="offset points", fontsize=8)
         axis.set_ylabel(label)
-        axis.margins(y=0.1)
+        axis.margins(y=0.15)
         axis.spines[["top", "right"]].set_visible(False)
     axes[1].yaxis.get_major_locator().set_params(integer=True)
-    axes[1].xaxis.get_major_locator().set_params(integer=True)
-    axes[1].set_xlabel("episode")
+    axes[-1].xaxis.get_major_locator().set_params(integer=True)
+    axes[-1].set_xlabel("episode")
     if len(not_finite):
         numbers = ", ".join(some_of(list(map(str, not_finite)), 2 * _MOST_ODD_ONES))
         axes[0].set_title(f"NaN or infinity in {counted(len(not_finite), 'episode')}: {numbers}", color="red", size=9)
@@ -85,14 +89,13 @@ def overview(facts: list[Facts]) -> Figure:
 
 
 def _odd_ones(values: Array) -> list[int]:
-    """The places of the least and the largest value, and of those far outside the middle half, unless many share it."""
+    """The places of the few values that lie farthest outside the middle half, unless many share such a value."""
     places = np.flatnonzero(np.isfinite(values))
     if not len(places):
         return []
     finite = values[places]
     low, middle, high = np.percentile(finite, [25, 50, 75])
-    is_odd = (finite < low - 3 * (high - low)) | (finite > high + 3 * (high - low))
-    is_odd |= (finite == finite.min()) | (finite == finite.max())
+    is_odd = (finite < low - 2 * (high - low)) | (finite > high + 2 * (high - low))
     _, groups, counts = np.unique(finite, return_inverse=True, return_counts=True)
     is_odd &= counts[groups] <= _MOST_ODD_ONES
     farthest_first = np.argsort(-np.abs(finite - middle))

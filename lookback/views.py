@@ -6,6 +6,7 @@ Whatever came from a user is escaped here.
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -85,7 +86,8 @@ class Strip(NamedTuple):
 
 def _style_of(cell: str) -> str:
     wrapping = "white-space:nowrap" if len(cell) <= _LINE_CHARACTERS else f"min-width:{_LINE_CHARACTERS}ch"
-    return f"padding:2px 10px;text-align:left;vertical-align:top;{wrapping}"
+    colour = ";color:#d22" if re.search(r"(?<![\w'])(nan|inf|NaN or infinity)\b", cell) else ""
+    return f"padding:2px 10px;text-align:left;vertical-align:top;{wrapping}{colour}"
 
 
 def _png_address(pixels: Any) -> str:

@@ -356,3 +356,55 @@ def test_a_repr_says_what_it_leaves_out():
     assert repr(episode).endswith("extra3: int64, and 6 more}, id=a-long-n...)")
     assert repr(lookback.Episodes(episode)).endswith("extra4=int64, and 5 more)")
     assert repr(replay).endswith("extra4=int64, and 5 more)")
+
+
+@pytest.mark.parametrize("key", ["obs.arm", "obs.arm.pos", "next_obs.pair.0", "labels.task"])
+def test_a_path_cannot_be_set_as_it_would_only_hide_its_part(holders, key):
+    episode, _, episodes, dataset = holders
+    for holder in (episode, episodes, dataset):
+        with pytest.raises(ValueError, match=f"expected the reward or an extra to set, found '{key}'"):
+            holder[key] = np.ones((2, 2))
+        assert holder.keys()[6:] == ["logp"]
+
+
+def test_an_unknown_key_points_to_the_label_or_the_path(holders):
+    with pytest.raises(KeyError, match=r"write labels\['task'\]"):
+        holders[2]["task"]
+    with pytest.raises(KeyError, match=r"write its path, as in 'obs\.arm\.pos'"):
+        holders[1]["pos"]
+
+
+@pytest.fixture
+def three(tmp_path):
+    """A dataset of three episodes of one step, with the returns 9, 1 and 5."""
+    dataset = lookback.Dataset(tmp_path, "a")
+    columns = {"obs": [0, 0, 0], "action": [0, 0, 0], "reward": [9, 1, 5], "terminated": [1, 1, 1]}
+    dataset.add(lookback.Episodes.from_columns(columns))
+    return dataset
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda dataset, column: dataset.remove(column > 8),
+        lambda dataset, column: dataset[column > 8],
+        lambda dataset, column: dataset.trim(column.astype(int)),
+        lambda dataset, column: dataset.__setitem__("reward", column),
+        lambda dataset, column: dataset.labels.__setitem__("score", column),
+        lambda dataset, column: Buffer([9, 1, 5])[column > 8],
+    ],
+)
+def test_a_sorted_column_of_pandas_is_not_taken_by_position(three, use):
+    frame = pytest.importorskip("pandas").DataFrame(three.table("episode")).sort_values("return")
+    with pytest.raises(ValueError, match=r"call sort_index\(\)"):
+        use(three, frame["return"])
+    assert three.returns.tolist() == [9, 1, 5]
+    assert three[frame["return"].sort_index() > 8].returns.tolist() == [9]
+
+
+def test_a_label_of_zeros_and_ones_is_not_taken_for_indices(three):
+    three.labels["bad"] = [0, 0, 1]
+    for use in (three.remove, three.__getitem__):
+        with pytest.raises(TypeError, match=r"write labels\['bad'\] == 1"):
+            use(three.labels["bad"])
+    assert three[np.array([0, 0, 1])].returns.tolist() == [9, 9, 1]

@@ -36,12 +36,11 @@ def train(seed=0, steps=200_000, target=475, path=None):
     rng = np.random.default_rng(seed)
     q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
     frozen, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), lr=1e-3)
-    replay = lookback.ReplayBuffer(50_000, alpha=0.6, seed=seed)
+    run = lookback.load(path) if path is not None and os.path.exists(path) else None
+    replay = lookback.ReplayBuffer(50_000, alpha=0.6, seed=seed) if run is None else run["replay"]
     env = lookback.record(gym.make_vec("CartPole-v1", ENVS), into=replay, keep_history=True)
     parts = {"q": q, "frozen": frozen, "optimizer": optimizer}
-    if path is not None and os.path.exists(path):
-        run = lookback.load(path)
-        replay.set_state(run["replay"].get_state())
+    if run is not None:
         env.set_recording(run["env"])
         for name, part in parts.items():
             part.load_state_dict(to_torch(run[name]))

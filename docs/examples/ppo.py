@@ -34,7 +34,7 @@ def train(seed=0, steps=300_000, target=475):
             episodes = env.drain(packed=True)  # No autoreset is a step, and each ends on its true last observation.
             lookback.add_advantages(episodes, lambda obs: critic(to_torch(obs)), gamma=0.98, lam=0.8)
 
-        batch = to_torch(lookback.transitions(episodes))
+        batch = to_torch(lookback.transitions(episodes, keys=["obs", "action", "logp", "advantage", "value_target"]))
         batch["advantage"] = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
         for part in lookback.minibatches(batch, 256, epochs=10, rng=rng):
             policy = torch.distributions.Categorical(logits=actor(part["obs"]))

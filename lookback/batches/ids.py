@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lookback.arguments import integer_array, is_integer, shown
-from lookback.batches.read import Read
+from lookback.batches.read import TRUE_SUCCESSOR, Read
 from lookback.batches.source import Batch, Source
 from lookback.items.values import Array, as_numbers
 
@@ -18,7 +18,10 @@ def fetched(source: Source, read: Read, ids: Array) -> Batch:
     rows = source.rows_of(ids)
     allowed = read.allowed(source, rows)
     if allowed is not None and not allowed.all():
-        raise ValueError(f"step {ids[allowed.argmin()]} lacks {read.why_not(source)}")
+        place = allowed.argmin()
+        unknown = read.unknown_ends(source)
+        is_last = unknown is not None and unknown.gather(rows)[place]
+        raise ValueError(f"step {ids[place]} lacks {TRUE_SUCCESSOR if is_last else read.why_not()}")
     return read.batch(source, rows) | {"id": ids.copy()}
 
 

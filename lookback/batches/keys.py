@@ -11,7 +11,7 @@ import numpy as np
 from lookback.arguments import shown
 from lookback.batches.source import Source
 from lookback.batches.windows import padded
-from lookback.items.columns import FACTS
+from lookback.items.columns import FACTS, column_keys, completions
 from lookback.items.labels import LABELS
 from lookback.items.layout import Layout
 from lookback.items.paths import Part, is_path, part_named, paths_near, starts_with_key
@@ -41,7 +41,7 @@ def store_at(source: Source, key: Any) -> Store | None:
 
 def part_in(source: Source, name: Any) -> Part:
     """What a key or a path stands for in this source."""
-    return part_named(name, partial(_layout_at, source)) if is_path(name) else Part(name)
+    return part_named(name, partial(layout_in, source)) if is_path(name) else Part(name)
 
 
 def store_named(source: Source, name: Any) -> Store | None:
@@ -60,10 +60,13 @@ def check_keys(
         if key not in source.stores and key not in FACTS and key not in further:
             known = list(dict.fromkeys([*source.stores, *[own for own in further if own == "next_obs"], *FACTS]))
             if key != "next_obs":
-                known = paths_near(given, partial(_layout_at, source)) or known
+                known = paths_near(given, partial(layout_in, source)) or known
             hint = "; a replay buffer keeps no labels" if is_label(given) and LABELS not in source.stores else ""
             if is_label(given) and LABELS in source.stores and not source.stores[LABELS].layout.leaves:
                 known, hint = [], "; these episodes have no labels"
+            paths = completions(column_keys(source.stores), partial(layout_in, source))
+            for path in [path for path in paths if path.endswith(f".{given}")][:1]:
+                hint = f"; for a part of a field, write its path, as in {path!r}"
             raise error(printable(f"{name}: expected any of {known}, found {given!r}{hint}"))
 
 
@@ -85,7 +88,8 @@ def parted(source: Source, names: Iterable[Any], others: Iterable[Any] = ()) -> 
     return {key: tuple(part.path for part in parts if part.key == key) for key, _ in parts if key in keys}
 
 
-def _layout_at(source: Source, key: Any) -> Layout | None:
+def layout_in(source: Source, key: Any) -> Layout | None:
+    """The layout of the field that a key is read from, if the source has one."""
     store = store_at(source, key)
     return None if store is None else store.layout
 

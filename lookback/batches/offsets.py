@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import integer_array, shown
+from lookback.arguments import integer_array, is_integer, shown
 from lookback.batches.keys import check_keys, part_in, store_named
 from lookback.batches.source import END, LOST, Source
 from lookback.batches.windows import check_reach
@@ -89,6 +89,8 @@ class OffsetRead:
 def _checked(offsets: Any, name: str) -> list[int]:
     if isinstance(offsets, range) and offsets[2 * MAX_PADDING_ITEMS :]:  # Refused before it is spelled out.
         check_padding(MAX_PADDING_ITEMS + 1)
+    if is_integer(offsets):
+        raise TypeError(f"{name}: expected a list of integers, such as range({offsets}), found {shown(offsets)}")
     result: list[int] = integer_array(offsets, name).tolist()
     if not result:
         raise ValueError(f"{name}: expected at least one offset, found none")

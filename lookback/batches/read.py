@@ -22,6 +22,8 @@ SMALL_BATCH = 1024  # Up to so many steps, working out the size of a batch would
 _ROW_BYTES = 8  # Finding an item takes at least the number of its row.
 _BOOKKEEPING_BYTES = 24  # For each row of a batch: its id, its weight, its discount and the draw that chose it.
 
+TRUE_SUCCESSOR = "a true next observation, which the last step of an episode with last_obs_unknown has not"
+
 
 class Read:
     """The checked arguments of one read. It turns steps of any source into a batch.

@@ -12,7 +12,7 @@ import numpy as np
 from lookback.arguments import integer, number
 from lookback.batches.keys import as_rewards, data_keys, key_list, part_in, parted, store_named, values_at
 from lookback.batches.offsets import OffsetRead, Shift
-from lookback.batches.read import SMALL_BATCH, Read, both
+from lookback.batches.read import SMALL_BATCH, TRUE_SUCCESSOR, Read, both
 from lookback.batches.source import Batch, Source
 from lookback.batches.windows import blanks_in, padded, window
 from lookback.items.paths import Part, is_path, starts_with_key
@@ -109,7 +109,7 @@ class Transitions(Read):
         if self.offsets is not None and self.offsets.reach:
             needs.append(f"the {self.offsets.reach} steps before it that offsets= needs")
         if not needs or (source is not None and self.unknown_ends(source) is not None):
-            needs.append("a true next observation, which the last step of an episode with last_obs_unknown has not")
+            needs.append(TRUE_SUCCESSOR)
         return " and ".join(needs)
 
     def batch(self, source: Source, rows: Array) -> Batch:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from lookback.arguments import integer, integer_array, is_integer, shown
+from lookback.arguments import check_row_order, integer, integer_array, is_integer, shown
 from lookback.items.values import numbers_in
 from lookback.memory import MAX_PADDING_ITEMS, check_padding
 
@@ -67,6 +67,7 @@ def _of_many(indices: Any, size: int, lookback: int, origin: int, padded: bool) 
     if (mask := _as_mask(indices)) is not None:
         if len(mask) != size - lookback:
             raise IndexError(f"expected a mask with an entry for each of {size - lookback} items, found {len(mask)}")
+        check_row_order(indices, "mask")
         return np.flatnonzero(mask) + lookback
     if isinstance(indices, tuple) and any(isinstance(entry, slice) for entry in indices):
         raise TypeError(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lookback.buffers.buffer import InfiniteLookbackBuffer
-from lookback.facts import Facts, facts_of, facts_of_collection
+from lookback.facts import Facts, Ranges, facts_of, facts_of_collection, ranges_of, ranges_of_collection
 from lookback.items.cameras import Camera, is_camera
 from lookback.items.paths import dotted
 from lookback.items.values import Array
@@ -49,6 +49,14 @@ class Entries:
         """The facts of each entry."""
         groups = (map(facts_of, own) if isinstance(own, list) else facts_of_collection(own) for own in self.groups)
         return [facts for group in groups for facts in group]
+
+    def ranges(self) -> Ranges:
+        """The ranges of the entries' numbers. They are NaN for an entry that lacks a leaf."""
+        ranges: Ranges = {}
+        for start, group in zip(self._starts, self.groups, strict=False):
+            for name, own in (ranges_of(group) if isinstance(group, list) else ranges_of_collection(group)).items():
+                ranges.setdefault(name, np.full((len(self), 2), np.nan))[start : start + len(own)] = own
+        return ranges
 
     def without_frames(self, number: int) -> Any:
         """An entry for a table. A packed episode comes without its cameras of integers, which may not fit in memory."""

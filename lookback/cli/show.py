@@ -8,6 +8,8 @@ import math
 import numbers
 import re
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,8 @@ from lookback.cli import reading, summary
 from lookback.cli.entries import Entries
 from lookback.cli.video import write_video
 from lookback.episodes.multi_agent.episode import MultiAgentEpisode
-from lookback.facts import Entry, Facts, facts_of, places_not_finite
+from lookback.episodes.single import SingleAgentEpisode
+from lookback.facts import Entry, Facts, Ranges, facts_of, places_not_finite
 from lookback.interop.minari import from_minari
 from lookback.items.descriptions import brief
 from lookback.sources.saved import ENTRIES, HOLDERS, minari_dataset, parts_of
@@ -45,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="SOURCE", help=reading.SOURCE_HELP)
     parser.add_argument("--episode", type=int, metavar="N", help="show this episode's steps; -1 is the last")
     parser.add_argument("--sort", choices=["return", "length"], help="list the episodes from the lowest to the highest")
-    parser.add_argument("--field", metavar="NAME", help="read one field: obs, action, reward, info or an extra")
+    parser.add_argument("--field", metavar="NAME", help="read obs, action, reward, info, an extra, or a part of one")
     parser.add_argument("--index", type=_indices, help="which steps or items: 3, 0,2,5 or a slice, as in --index=-4:")
     parser.add_argument("--fill", type=_number, metavar="X", help="pad with this where there is no item")
     parser.add_argument("--one-hot", action="store_true", help="one-hot the discrete leaves")
@@ -72,10 +75,10 @@ def _show(value: Any, options: argparse.Namespace, is_temporary: bool = False) -
     reads = options.field is not None or options.fill is not None or options.one_hot
     is_of_one = reads or any(given is not None for given in (options.episode, options.index, options.video))
     if not is_of_one:
-        facts = entries.facts()
+        facts, ranges = entries.facts(), entries.ranges()
         if options.plot is not None:
-            _plot_all(entries, facts).savefig(options.plot, dpi=_DPI)
-        _print_summary(options, [] if is_temporary else found, entries, facts)
+            _plot_all(entries, facts, ranges).savefig(options.plot, dpi=_DPI)
+        _print_summary(options, [] if is_temporary else found, entries, facts, ranges)
         return 0
     number = _chosen_number(entries, options.episode)
     if options.plot is not None:
@@ -125,9 +128,9 @@ def _steps_of(entry: Any, index: slice | None) -> Any:
     return entry if is_whole else entry.slice(index, len_lookback_buffer=0)
 
 
-def _plot_all(entries: Entries, facts: list[Facts]) -> Any:
+def _plot_all(entries: Entries, facts: list[Facts], ranges: Ranges) -> Any:
     if sum("id" in own for own in facts) > plots.MOST_IN_DETAIL:
-        return plots.overview(facts)
+        return plots.overview(facts, ranges)
     return plots.plot([entry for entry in entries if not isinstance(entry, InfiniteLookbackBuffer)])
 
 
@@ -164,7 +167,7 @@ def _print_steps(entries: Entries, number: int, options: argparse.Namespace) -> 
 
 
 def _print_summary(
-    options: argparse.Namespace, found: list[tuple[str, Any]], entries: Entries, facts: list[Facts]
+    options: argparse.Namespace, found: list[tuple[str, Any]], entries: Entries, facts: list[Facts], ranges: Ranges
 ) -> None:
     others = {place or "value": value for place, value in found if not isinstance(value, ENTRIES)}
     order = summary.sorted_numbers(facts, options.sort)
@@ -179,7 +182,7 @@ def _print_summary(
         print(printable(line))
     if entries:
         print(printable(f"first: {entries.repr_of(0)}"))
-        print(*map(printable, summary.summary_lines(entries, facts, noun)), sep="\n")
+        print(*map(printable, summary.summary_lines(entries, facts, ranges, noun)), sep="\n")
         print(summary.table_of_facts(facts, order, noun).text())
 
 
@@ -198,8 +201,14 @@ def _read(entry: Entry, options: argparse.Namespace) -> Any:
             raise ValueError("--field: a buffer has no fields; leave it out")
         return entry.get(options.index, fill=options.fill, one_hot_discrete=options.one_hot)
     if options.field is None:
-        raise ValueError("--index, --fill and --one-hot read one field; choose it with --field")
-    field = _FIELDS.get(options.field, options.field)
+        raise ValueError("--index, --fill and --one-hot read one field; choose it with --field, or give --index A:B")
+    if isinstance(entry, SingleAgentEpisode) and (part := entry._part_named(options.field)).path:
+        return reduce(getitem, part.path, _read_field(entry.fork().finalize(), part.key, options))
+    return _read_field(entry, options.field, options)
+
+
+def _read_field(entry: SingleAgentEpisode | MultiAgentEpisode, name: str, options: argparse.Namespace) -> Any:
+    field = _FIELDS.get(name, name)
     if options.one_hot and field not in ("observations", "actions"):
         raise ValueError(f"--one-hot: expected the field obs or action, found {options.field!r}")
     if field not in _FIELDS.values():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lookback.cli.entries import Entries
-from lookback.facts import Facts, column_of_fact, places_not_finite
+from lookback.facts import Facts, Ranges, column_of_fact, place_of_value, places_not_finite
 from lookback.items.descriptions import brief, labels_text
 from lookback.items.labels import label_names
 from lookback.text import counted, shortened, some_of
@@ -17,18 +17,21 @@ from lookback.views import Row, Table, shown_positions
 
 _MOST_PLACES = 5
 _MOST_VALUES = 6
-_MOST_LABELS = 20
+_MOST_LINES = 20  # For leaves, and for labels.
 _LABEL_CHARACTERS = 60  # In a row of the table.
 
 
-def summary_lines(entries: Entries, facts: list[Facts], noun: str) -> Iterator[str]:
-    """The spread of lengths, returns and labels, and where there is a NaN."""
+def summary_lines(entries: Entries, facts: list[Facts], ranges: Ranges, noun: str) -> Iterator[str]:
+    """The spread of lengths, returns, leaves and labels, and where there is a NaN."""
     for name, key in (("length", "steps"), ("return", "return")):
         if np.isfinite(values := column_of_fact(facts, key)).any():
             yield f"{name}: {_spread(values, noun)}"
+    names = [name for name, own in ranges.items() if np.isfinite(own).any()]
+    yield from (f"{name}: {_extremes(entries, name, ranges[name])}" for name in names[:_MOST_LINES])
+    yield from some_of(names, _MOST_LINES)[_MOST_LINES:]
     labels = [own.get("labels", {}) for own in facts]
     lines = [f"labels.{name}: {_label_summary([own.get(name) for own in labels])}" for name in label_names(labels)]
-    yield from some_of(lines, _MOST_LABELS)
+    yield from some_of(lines, _MOST_LINES)
     hit = _not_finite(facts)
     if hit:
         yield f"NaN or infinity in {counted(len(hit), noun)}: {', '.join(some_of(list(map(str, hit)), _MOST_VALUES))}"
@@ -71,6 +74,16 @@ def _spread(values: np.ndarray[Any, Any], noun: str) -> str:
         f"mean {values[numbers].mean():.6g}, median {np.median(values[numbers]):.6g}, "
         f"min {values[least]:.6g} ({noun} {least}), max {values[most]:.6g} ({noun} {most})"
     )
+
+
+def _extremes(entries: Entries, name: str, ranges: np.ndarray[Any, Any]) -> str:
+    """The least and the largest number of a leaf, each with its episode and its step."""
+
+    def described(number: int, value: float) -> str:
+        return f"{value:.6g} (episode {number}, {place_of_value(entries.without_frames(number), name, value)})"
+
+    least, most = int(np.nanargmin(ranges[:, 0])), int(np.nanargmax(ranges[:, 1]))
+    return f"min {described(least, ranges[least, 0])}, max {described(most, ranges[most, 1])}"
 
 
 def _label_summary(values: list[Any]) -> str:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import integer, shown
+from lookback.arguments import check_row_order, integer, shown
 from lookback.buffers.buffer import BufferChange, InfiniteLookbackBuffer
 from lookback.buffers.store import BufferStore, FieldSpec, as_finalized, extended, is_batch, joined
 from lookback.commits import commit
+from lookback.items.labels import LABELS
 from lookback.items.layout import Layout, layout_of_arrays
+from lookback.items.paths import LayoutOf, part_named
 from lookback.items.spaces import Ragged, Space, check_space
 from lookback.items.steps import check_extra_names, extra_names
 from lookback.items.structure import LEAF
@@ -90,6 +92,7 @@ def sets_items(value: Any, field: InfiniteLookbackBuffer) -> bool:
 
 def assigned_items(value: Any) -> Any:
     """The items in a value that is assigned to a field."""
+    check_row_order(value, "the new items")
     return value.get() if isinstance(value, InfiniteLookbackBuffer) else value
 
 
@@ -102,14 +105,21 @@ def check_length(name: str, buffer: InfiniteLookbackBuffer, expected: int) -> No
         )
 
 
-def check_can_set(key: Any, instead: str) -> None:
+def check_can_set(key: Any, column: Any, layout_of: LayoutOf, instead: str) -> None:
     """Refuse `x[key] = column` unless the key is the reward or can be an extra. `instead` says how to change others."""
     if not isinstance(key, str):
         raise TypeError(f"expected the name of a field to set, found {shown(key)}; only whole columns can be set")
-    if key in ("obs", "action", "next_obs"):
-        raise ValueError(f"expected the reward or an extra to set, found {key!r}; {instead}")
-    if key != "reward":
-        check_extra_names([key])
+    field, path = part_named(key, layout_of)
+    if field in ("obs", "action", "next_obs"):
+        hint = instead
+    elif path:  # A new extra of that name would hide the part from `x[key]`, but not from batches.
+        hint = f"that is a part of {field!r}, so set the whole of that"
+    elif key.startswith(f"{LABELS}.") and layout_of(key) is None:
+        hint = "set a label through labels[name], or through custom_data on one episode"
+    else:
+        check_extra_names([] if key == "reward" else [key])
+        return check_row_order(column, field_name(key))
+    raise ValueError(printable(f"expected the reward or an extra to set, found {key!r}; {hint}"))
 
 
 def check_can_drop(key: Any, fields: Collection[Any], hint: str = "") -> None:

@@ -548,7 +548,7 @@ class SingleAgentEpisode(Episode):
 
     def __setitem__(self, key: str, column: Any) -> None:
         """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
-        fields.check_can_set(key, instead="assign to episode.observations or episode.actions instead")
+        fields.check_can_set(key, column, self._layout_at, "assign to episode.observations or episode.actions instead")
         field = self._rewards if key == "reward" else self._extras.get(key)
         old = self._layout_at(key) if field is not None and field.len_incl_lookback() else None
         space = fields.space_of_column(column, old)

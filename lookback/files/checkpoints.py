@@ -27,7 +27,10 @@ from lookback.text import printable
 T = TypeVar("T")
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
-_REMEDY = "remove it, or pass skip_unknown=True to leave it out"
+_REMEDY = (
+    "save plain data in its place, such as a network's state_dict() or a recorder's get_recording(), "
+    "or pass skip_unknown=True to leave it out"
+)
 _ERRORS_OF_DAMAGE = (None, errno.EINVAL)  # A damaged offset makes zipfile seek to before the start.
 
 

@@ -51,5 +51,6 @@ def repeat(env: Any, calls: list[Call]) -> None:
         if expected is not None and found != expected:
             raise ForkError(
                 f"{type(env.unwrapped).__name__} did not repeat its history: call {index}, a {method}, gave another "
-                "result. Seed the first reset and make every call through the recorder, or call register_fork"
+                "result. Seed the first reset and make every call through the recorder. Let the env and its wrappers "
+                "draw from self.np_random, and not from a global generator. For other state, call register_fork"
             ) from failure

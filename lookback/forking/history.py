@@ -26,6 +26,7 @@ from lookback.forking.reach import NoPlainForm
 from lookback.forking.snapshots import Snapshot, Snapshots
 from lookback.items.values import IMMUTABLE, copy_value
 from lookback.signals import is_interrupt, raise_if_from_handler
+from lookback.text import counted
 
 _LEAST_PERIOD = 1000  # Calls between two snapshots,
 _CALLS_PER_NODE = 20  # or more for a large env, so that they take a small share of the time.
@@ -214,7 +215,7 @@ class History:
         """The log of a state. It raises `ForkError` if the env was made in another way, and changes nothing."""
         ours, theirs = [type(layer).__name__ for layer in self._layers], [layer["name"] for layer in state["layers"]]
         if ours != theirs:
-            raise ForkError(f"the history is of {' around '.join(theirs)}, and this env is {' around '.join(ours)}")
+            raise ForkError(f"the history is of {_wrapped(theirs)}, and this env is {_wrapped(ours)}")
         if state.get("start") is not None or state.get("end") is not None:  # A snapshot would overwrite the settings.
             saved = [layer["settings"] for layer in state["layers"]]
             volatile_attributes(self._layers, saved, self._as_made, self._new_env)
@@ -339,6 +340,11 @@ class History:
                 raise_if_from_handler(error)
                 self._problem = str(error)
         raise ForkError(f"{self._name} can be neither copied nor built again ({self._problem}); call register_fork")
+
+
+def _wrapped(names: list[str]) -> str:
+    """The names of an env's layers, from the outermost. Those that a vector env repeats are given once."""
+    return " around ".join(dict.fromkeys(names)) + f" ({counted(len(names), 'layer')} in all)"
 
 
 def _settings_of(layer: Any) -> Fingerprints:

@@ -43,7 +43,7 @@ def completions(keys: list[str], layout_of: Callable[[str], Layout | None]) -> l
     """What IPython offers within `x["`: these keys, the paths into them, and the keys that are worked out."""
     names = []
     for key in keys:
-        layout = layout_of(field_of(key))
+        layout = layout_of(key)
         for path in layout.paths if layout and layout.paths else [()]:
             names += [dotted(key, path[:depth]) for depth in range(len(path) + 1)]
     return list(dict.fromkeys([*names, *FACTS]))

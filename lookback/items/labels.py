@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lookback.arguments import shown
+from lookback.arguments import check_row_order, shown
 from lookback.items.accessors import BUILTIN_TYPES
 from lookback.items.values import Array, as_numbers, copy_value, numbers_in, object_array
 
@@ -27,6 +27,7 @@ def values_in(column: Any, count: int, name: str, each: str) -> list[Any]:
     Args:
         each: What there must be a row for, as an error calls it.
     """
+    check_row_order(column, name)
     is_listed = isinstance(column, (list, tuple))
     numbers = None if is_listed else numbers_in(column)
     if isinstance(column, str) or column is None or (numbers is not None and not numbers.ndim):

@@ -10,6 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from lookback.arguments import shown
 from lookback.errors import EpisodeError
 from lookback.items import accessors
 from lookback.items.layout import Layout, layout_of_arrays, split_batch, split_item
@@ -113,6 +116,8 @@ class StepCheck:
 
     def _split(self, name: Any, value: Any, like: Layout | None, count: int | None) -> tuple[Layout, list[Array]]:
         label, space = printable(self._label(name)), self._spaces.get(name)
+        if count is not None and isinstance(value, (int, float, np.number)):
+            raise TypeError(f"{label}: expected {count} rows, one per env, found {shown(value)}")
         if like is None:
             like, leaves = (split_item if count is None else split_batch)(value, space, label)
         else:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from lookback.arguments import integer, is_integer, shown
+from lookback.arguments import check_row_order, integer, is_integer, shown
 from lookback.batches.across import sequences_read
 from lookback.batches.columns import Column
 from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import fetched, stored_ids
-from lookback.batches.keys import store_named
+from lookback.batches.keys import layout_in, store_named
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -23,9 +23,10 @@ from lookback.batches.transitions import Transitions
 from lookback.episodes.episode import status
 from lookback.episodes.fields import check_can_drop, check_can_set
 from lookback.episodes.single import SingleAgentEpisode
-from lookback.items.columns import column_keys, completions, read_only
+from lookback.items.columns import FACTS, column_keys, completions, read_only
 from lookback.items.descriptions import brief, cell, labels_text
 from lookback.items.labels import LABELS
+from lookback.items.paths import is_path
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.assignment import column_from
@@ -198,8 +199,8 @@ class EpisodeCollection:
         return column_keys(self._current().steps.stores)
 
     def _ipython_key_completions_(self) -> list[str]:
-        stores = self._current().steps.stores
-        return completions(self.keys(), lambda key: stores[key].layout) + [f"{LABELS}.{name}" for name in self.labels]
+        paths = completions(self.keys(), partial(layout_in, self._current().steps))
+        return paths + [f"{LABELS}.{name}" for name in self.labels]
 
     def __len__(self) -> int:
         return self._current().labels.count
@@ -220,13 +221,14 @@ class EpisodeCollection:
             return _column(contents, index)
         if is_integer(index):
             return contents.episodes(indices_in([int(index)], contents.labels.count))[0]
+        check_is_no_label(index, contents)
         return now._selection(indices_in(index, contents.labels.count))
 
     def __setitem__(self, key: str, column: Any) -> None:
         """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
         self._check_writable()
-        check_can_set(key, instead="change that in each batch instead")
         steps = self._current().steps
+        check_can_set(key, column, partial(layout_in, steps), "change that in each batch instead")
         self._set_columns(steps, {key: column_from(steps, key, column)})
 
     def __delitem__(self, key: str) -> None:
@@ -293,9 +295,22 @@ class EpisodeCollection:
 
 
 def _column(contents: Contents, key: str) -> Any:
+    is_unknown = key not in (*contents.steps.stores, *FACTS, "next_obs", LABELS) and not is_path(key)
+    if is_unknown and key in contents.labels.as_columns.names:
+        raise KeyError(printable(f"expected the key of a field, found the label {key!r}; write labels[{key!r}]"))
     column = Column(contents.source_for([key]), key)
     is_stored = key in contents.steps.columns
     return read_only(column.layout, contents.steps.own_leaves(key) if is_stored else column.leaves())
+
+
+def check_is_no_label(index: Any, contents: Contents) -> None:
+    """Refuse a label of zeros and ones as an index. It is meant as a mask, and would name episodes 0 and 1."""
+    if not isinstance(index, np.ndarray) or index.flags.writeable or index.dtype.kind not in "iu":
+        return
+    if index.shape == (contents.labels.count,) and np.isin(index, (0, 1)).all():
+        name = contents.labels.as_columns.name_of(index)
+        if name is not None:
+            raise TypeError(printable(f"expected a mask, found a label of zeros and ones; write labels[{name!r}] == 1"))
 
 
 def indices_in(index: Any, count: int) -> Array:
@@ -315,6 +330,7 @@ def indices_in(index: Any, count: int) -> Array:
     if given.dtype == bool:
         if len(given) != count:
             raise IndexError(f"expected a mask with an entry for each of {count} episodes, found {len(given)}")
+        check_row_order(index, "mask")
         return given.nonzero()[0]
     if len(outside := given[(given >= count) | (given < -count)]):
         raise IndexError(f"index {outside[0]} is out of range for {counted(count, 'episode')}")

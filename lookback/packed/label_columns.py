@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lookback.batches.keys import is_label, part_in
 from lookback.items.labels import LABELS, column_of, label_names
 from lookback.items.layout import layout_of_arrays
@@ -36,6 +38,10 @@ class LabelColumns:
         if name not in self._columns:
             self._columns[name] = column_of([own.get(name) for own in self.custom_data])
         return self._columns[name]
+
+    def name_of(self, view: Array) -> Any:
+        """The label whose column this array is a view of, or None."""
+        return next((name for name, column in self._columns.items() if np.may_share_memory(view, column)), None)
 
     def added_to(self, steps: PackedSteps, names: tuple[Any, ...]) -> PackedSteps:
         """`with_labels` for all the episodes. A training loop asks for the same again and again, so that is kept."""

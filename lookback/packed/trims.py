@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lookback.arguments import integer_array, is_integer, shown
+from lookback.arguments import check_row_order, integer_array, is_integer, shown
 from lookback.episodes.episode import ID_BYTES
 from lookback.items.values import Array, numbers_in, object_array
 from lookback.packed.labels import Labels, compact, infos_if_any
@@ -32,6 +32,7 @@ class Bounds(NamedTuple):
 
 def _bound(given: Any, name: str, lengths: Array) -> Array:
     """A bound for each episode, counted as in a slice."""
+    check_row_order(given, name)
     numbers = [given] if is_integer(given) else numbers_in(given)
     if numbers is None or (isinstance(numbers, np.ndarray) and numbers.size and numbers.dtype.kind not in "iu"):
         raise TypeError(f"{name}: expected an integer, or one for each episode; found {shown(given)}")

@@ -707,6 +707,8 @@ class Collector(Engine[SingleAgentEpisode]):
         count = self.num_envs
         if count is None:
             raise ValueError("envs: a collector without num_envs has one env, so leave it out")
+        if "bool" in str(getattr(envs, "dtype", "")):
+            raise TypeError("envs: expected indices, found a mask; pass np.flatnonzero(mask), and only those rows")
         chosen = np.array(integer_array(envs if isinstance(envs, (list, tuple, range)) else _host(envs), "envs"))
         ordered = np.sort(chosen)
         if len(chosen) and not 0 <= ordered[0] <= ordered[-1] < count:
@@ -798,8 +800,9 @@ class Collector(Engine[SingleAgentEpisode]):
     def _missing_final_obs(self, where: str, found: Any) -> ValueError:
         maker = "record" if self._settings.owner == "recorder" else "Collector"
         return ValueError(
-            f"expected 'final_obs' {where} when an episode ends in same-step mode, found {found}; if the envs never "
-            f"show it, pass final_obs=False to {maker}, and if they reset in another way, autoreset_mode="
+            f"expected 'final_obs' {where} when an episode ends in same-step mode, found {found or 'none'}. If the "
+            f"envs never show it, pass final_obs=False to {maker}. If they reset in another way, set autoreset_mode= "
+            "to that"
         )
 
     def _last_rows(self, staged: FieldStores, given: Any, ended: Array, rows: int) -> tuple[FieldStores, list[Array]]:

@@ -232,8 +232,8 @@ class Delivery:
             return None
         mark = None if state is None else Mark.restored(state)
         if mark is None or mark.identity.name != self._identity().name:
-            # A copy that `convert` has made may hold the steps since the save, and the run would store them again.
-            if rollback or (mark is not None and self._identity().entries):
+            # A copy may hold the steps since the save, and a new folder lacks the start of the running episodes.
+            if rollback or (mark is not None and (self._identity().entries or mark.identity.entries)):
                 why = "is of release 0.2" if mark is None else "was made with another dataset"
                 raise ValueError(
                     f"this recording {why}, so it does not say which episodes here to take back; "

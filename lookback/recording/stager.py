@@ -101,9 +101,13 @@ class Stager:
 
     def flags(self, value: Any, name: str, rows: int) -> Array | bool:
         """A flag for each row, however the env writes it."""
+        if not self._has_rows and (value is True or value is False):
+            return value
+        flags = as_numbers(value)
+        if flags is not None and flags.dtype.kind in "if":
+            _check_are_flags(flags, name)
         if not self._has_rows:
             return flag(value, name)
-        flags = as_numbers(value)
         if flags is None or flags.shape != (rows,):
             raise ValueError(f"{name}: expected {rows} booleans, one per env, found {shown(value)}")
         return flags.astype(bool, copy=False)
@@ -133,6 +137,13 @@ class Stager:
             self._write_outcome = rollout.writer(["obs", "reward", *FLAGS], list(self._settings.info_fields))
             self._flags = _flags_in(rollout.fields)
             self._fields = rollout.fields
+
+
+def _check_are_flags(values: Array, name: str) -> None:
+    """Refuse numbers that no sum of booleans gives. They are rewards, as a rule, that came in the wrong place."""
+    is_odd = (values < 0) | (values != values.round())
+    if is_odd.any():
+        raise ValueError(f"{name}: expected booleans, or 0 and 1, found {values[is_odd][0]}; is that the reward?")
 
 
 def _flags_in(fields: FieldStores) -> list[Array]:

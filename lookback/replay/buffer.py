@@ -16,7 +16,7 @@ from lookback.batches.columns import Column
 from lookback.batches.draws import generator_from, sampled
 from lookback.batches.hindsight import Hindsight, sampling_read
 from lookback.batches.ids import check_ends, check_known, checked_ids, fetched, stored_ids
-from lookback.batches.keys import store_named
+from lookback.batches.keys import layout_in, store_named
 from lookback.batches.read import Read
 from lookback.batches.source import Batch, Ids, Numbers, Offsets, Pad, Seed
 from lookback.batches.statistics import statistics_of
@@ -367,7 +367,7 @@ class ReplayBuffer(Stateful):
 
     @_reads
     def _ipython_key_completions_(self) -> list[str]:
-        return completions(self.keys(), lambda key: self._ring.stores[key].layout)
+        return completions(self.keys(), partial(layout_in, self._ring))
 
     @_reads
     def __len__(self) -> int:

@@ -127,8 +127,8 @@ def test_show_sums_up_a_checkpoint(run):
     lines = run("show", "all")[1].splitlines()
     assert lines[0].startswith("all: 3 episodes") and lines[1] == "['step']: 5"
     assert lines[2].startswith("['replay']: ReplayBuffer(len=2, capacity=9")
-    assert lines[6:8] == ["NaN or infinity in 2 episodes: 0, 2", "  episode 0: obs at t=2"]
-    assert lines[10].split()[:5] == ["0", "2", "1", "6", "terminated"]
+    assert lines[8:10] == ["NaN or infinity in 2 episodes: 0, 2", "  episode 0: obs at t=2"]
+    assert lines[12].split()[:5] == ["0", "2", "1", "6", "terminated"]
     summary = json.loads(run("show", "all", "--json")[1])
     assert (summary["episodes"][0]["return"], summary["episodes"][1]["agents"][0]) == (6, "a")
 

@@ -125,9 +125,11 @@ def test_show_sums_up_sorts_and_points_out_what_is_not_finite(run, form):
         "data", list(episodes) if form == "list" else episodes
     )
     lines = run("show", "data", "--sort", "return")[1].splitlines()
-    assert lines[-9:-4] == [
+    assert lines[-11:-4] == [
         "length: mean 2, median 1, min 1 (episode 0), max 4 (episode 1)",
         "return: mean 6.5, median 6.5, min 4 (episode 1), max 9 (episode 0)",
+        "obs.x: min 0 (episode 0, t=0), max 5 (episode 2, t=0)",
+        "reward: min 1 (episode 1, t=0), max 9 (episode 0, t=0)",
         "NaN or infinity in 2 episodes: 1, 2",
         "  episode 1: obs.x at t=2",
         "  episode 2: reward at t=0",

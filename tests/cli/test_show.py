@@ -1,14 +1,18 @@
 """`lookback show` on episodes that have labels and cameras."""
 
+import contextlib
+import io
 import json
 import os
 
 import numpy as np
 import pytest
+from hypothesis import given
 
 import lookback
 from lookback.cli import main
 from lookback.storage.video import Video
+from tests.list_model import episode_lists
 
 av = pytest.importorskip("av")
 
@@ -31,6 +35,7 @@ def show(request, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     takes = [take(number) for number in range(8)]
     takes[3].observations[7, "joints", 2] = np.nan
+    takes[5].observations[12, "joints", 4] = 1e6
     lookback.Dataset("demos", "a", video=True).add(takes)
     lookback.save("list.npz", takes)
 
@@ -44,7 +49,7 @@ def test_the_summary_lists_labels_as_text(show):
     _, out, _ = show()
     assert "labels.task: 'pick' (7 episodes), '\\x1b[2J<b>' (1 episode)\n" in out
     assert "labels.score: mean 1.75, median 1.75, min 0 (episode 0), max 3.5 (episode 7)\n" in out
-    assert "  episode 3: obs.joints at t=7\n" in out
+    assert "  episode 3: obs.joints[2] at t=7\n" in out
     assert "\x1b" not in out
     assert json.loads(show("--json")[1])["episodes"][1]["labels"] == {"task": "pick", "fps": 15, "score": 0.5}
 
@@ -115,3 +120,50 @@ def test_an_archive_is_to_be_unpacked_first(tmp_path, capsys):
     (tmp_path / "demos.tar.gz").write_bytes(b"\x1f\x8b")
     assert main(["show", str(tmp_path / "demos.tar.gz")]) == 1
     assert capsys.readouterr().err.endswith("unpack it first\n")
+
+
+def test_the_summary_names_the_step_of_a_spike_even_in_a_last_observation(show):
+    assert "obs.joints: min 0 (episode 0, t=0), max 1e+06 (episode 5, t=12)\n" in show()[1]
+
+
+def test_a_field_may_be_a_path(show):
+    _, out, _ = show("--episode", "5", "--field", "obs.joints", "--index", "12", "--json")
+    assert json.loads(out) == [0, 0, 0, 0, 1e6, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_nan_is_placed_by_the_index_that_reaches_it(tmp_path, capsys):
+    observations = [{"a": 0.0}, {"b": 0.0}, {"a": 0.0}, {"b": np.nan}]
+    game = lookback.MultiAgentEpisode(
+        observations=observations, actions=[{"a": 0}, {"b": 0}, {"a": 0}], len_lookback_buffer=0
+    )
+    chunk = take(0)[10:]
+    chunk.observations[2, "joints", 1] = np.nan
+    lookback.save(tmp_path / "run", [game, chunk])
+    assert main(["show", str(tmp_path / "run")]) == 0
+    assert (
+        "  episode 0: obs at env_t=3 of agent 'b'\n  episode 1: obs.joints[1] at t=12 (index 2)\n"
+        in capsys.readouterr().out
+    )
+
+
+def summary_of(value, path):
+    lookback.save(path, value)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["show", str(path), "--episode", "0"]) == 0
+        out.seek(0)
+        out.truncate()
+        assert main(["show", str(path)]) == 0
+    return [line for line in out.getvalue().splitlines() if " min " in line or "NaN" in line]
+
+
+@given(episode_lists())
+def test_packed_episodes_of_any_space_are_summed_up_as_their_list_is(tmp_path_factory, episodes):
+    path, packed = tmp_path_factory.mktemp("show") / "run", lookback.Episodes(episodes)
+    assert sorted(summary_of(packed, path)) == sorted(summary_of(list(packed), path))
+
+
+def test_an_episode_that_was_never_reset_has_no_least_observation(tmp_path):
+    episodes = lookback.Episodes(
+        [lookback.SingleAgentEpisode(), *lookback.Episodes.from_columns({"obs": [5.0], "action": [0]})]
+    )
+    assert "obs: min 5 (episode 1, t=0), max 5 (episode 1, t=0)" in summary_of(episodes, tmp_path / "run")

@@ -144,7 +144,9 @@ def test_a_plot_of_many_episodes_has_a_point_for_each_and_names_the_odd_ones(pac
     episodes = [episode_of(np.zeros(4 + number % 3)) for number in range(60)]
     episodes[17].rewards[0] = -50
     episodes[41].observations[2] = np.nan
-    returns, lengths = lookback.plot(pack(episodes)).axes
+    episodes[52].observations[-1] = -1e6
+    returns, lengths, sizes = lookback.plot(pack(episodes)).axes
+    assert [(text.get_text(), text.xy[1]) for text in sizes.texts] == [("52", 1e6)]
     assert plain(returns.lines[0].get_xydata()[16:18]) == [[16, 4], [17, -46]]
     assert [text.get_text() for text in returns.texts] == ["17"]
     assert returns.get_title() == "NaN or infinity in 1 episode: 41"

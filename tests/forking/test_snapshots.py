@@ -553,3 +553,16 @@ def test_an_attribute_named_like_a_folder_resumes_when_it_is_back_at_its_first_v
     other = lookback.record(Turning(), keep_history=True)
     other.set_recording(started(Turning, steps=8).get_recording())
     assert other.unwrapped.agent_dir == directions[0]
+
+
+class Noisy(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.random.normal()  # noqa: NPY002
+
+
+def test_a_run_that_cannot_be_repeated_points_to_the_global_generator():
+    old, new = (lookback.record(Noisy(gym.make("CartPole-v1")), keep_history=True) for _ in range(2))
+    old.reset(seed=0)
+    old.step(0)
+    with pytest.raises(ForkError, match=r"draw from self\.np_random"):
+        new.set_recording(old.get_recording())

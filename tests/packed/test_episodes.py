@@ -220,7 +220,7 @@ def test_an_interrupted_write_is_whole_or_absent(call):
         (lambda e: e.sample(1, offsets={"next_obs": [0]}), ValueError, "'obs' at the offset 1"),
         (lambda e: e.sample(1, offsets={"obs": [0]}, stack=2), ValueError, "stack=2"),
         (lambda e: e.sample(1, offsets={"truncated": [0]}, n_step=2), ValueError, "n_step=2"),
-        (lambda e: e.sample(1, offsets={"obs": 3}), TypeError, r"offsets\['obs'\]: expected integers"),
+        (lambda e: e.sample(1, offsets={"obs": 3}), TypeError, r"offsets\['obs'\]: expected a list of integers"),
         (lambda e: e.sample(1, offsets={"obs": range(10**12)}), ValueError, "may pad at most"),
         (lambda e: e.sample(999, offsets={"obs": range(9999)}), ValueError, "may pad at most"),
         (lambda e: e.sample(1, rng="a"), TypeError, "rng: expected"),

@@ -291,7 +291,7 @@ BAD_CALLS = [
     (DISABLED, "step", arguments(2, envs=[1, 1]), ValueError, "envs: expected distinct indices, found env 1"),
     (DISABLED, "step", arguments(1, envs=[3]), IndexError, "envs: expected indices from 0 to 2, found 3"),
     (DISABLED, "step", arguments(1, envs=[-1]), IndexError, "found -1"),
-    (DISABLED, "step", arguments(1, envs=np.array([True, False, False])), TypeError, "envs: expected a flat array of"),
+    (DISABLED, "step", arguments(1, envs=np.array([True, False, False])), TypeError, "envs: expected indices, found a"),
     (DISABLED, "step", arguments(3), EpisodeError, r"envs \[2\] have ended"),
     (DISABLED, "step", arguments(2, envs=[2, 0]), EpisodeError, r"envs \[2\] have ended"),
     (DISABLED, "step", arguments(3, envs=[0, 1]), ValueError, "actions: expected 2 rows, one per env, found 3"),
@@ -413,3 +413,26 @@ def test_an_interrupted_call_is_whole_or_not_at_all(call, into):
         return seen(pickle.loads(pickle.dumps(collector)), replay)
 
     assert_all_or_nothing(make, lambda pair: call(pair[0]), view, lambda pair: pair[0].step(**arguments(3)))
+
+
+@pytest.mark.parametrize("number", [-0.37, 0.5, np.nan, -1])
+def test_a_reward_in_the_place_of_a_flag_is_refused(number):
+    one, many = Collector(), Collector(1, autoreset_mode=NEXT)
+    one.reset(10)
+    many.reset([10])
+    for _ in range(3):  # So the fast path is taken too.
+        one.step(0, 11, 1.0, False, False)
+        many.step(np.zeros(1, int), np.ones(1, int), np.ones(1), np.zeros(1, bool), np.zeros(1, bool))
+    message = "terminated: expected booleans, or 0 and 1, found"
+    with pytest.raises(ValueError, match=message):
+        one.step(0, 11, 0.0, number, False)
+    with pytest.raises(ValueError, match=message):
+        many.step(np.zeros(1, int), np.ones(1, int), np.ones(1), np.array([number]), np.zeros(1, bool))
+    with pytest.raises(ValueError, match=message):
+        many.extend([[0]], [[1]], [[0.0]], [[number]], [[False]])
+    assert (one.t, many.t.tolist()) == (3, [3])
+
+
+def test_a_mask_of_envs_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match="flatnonzero"):
+        Collector(2, autoreset_mode=NEXT).reset([0, 0], envs=np.array([True, False]))

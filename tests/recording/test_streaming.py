@@ -8,6 +8,7 @@ import tracemalloc
 import warnings
 
 import gymnasium
+import gymnasium as gym
 import pytest
 
 import lookback
@@ -374,3 +375,15 @@ def test_steps_that_lack_an_extra_are_refused_at_once_and_the_error_shows_the_wa
     assert rewards_in(env.drain()) == [[1]]
     env.close()
     del dataset["advantage"]
+
+
+def test_a_run_is_not_resumed_into_a_new_folder_that_lacks_its_steps(tmp_path):
+    def recorder(name):
+        return lookback.record(gym.make("CartPole-v1"), into=lookback.Dataset(tmp_path / name, "a"), keep_history=True)
+
+    with recorder("demos") as env:
+        env.reset(seed=0)
+        env.step(0)
+        recording = env.get_recording()
+    with recorder("typo") as env, pytest.raises(ValueError, match="was made with another dataset"):
+        env.set_recording(recording)

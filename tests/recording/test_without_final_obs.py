@@ -98,7 +98,7 @@ def test_a_missing_one_names_the_cure_and_keeps_the_earlier_steps(call):
     collector.reset([0, 10])
     collector.step([1, 1], [1, 11], [1.0, 1.0], NO, NO)
     values = np.array([1, 1]), np.array([5, 12]), np.ones(2), np.array(YES), np.array(NO)
-    with pytest.raises(ValueError, match="if the envs never show it, pass final_obs=False to Collector"):
+    with pytest.raises(ValueError, match="If the envs never show it, pass final_obs=False to Collector"):
         getattr(collector, call)(*(own[None] if call == "extend" else own for own in values))
     assert [plain(episode.get_observations()) for episode in collector.drain()] == [[0, 1], [10, 11]]
 

@@ -646,8 +646,11 @@ class MultiAgentEpisode(Episode):
             raise KeyError(f"episode {self.id_} has no agent {item!r}, only {list(self.agent_episodes)}")
         return self.agent_episodes[item]
 
-    def _ipython_key_completions_(self) -> list[str]:
-        return [agent for agent in self.agent_episodes if isinstance(agent, str)]
+    def keys(self) -> list[Any]:
+        """The agents whose own episodes `episode[agent]` gives. Those with integer ids are only in `agent_episodes`."""
+        return [agent for agent in self.agent_episodes if not is_integer(agent)]
+
+    _ipython_key_completions_ = keys
 
     def __contains__(self, agent: object) -> bool:
         return agent in self.agent_episodes

@@ -25,7 +25,7 @@ from lookback.files.dataset.snapshots import Snapshot, newest_snapshot, snapshot
 from lookback.files.kinds import warn_of_skipped
 from lookback.items.paths import dotted
 from lookback.items.values import Array
-from lookback.packed.collection import EpisodeCollection, indices_in
+from lookback.packed.collection import EpisodeCollection, check_is_no_label, indices_in
 from lookback.packed.contents import Contents, contents_of
 from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
@@ -107,6 +107,7 @@ class Dataset(EpisodeCollection):
         is_array = getattr(index, "ndim", 0) > 0
         if not (is_integer(index) or isinstance(index, (slice, list, tuple, range)) or is_array):
             raise TypeError(f"expected an index, a slice, a list of indices or a mask; found {shown(index)}")
+        check_is_no_label(index, seen.contents)
         indices = indices_in([index] if is_integer(index) else index, seen.listing.count)
         distinct, counts = np.unique(indices, return_counts=True)
         if len(distinct) < len(indices):
@@ -239,7 +240,7 @@ class Dataset(EpisodeCollection):
         if self._mode != "a":
             raise ValueError(
                 printable(f"expected a dataset that was opened with mode='a', found a reader of {self._folder}; ")
-                + "selections and copies are readers too"
+                + "selections, copies and the result of convert are readers too, so open Dataset(folder, 'a')"
             )
 
     def _change(

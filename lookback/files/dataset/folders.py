@@ -66,6 +66,8 @@ def _has_index(folder: str) -> bool:
     if exists(os.path.join(folder, INDEX)):  # After the listing: a writer creates it before any other file.
         return True
     if names:
-        problem = f"has lost its {INDEX}" if has_own_files(folder) else "is no dataset"
-        raise CorruptFileError(f"{folder} {problem}: expected a dataset or an empty folder, found {sorted(names)[:3]}")
+        found = f"expected a dataset or an empty folder, found {sorted(names)[:3]}"
+        if has_own_files(folder):
+            raise CorruptFileError(f"{folder} has lost its {INDEX}: {found}")
+        raise CorruptFileError(f"{folder} is no dataset: {found}; lookback.convert makes one from another tool's data")
     return False

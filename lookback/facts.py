@@ -44,7 +44,7 @@ def facts_of(entry: Entry) -> Facts:
 def facts_of_collection(episodes: EpisodeCollection) -> list[Facts]:
     """`facts_of` for each of some packed episodes, none of which is unpacked."""
     episodes = episodes._as_it_is_now()
-    table, (steps, labels) = episodes.table("episode"), episodes._current()
+    table, (steps, metadata) = episodes.table("episode"), episodes._current()
     columns = {
         "id": table["id"].tolist(),
         "steps": table["length"].tolist(),
@@ -53,7 +53,7 @@ def facts_of_collection(episodes: EpisodeCollection) -> list[Facts]:
         "finite": table["finite"].tolist(),
         "lookback": steps.chunks.lookbacks.tolist(),
         "t_started": steps.chunks.t_started.tolist(),
-        "labels": labels.custom_data(),
+        "labels": metadata.custom_data(),
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -85,7 +85,7 @@ def ranges_of(entries: Sequence[Entry]) -> Ranges:
 def ranges_of_collection(episodes: EpisodeCollection) -> Ranges:
     """`ranges_of` for packed episodes, which are read a block at a time."""
     contents, ranges = episodes._current(), {}
-    begun, stops = np.flatnonzero(contents.labels.values("is_reset")), contents.steps.chunks.lengths.cumsum()
+    begun, stops = np.flatnonzero(contents.metadata.values("is_reset")), contents.steps.chunks.lengths.cumsum()
     for key in ATTRIBUTES if len(begun) else ():
         column = Column(contents.steps, key)
         for index, (path, leaf) in enumerate(zip(column.layout.paths, column.layout.leaves, strict=True)):

@@ -98,7 +98,9 @@ def _odd_ones(values: Array) -> list[int]:
     is_odd = (finite < low - 2 * (high - low)) | (finite > high + 2 * (high - low))
     _, groups, counts = np.unique(finite, return_inverse=True, return_counts=True)
     is_odd &= counts[groups] <= _MOST_ODD_ONES
-    farthest_first = np.argsort(-np.abs(finite - middle))
+    distances = np.abs(finite - middle)
+    is_odd &= distances >= distances.max() / 20  # Beside a far larger one, it would look like all the others.
+    farthest_first = np.argsort(-distances)
     above, below = (farthest_first[(is_odd & side)[farthest_first]] for side in (finite > middle, finite < middle))
     return [int(place) for place in places[[*above[:_MOST_ODD_ONES], *below[:_MOST_ODD_ONES]]]]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, reduce
@@ -112,7 +111,7 @@ class Relabelled(Transitions):
     def _relabelling_bytes(self, source: Source) -> int:
         """The bytes of a relabelled hop: two indices, a reward, and two copies each of its goal and achieved goal."""
         leaves = [source.stores["obs"].layout.leaves[index] for index in self._goal_leaves(source).achieved]
-        goal_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
+        goal_bytes = sum(leaf.nbytes for leaf in leaves)
         return int(self._hindsight.ratio * (3 * 8 + 4 * goal_bytes))
 
     def _goal_leaves(self, source: Source) -> GoalLeaves:

@@ -70,7 +70,7 @@ class Entries:
         if len(kept) < len(layout.paths):
             columns = steps.columns | {"obs": with_only(steps.columns["obs"], kept)}
             steps = PackedSteps(columns, with_only(contents.last_obs, kept), steps.chunks)
-        return next(Contents(steps, contents.labels).each_episode())
+        return next(Contents(steps, contents.metadata).each_episode())
 
     def repr_of(self, number: int) -> str:
         """The repr of an entry. No frames are decoded for it."""

@@ -55,7 +55,7 @@ from lookback.views import Row, Table, shown_positions
 Stager: TypeAlias = Callable[..., bool | None]
 StagedValue: TypeAlias = tuple[BufferStore, int]  # A store, and the row that holds the value.
 
-LABELS = ("agent_id", "module_id", "multi_agent_episode_id")
+AGENT_ATTRIBUTES = ("agent_id", "module_id", "multi_agent_episode_id")
 _FIELDS = ("observations", "infos", "actions", "rewards")
 _MOST_EXTRAS_SHOWN = 4
 _LAST = -1  # Any other -1 than CPython's one shared object takes the general way, to the same result.
@@ -100,7 +100,7 @@ class SingleAgentEpisode(Episode):
 
     __slots__ = (
         *("_actions", "_extras", "_infos", "_observations", "_rewards", "_stage"),
-        *("last_obs_unknown", "t", "t_started", *LABELS),
+        *("last_obs_unknown", "t", "t_started", *AGENT_ATTRIBUTES),
     )
 
     observations = _field("observations")
@@ -797,7 +797,7 @@ class SingleAgentEpisode(Episode):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SingleAgentEpisode):
             return NotImplemented
-        names = (*LABELS, "last_obs_unknown", "t_started", "t", *_FIELDS, "extra_model_outputs")
+        names = (*AGENT_ATTRIBUTES, "last_obs_unknown", "t_started", "t", *_FIELDS, "extra_model_outputs")
         return self._same_life(other) and all(getattr(self, name) == getattr(other, name) for name in names)
 
     def _fork(self, share: bool) -> SingleAgentEpisode:

@@ -53,7 +53,7 @@ def to_lerobot(
     chosen = np.flatnonzero(contents.steps.chunks.lengths).tolist()
     if not chosen:
         raise ValueError("expected episodes with steps to write, found none")
-    labels = [contents.labels.custom_data()[at] for at in chosen]
+    labels = [contents.metadata.custom_data()[at] for at in chosen]
     fps = _checked_fps(fps, labels)
     features, lost = _features_of(contents, may_have_tasks=task is None)
     tasks = [""] * len(chosen) if "task" in features else _checked_tasks(task, labels)
@@ -71,11 +71,11 @@ def to_lerobot(
         finally:
             dataset.finalize()
     lost += [
-        f"the label {name!r}" for name in contents.labels.as_columns.names if name not in ("task", "fps", "env_index")
+        f"the label {name!r}" for name in contents.metadata.as_columns.names if name not in ("task", "fps", "env_index")
     ]
     lost += ["last observations"] * (not contents.steps.chunks.last_obs_unknown[chosen].all())
-    lost += ["infos"] * any(contents.labels.infos_of(at) for at in chosen)
-    lost += ["episodes with no steps"] * (len(chosen) < contents.labels.count)
+    lost += ["infos"] * any(contents.metadata.infos_of(at) for at in chosen)
+    lost += ["episodes with no steps"] * (len(chosen) < contents.metadata.count)
     if lost:
         warn(f"left out, as LeRobot has no place for it: {', '.join(lost)}")
 

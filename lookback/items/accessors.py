@@ -10,6 +10,7 @@ way through `layout`, and a property test holds that the two ways agree.
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -31,6 +32,10 @@ class Leaf(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     builtin: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
 
 
 Shape: TypeAlias = tuple[Structure, tuple[Leaf, ...]]  # All that the generated code needs of a layout.

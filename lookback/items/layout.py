@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import reprlib
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -39,7 +38,7 @@ class Layout:
         self.is_array = structure.kind is None and not self.has_objects
         self.is_vector = self.is_array and leaves[0].shape != ()  # An array with at least one axis.
         self.is_ragged = self.opaque == [True]  # Each item is one object, whose length may vary.
-        self.item_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
+        self.item_bytes = sum(leaf.nbytes for leaf in leaves)
         self.build = accessors.builder(structure)
         self.read = accessors.reader(structure, leaves)
         self.write = accessors.writer(structure, leaves)

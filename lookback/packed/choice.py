@@ -105,19 +105,19 @@ def chosen_of(episodes: Any, agent_ids: Any, keys: Collection[Any], lookback: in
 
 
 def _of_contents(contents: Contents, agent_ids: Any, keys: Collection[Any]) -> Chosen:
-    steps, labels = contents.source_for(keys), contents.labels
+    steps, metadata = contents.source_for(keys), contents.metadata
     has_steps, indices = steps.chunks.lengths > 0, None
     chunks = has_steps.nonzero()[0]
-    if labels.column("in_team") is not None or agent_ids is not None:
-        agents = labels.values("agent_id")
-        indices = _indices(agents, agent_places(agents, labels.values("in_team"), agent_ids))
+    if metadata.column("in_team") is not None or agent_ids is not None:
+        agents = metadata.values("agent_id")
+        indices = _indices(agents, agent_places(agents, metadata.values("in_team"), agent_ids))
     if indices is not None:
         chunks, has_steps = chunks[indices[chunks] >= 0], has_steps[indices >= 0]
 
     def columns() -> LabelColumns:
-        return (labels if indices is None else labels.chosen(np.flatnonzero(indices >= 0))).as_columns
+        return (metadata if indices is None else metadata.chosen(np.flatnonzero(indices >= 0))).as_columns
 
-    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, labels), [], columns)
+    return Chosen(steps, chunks, has_steps, indices, partial(Seams.of_packed, steps, metadata), [], columns)
 
 
 def _indices(agents: list[Any], places: dict[Any, int] | None) -> Array | None:

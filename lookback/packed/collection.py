@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -28,10 +28,10 @@ from lookback.items.descriptions import brief, cell, labels_text
 from lookback.items.labels import LABELS
 from lookback.items.paths import is_path
 from lookback.items.steps import extra_names
-from lookback.items.values import Array, numbers_in, object_array
+from lookback.items.values import Array, numbers_in, object_array, own_objects
 from lookback.packed.assignment import column_from
 from lookback.packed.contents import Contents
-from lookback.packed.label_columns import LabelView
+from lookback.packed.label_columns import LabelColumns
 from lookback.packed.rows import ReadOptions, StepRows
 from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
@@ -203,7 +203,7 @@ class EpisodeCollection:
         return paths + [f"{LABELS}.{name}" for name in self.labels]
 
     def __len__(self) -> int:
-        return self._current().labels.count
+        return self._current().metadata.count
 
     def __iter__(self) -> Iterator[SingleAgentEpisode]:
         return self._current().each_episode()
@@ -220,9 +220,9 @@ class EpisodeCollection:
         if isinstance(index, str):
             return _column(contents, index)
         if is_integer(index):
-            return contents.episodes(indices_in([int(index)], contents.labels.count))[0]
+            return contents.episodes(indices_in([int(index)], contents.metadata.count))[0]
         check_is_no_label(index, contents)
-        return now._selection(indices_in(index, contents.labels.count))
+        return now._selection(indices_in(index, contents.metadata.count))
 
     def __setitem__(self, key: str, column: Any) -> None:
         """Set the reward or an extra, new or not, to a copy of a column with a row per step."""
@@ -263,13 +263,13 @@ class EpisodeCollection:
         """A table with a row for each of the first and the last episodes."""
         numbers = shown_positions(0, len(self), False)
         chosen = np.array([number for number in numbers if number is not None], np.int64)
-        steps, labels = self._current().selected(chosen)  # So only their rewards are read.
+        steps, metadata = self._current().selected(chosen)  # So only their rewards are read.
         returns = returns_of(steps, steps.chunk_of, len(chosen))
-        agents = labels.values("agent_id")
+        agents = metadata.values("agent_id")
         further = {"agent": list(map(cell, agents))} if any(agent is not None for agent in agents) else {}
-        if any(labels.custom_data()):
-            further["labels"] = list(map(labels_text, labels.custom_data()))
-        facts = zip(labels.values("id"), returns, zip(*steps.chunks, strict=True), *further.values(), strict=True)
+        if any(metadata.custom_data()):
+            further["labels"] = list(map(labels_text, metadata.custom_data()))
+        facts = zip(metadata.values("id"), returns, zip(*steps.chunks, strict=True), *further.values(), strict=True)
         table = Table(["episode", "steps", "return", "ended", "t", "id", *further], [])
         for number in numbers:
             if number is None:
@@ -294,9 +294,46 @@ class EpisodeCollection:
         return sampled(steps, read, count, generator_from(rng), 0.0)
 
 
+class LabelView(MutableMapping[Any, Array]):
+    """`x.labels`: for each entry of the episodes' `custom_data`, a read-only column with a row per episode.
+
+    A label that some episodes lack is a column of objects, with None there.
+    """
+
+    def __init__(self, episodes: EpisodeCollection) -> None:
+        self._episodes = episodes
+
+    def __getitem__(self, name: Any) -> Array:
+        columns = self._columns()
+        if name not in columns.names:
+            raise KeyError(printable(f"expected any of the labels {columns.names}, found {name!r}"))
+        column = own_objects([columns.column(name)])[0].view()
+        column.flags.writeable = False
+        return column
+
+    def __setitem__(self, name: Any, column: Any) -> None:
+        self._episodes._set_label(name, column)
+
+    def __delitem__(self, name: Any) -> None:
+        self[name]  # Refuses one that no episode has.
+        self._episodes._set_label(name, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._columns().names)
+
+    def __len__(self) -> int:
+        return len(self._columns().names)
+
+    def __repr__(self) -> str:
+        return printable(f"labels({', '.join(f'{name}={self._columns().column(name).dtype}' for name in self)})")
+
+    def _columns(self) -> LabelColumns:
+        return self._episodes._current().metadata.as_columns
+
+
 def _column(contents: Contents, key: str) -> Any:
     is_unknown = key not in (*contents.steps.stores, *FACTS, "next_obs", LABELS) and not is_path(key)
-    if is_unknown and key in contents.labels.as_columns.names:
+    if is_unknown and key in contents.metadata.as_columns.names:
         raise KeyError(printable(f"expected the key of a field, found the label {key!r}; write labels[{key!r}]"))
     column = Column(contents.source_for([key]), key)
     is_stored = key in contents.steps.columns
@@ -307,8 +344,8 @@ def check_is_no_label(index: Any, contents: Contents) -> None:
     """Refuse a label of zeros and ones as an index. It is meant as a mask, and would name episodes 0 and 1."""
     if not isinstance(index, np.ndarray) or index.flags.writeable or index.dtype.kind not in "iu":
         return
-    if index.shape == (contents.labels.count,) and np.isin(index, (0, 1)).all():
-        name = contents.labels.as_columns.name_of(index)
+    if index.shape == (contents.metadata.count,) and np.isin(index, (0, 1)).all():
+        name = contents.metadata.as_columns.name_of(index)
         if name is not None:
             raise TypeError(printable(f"expected a mask, found a label of zeros and ones; write labels[{name!r}] == 1"))
 
@@ -338,12 +375,12 @@ def indices_in(index: Any, count: int) -> Array:
 
 
 def _outline(contents: Contents) -> Outline:
-    steps, labels, numbers = contents.steps, contents.labels, np.arange(contents.labels.count)
-    agents = None if labels.column("agent_id") is None else object_array(labels.values("agent_id"))
+    steps, metadata, numbers = contents.steps, contents.metadata, np.arange(contents.metadata.count)
+    agents = None if metadata.column("agent_id") is None else object_array(metadata.values("agent_id"))
     if agents is not None and all(agent is None for agent in agents):
         agents = None
-    chunks, ids = steps.chunks, object_array(labels.values("id"))
+    chunks, ids = steps.chunks, object_array(metadata.values("id"))
     flags = chunks.terminated, chunks.truncated
     return Outline(
-        numbers, ids, chunks.lengths, *flags, steps.size + numbers, agents, steps.chunk_of, labels.custom_data()
+        numbers, ids, chunks.lengths, *flags, steps.size + numbers, agents, steps.chunk_of, metadata.custom_data()
     )

@@ -14,10 +14,18 @@ from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.steps import check_same_extras, extra_names
 from lookback.items.values import Array, equal
 from lookback.packed.conversion import end_to_end, packed, unpacked
-from lookback.packed.labels import DEFAULTS, Labels, compact, infos_if_any, joined_labels, label, labels_of
+from lookback.packed.metadata import (
+    DEFAULTS,
+    Metadata,
+    compact,
+    infos_if_any,
+    joined_metadata,
+    metadata_of,
+    with_metadata,
+)
 from lookback.packed.seams import with_chunks_joined
 from lookback.packed.steps import Chunks, PackedSteps, ranges
-from lookback.packed.trims import TrimmedLabels
+from lookback.packed.trims import TrimmedMetadata
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import Picked, Stretches
 from lookback.storage.joined import JoinedStore
@@ -26,15 +34,15 @@ from lookback.storage.store import Store
 
 _UNPACKED_AT_ONCE = 256
 _BYTES_AT_ONCE = 1 << 23
-_RARE = ("is_reset", "extras")  # Labels of episodes that have no items.
+_RARE = ("is_reset", "extras")  # Metadata of episodes that have no items.
 _NOT_COMPARED = ("in_team", "start_time", "last_step_time")
 
 
 class Contents(NamedTuple):
-    """The steps and labels of packed episodes. Nothing changes it, so it may be shared."""
+    """The steps and metadata of packed episodes. Nothing changes it, so it may be shared."""
 
     steps: PackedSteps
-    labels: Labels
+    metadata: Metadata
 
     @property
     def last_obs(self) -> Store:
@@ -43,7 +51,7 @@ class Contents(NamedTuple):
     def source_for(self, names: Collection[Any]) -> PackedSteps:
         """The steps, with the labels that these keys or paths ask for."""
         asked = tuple(filter(is_label, names))
-        return self.labels.as_columns.added_to(self.steps, asked) if asked else self.steps
+        return self.metadata.as_columns.added_to(self.steps, asked) if asked else self.steps
 
     def trimmed(self, indices: Array, starts: Array, stops: Array) -> Contents:
         """Of the episodes at these indices, the steps from a start to a stop. They stay where they are."""
@@ -60,8 +68,8 @@ class Contents(NamedTuple):
         firsts, counts = steps.starts[indices] + starts - chunks.lookbacks, chunks.lookbacks + chunks.lengths
         columns: dict[Any, Store] = {key: Stretches(store, firsts, counts) for key, store in steps.columns.items()}
         last_obs = Picked(steps.stores["obs"], np.where(has_end, steps.size + indices, firsts + counts))
-        labels = TrimmedLabels(self.labels.chosen(indices), whole, starts, stops)
-        return Contents(PackedSteps(columns, last_obs, chunks), labels)
+        metadata = TrimmedMetadata(self.metadata.chosen(indices), whole, starts, stops)
+        return Contents(PackedSteps(columns, last_obs, chunks), metadata)
 
     def selected(self, indices: Array) -> Contents:
         """The episodes at these indices. Their steps stay where they are."""
@@ -69,24 +77,24 @@ class Contents(NamedTuple):
         starts, counts = steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths
         columns: dict[Any, Store] = {key: Stretches(store, starts, counts) for key, store in steps.columns.items()}
         last_obs = Stretches(self.last_obs, indices, np.ones_like(indices))
-        return Contents(PackedSteps(columns, last_obs, chunks), self.labels.chosen(indices))
+        return Contents(PackedSteps(columns, last_obs, chunks), self.metadata.chosen(indices))
 
     def copied(self, indices: Array) -> Contents:
         """The episodes at these indices, in arrays of their own."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
-        labels = self.labels.chosen(indices).in_memory()
+        metadata = self.metadata.chosen(indices).in_memory()
         rows = ranges(steps.starts[indices] - chunks.lookbacks, chunks.lookbacks + chunks.lengths)
         columns: dict[Any, Store] = {key: ArrayStore.taken(store, rows) for key, store in steps.columns.items()}
         last_obs = ArrayStore.taken(self.last_obs, indices)
-        return Contents(PackedSteps(columns, last_obs, chunks), labels)
+        return Contents(PackedSteps(columns, last_obs, chunks), metadata)
 
     def in_memory(self) -> Contents:
         """All the episodes, in arrays of their own."""
-        return self.copied(np.arange(self.labels.count))
+        return self.copied(np.arange(self.metadata.count))
 
     def detached(self) -> Contents:
         """The same episodes, checked for a copy. Reading them no longer waits for the dataset that they may lie in."""
-        return Contents(self.steps, self.labels.detached())
+        return Contents(self.steps, self.metadata.detached())
 
     def parts(self, most_episodes: int = 1 << 16) -> Iterator[Array]:
         """The indices of all episodes, in runs of a few megabytes, or of one episode."""
@@ -101,8 +109,8 @@ class Contents(NamedTuple):
     def episodes(self, indices: Array) -> list[SingleAgentEpisode]:
         """The episodes at these indices, as independent, finalized objects."""
         steps, chunks = self.steps, self.steps.chunks.chosen(indices)
-        labels = self.labels.chosen(indices).in_memory()
-        values = {name: labels.values(name) for name in DEFAULTS}
+        metadata = self.metadata.chosen(indices).in_memory()
+        values = {name: metadata.values(name) for name in DEFAULTS}
         starts, stops = (steps.starts[indices] - chunks.lookbacks).tolist(), steps.stops[indices].tolist()
         rows = list(map(np.arange, starts, stops))
         obs_rows = [np.arange(start, stop + 1) for start, stop in zip(starts, stops, strict=True)]
@@ -118,7 +126,7 @@ class Contents(NamedTuple):
             infos=[ObjectList(own, len(own), True) for own in infos],
         )
         by_episode = (dict(zip(values, own, strict=True)) for own in zip(*values.values(), strict=True))
-        return list(map(label, found, by_episode))
+        return list(map(with_metadata, found, by_episode))
 
     def each_episode(self) -> Iterator[SingleAgentEpisode]:
         for indices in self.parts(_UNPACKED_AT_ONCE):
@@ -126,23 +134,23 @@ class Contents(NamedTuple):
 
     def with_columns(self, columns: dict[Any, Store]) -> Contents:
         """The same episodes with these fields set."""
-        labels = self.labels
-        if labels.column("extras") is not None:
+        metadata = self.metadata
+        if metadata.column("extras") is not None:
             added = extra_names(columns)
-            extras = [own if own is None else tuple({*own, *added}) for own in labels.values("extras")]
-            labels = Labels(labels.count, labels.columns | {"extras": compact(extras)})
-        return Contents(self.steps.with_columns(columns), labels)
+            extras = [own if own is None else tuple({*own, *added}) for own in metadata.values("extras")]
+            metadata = Metadata(metadata.count, metadata.columns | {"extras": compact(extras)})
+        return Contents(self.steps.with_columns(columns), metadata)
 
     def without_extra(self, key: Any) -> Contents:
         """The same episodes, which are in memory, less one extra."""
-        steps, labels = self
-        extras = [own and tuple(name for name in own if name != key) for own in labels.values("extras")]
+        steps, metadata = self
+        extras = [own and tuple(name for name in own if name != key) for own in metadata.values("extras")]
         columns = {name: store for name, store in steps.columns.items() if name != key}
-        return Contents(PackedSteps(columns, steps.last_obs, steps.chunks), labels.with_values({"extras": extras}))
+        return Contents(PackedSteps(columns, steps.last_obs, steps.chunks), metadata.with_values({"extras": extras}))
 
     def with_chunks_joined(self) -> Contents:
         """The same steps, with each chunk joined to the earlier one that it continues. It must be in memory."""
-        return Contents(*with_chunks_joined(self.steps, self.labels))
+        return Contents(*with_chunks_joined(self.steps, self.metadata))
 
     def equals(self, other: Contents) -> bool:
         """Whether its episodes equal the other's, one by one."""
@@ -158,19 +166,19 @@ def contents_of(episodes: Any) -> Contents:
 
 def contents_of_own(own: OwnEpisodes) -> Contents:
     steps = packed(with_late_rewards(own.episodes, own.late))
-    return Contents(steps, labels_of(own, extra_names(steps.columns))).with_chunks_joined()
+    return Contents(steps, metadata_of(own, extra_names(steps.columns))).with_chunks_joined()
 
 
 def concatenated(given: list[Contents]) -> Contents:
     """The episodes of some contents in turn. There is at least one, and all are in memory."""
-    parts = [part for part in given if part.labels.count] or given[:1]
+    parts = [part for part in given if part.metadata.count] or given[:1]
     if len(parts) == 1:
         return parts[0]
     if not all(part.steps.size for part in parts):  # Episodes with no items need not have the others' fields.
         return _joined_by_unpacking(parts)
 
     def where(index: int) -> str:
-        return f"episode {parts[index % len(parts)].labels.chosen(np.zeros(1, int)).values('id')[0]}"
+        return f"episode {parts[index % len(parts)].metadata.chosen(np.zeros(1, int)).values('id')[0]}"
 
     extras = extra_names(parts[0].steps.columns)
     for index, part in enumerate(parts):
@@ -183,18 +191,18 @@ def concatenated(given: list[Contents]) -> Contents:
     obs = JoinedStore.split(columns["obs"], sum(part.steps.size for part in parts))
     chunks = Chunks(*map(np.concatenate, zip(*[part.steps.chunks for part in parts], strict=True)))
     steps = PackedSteps(columns | {"obs": obs.first}, obs.second, chunks)
-    return Contents(steps, joined_labels([part.labels for part in parts]))
+    return Contents(steps, joined_metadata([part.metadata for part in parts]))
 
 
 def _joined_by_unpacking(parts: list[Contents]) -> Contents:
     episodes = [episode for part in parts for episode in part.each_episode()]
-    steps, in_team = packed(episodes), [flag for part in parts for flag in part.labels.values("in_team")]
-    return Contents(steps, labels_of(OwnEpisodes(episodes, in_team, [], {}), extra_names(steps.columns)))
+    steps, in_team = packed(episodes), [flag for part in parts for flag in part.metadata.values("in_team")]
+    return Contents(steps, metadata_of(OwnEpisodes(episodes, in_team, [], {}), extra_names(steps.columns)))
 
 
 def _same(first: Contents, second: Contents) -> bool:
     """Whether two contents are equal. Both are in memory, and have the same chunks."""
-    if not first.steps.size or any(name in part.labels.columns for part in (first, second) for name in _RARE):
+    if not first.steps.size or any(name in part.metadata.columns for part in (first, second) for name in _RARE):
         return list(first.each_episode()) == list(second.each_episode())
     return equal(_compared(first), _compared(second))
 
@@ -202,6 +210,6 @@ def _same(first: Contents, second: Contents) -> bool:
 def _compared(contents: Contents) -> list[Any]:
     stores = contents.steps.columns | {"next_obs": contents.last_obs}
     data = {key: store.layout.build(store.view(slice(store.size))) for key, store in stores.items()}
-    labels = {name: contents.labels.values(name) for name in DEFAULTS if name not in _NOT_COMPARED}
-    labels["infos"] = [own and infos_if_any(own) for own in labels["infos"]]
-    return [data, labels]
+    metadata = {name: contents.metadata.values(name) for name in DEFAULTS if name not in _NOT_COMPARED}
+    metadata["infos"] = [own and infos_if_any(own) for own in metadata["infos"]]
+    return [data, metadata]

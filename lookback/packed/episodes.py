@@ -13,9 +13,6 @@ from lookback.items.values import Array
 from lookback.packed.collection import EpisodeCollection
 from lookback.packed.contents import Contents, concatenated, contents_of
 from lookback.packed.flat.arguments import Arguments, Last, Names
-from lookback.packed.flat.columns import columns_in
-from lookback.packed.flat.groups import tables_in
-from lookback.packed.flat.plan import Plan
 from lookback.packed.state import restored_contents, state_of_contents
 from lookback.packed.steps import PackedSteps
 from lookback.packed.trims import Bounds
@@ -62,6 +59,11 @@ class Episodes(EpisodeCollection, Stateful):
 
         It follows the rules of `read`, which describes the other arguments. The spaces decide how items nest.
         """
+        # The rules for columns take a while to import, and most programs never need them.
+        from lookback.packed.flat.columns import columns_in
+        from lookback.packed.flat.groups import tables_in
+        from lookback.packed.flat.plan import Plan
+
         given = Arguments.checked(names, extras, last, split, shifted)
         spaces = {
             "obs": check_space(observation_space, "observation_space"),
@@ -91,8 +93,8 @@ class Episodes(EpisodeCollection, Stateful):
         self._contents = self._contents.without_extra(key)
 
     def _set_label(self, name: Any, column: Any) -> None:
-        steps, labels = self._contents
-        self._contents = Contents(steps, labels.with_values(labels.values_with(name, column)))
+        steps, metadata = self._contents
+        self._contents = Contents(steps, metadata.with_values(metadata.values_with(name, column)))
 
     def _trimmed(self, bounds: Bounds) -> Episodes:
         return self._holding(self._contents.trimmed(*bounds).in_memory())

@@ -1,10 +1,10 @@
-"""The labels of many episodes as columns: `x.labels` for users, and a store for the reader."""
+"""The labels of many episodes as columns, and as a store for the reader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +12,10 @@ from lookback.batches.keys import is_label, part_in
 from lookback.items.labels import LABELS, column_of, label_names
 from lookback.items.layout import layout_of_arrays
 from lookback.items.structure import LEAF, branch
-from lookback.items.values import Array, own_objects
+from lookback.items.values import Array
 from lookback.packed.steps import PackedSteps
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.derived import PerEpisode
-from lookback.text import printable
-
-if TYPE_CHECKING:
-    from lookback.packed.collection import EpisodeCollection
 
 
 class LabelColumns:
@@ -68,40 +64,3 @@ def with_labels(
     leaves = [columns.column(label)[episodes] for label in chosen]
     layout = layout_of_arrays(branch(dict, dict.fromkeys(chosen, LEAF)), leaves)
     return steps.with_columns({LABELS: PerEpisode(ArrayStore(layout, leaves, len(steps.stops)), steps.stops)})
-
-
-class LabelView(MutableMapping[Any, Array]):
-    """`x.labels`: for each entry of the episodes' `custom_data`, a read-only column with a row per episode.
-
-    A label that some episodes lack is a column of objects, with None there.
-    """
-
-    def __init__(self, episodes: EpisodeCollection) -> None:
-        self._episodes = episodes
-
-    def __getitem__(self, name: Any) -> Array:
-        columns = self._columns()
-        if name not in columns.names:
-            raise KeyError(printable(f"expected any of the labels {columns.names}, found {name!r}"))
-        column = own_objects([columns.column(name)])[0].view()
-        column.flags.writeable = False
-        return column
-
-    def __setitem__(self, name: Any, column: Any) -> None:
-        self._episodes._set_label(name, column)
-
-    def __delitem__(self, name: Any) -> None:
-        self[name]  # Refuses one that no episode has.
-        self._episodes._set_label(name, None)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._columns().names)
-
-    def __len__(self) -> int:
-        return len(self._columns().names)
-
-    def __repr__(self) -> str:
-        return printable(f"labels({', '.join(f'{name}={self._columns().column(name).dtype}' for name in self)})")
-
-    def _columns(self) -> LabelColumns:
-        return self._episodes._current().labels.as_columns

@@ -11,7 +11,7 @@ import numpy as np
 from lookback.episodes.fields import NO_INFO
 from lookback.episodes.single import SingleAgentEpisode
 from lookback.items.values import equal
-from lookback.packed.labels import DEFAULTS, Labels, infos_if_any, labels_from
+from lookback.packed.metadata import DEFAULTS, Metadata, infos_if_any, metadata_from
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Store
@@ -35,9 +35,9 @@ class Seams(NamedTuple):
         )
 
     @staticmethod
-    def of_packed(steps: PackedSteps, labels: Labels) -> Seams:
-        is_agent = [team is not None for team in labels.values("multi_agent_episode_id")]
-        return Seams(labels.values("id"), is_agent, steps.first_observation, steps.last_observation)
+    def of_packed(steps: PackedSteps, metadata: Metadata) -> Seams:
+        is_agent = [team is not None for team in metadata.values("multi_agent_episode_id")]
+        return Seams(metadata.values("id"), is_agent, steps.first_observation, steps.last_observation)
 
     def meet(self, earlier: int, later: int) -> bool:
         return self.is_agent[later] or equal(self.last_obs(earlier), self.first_obs(later))
@@ -76,16 +76,16 @@ def has_repeated_ids(ids: list[Any]) -> bool:
         return True
 
 
-def with_chunks_joined(steps: PackedSteps, labels: Labels) -> tuple[PackedSteps, Labels]:
+def with_chunks_joined(steps: PackedSteps, metadata: Metadata) -> tuple[PackedSteps, Metadata]:
     """The same steps, with each chunk joined to the earlier one that it continues. Both are in memory."""
-    if not has_repeated_ids(labels.values("id")):
-        return steps, labels
-    is_reset = np.array(labels.values("is_reset"))  # One that has no observation has no seam either.
-    found = episodes_among(steps.chunks, Seams.of_packed(steps, labels), np.flatnonzero(is_reset).tolist())
+    if not has_repeated_ids(metadata.values("id")):
+        return steps, metadata
+    is_reset = np.array(metadata.values("is_reset"))  # One that has no observation has no seam either.
+    found = episodes_among(steps.chunks, Seams.of_packed(steps, metadata), np.flatnonzero(is_reset).tolist())
     episodes = sorted(found + [[index] for index in np.flatnonzero(~is_reset).tolist()])
-    if len(episodes) == labels.count:
-        return steps, labels
-    return _joined_steps(steps, episodes), _joined_labels(steps.chunks, labels, episodes)
+    if len(episodes) == metadata.count:
+        return steps, metadata
+    return _joined_steps(steps, episodes), _joined_metadata(steps.chunks, metadata, episodes)
 
 
 def _joined_steps(steps: PackedSteps, episodes: list[list[int]]) -> PackedSteps:
@@ -103,20 +103,20 @@ def _joined_steps(steps: PackedSteps, episodes: list[list[int]]) -> PackedSteps:
     return PackedSteps(columns, last_obs, chunks)
 
 
-def _joined_labels(chunks: Chunks, labels: Labels, episodes: list[list[int]]) -> Labels:
-    values = {name: labels.values(name) for name in DEFAULTS}
+def _joined_metadata(chunks: Chunks, metadata: Metadata, episodes: list[list[int]]) -> Metadata:
+    values = {name: metadata.values(name) for name in DEFAULTS}
     joined = {name: [own[episode[0]] for episode in episodes] for name, own in values.items()}
     for place, episode in enumerate(episodes):
         if len(episode) > 1:
             parts = {name: [own[index] for index in episode] for name, own in values.items()}
             joined["infos"][place] = _joined_infos(chunks.chosen(np.array(episode)), parts)
-            for name, value in labels_of_whole(parts).items():
+            for name, value in metadata_of_whole(parts).items():
                 joined[name][place] = value
-    return labels_from(joined)
+    return metadata_from(joined)
 
 
-def labels_of_whole(parts: dict[str, list[Any]]) -> dict[str, Any]:
-    """The labels that change when chunks are joined, but for infos. `parts` has each label's value in each chunk."""
+def metadata_of_whole(parts: dict[str, list[Any]]) -> dict[str, Any]:
+    """The metadata that changes when chunks are joined, but for infos. `parts` has each name's value in each chunk."""
 
     def first_known(values: Iterable[Any]) -> Any:
         return next((value for value in values if value is not None), None)

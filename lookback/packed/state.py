@@ -14,22 +14,22 @@ from lookback.items.steps import check_extra_names, extra_names
 from lookback.items.structure import flatten, structure_of, with_opaque
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.contents import Contents
-from lookback.packed.labels import DEFAULTS, SPACES, Labels
+from lookback.packed.metadata import DEFAULTS, SPACES, Metadata
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.storage.arrays import ArrayStore
 from lookback.storage.store import Store
 
 
 def state_of_contents(contents: Contents, copy: bool) -> dict[str, Any]:
-    steps, labels = contents.steps, contents.labels.columns
+    steps, metadata = contents.steps, contents.metadata.columns
     state = {
         "chunks": _state_of_chunks(steps.chunks),
         "fields": {key: state_of_store(store) for key, store in steps.columns.items()},
         "last_obs": state_of_store(contents.last_obs),
-        "labels": {name: column for name, column in labels.items() if name not in SPACES},
+        "labels": {name: column for name, column in metadata.items() if name not in SPACES},
     }
     own = copy_value(state, keep_objects=True) if copy else state
-    return own | {"spaces": {name: _state_of_spaces(labels[name], copy) for name in SPACES if name in labels}}
+    return own | {"spaces": {name: _state_of_spaces(metadata[name], copy) for name in SPACES if name in metadata}}
 
 
 def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
@@ -44,11 +44,11 @@ def restored_contents(state: Mapping[str, Any], copy: bool) -> Contents:
     last_obs = restored_store(own["last_obs"], count, "last_obs")
     if last_obs.layout.leaves != columns["obs"].layout.leaves:
         raise ValueError(f"last_obs: expected items like {columns['obs'].layout}, found {last_obs.layout}")
-    labels = own["labels"] | {name: _restored_spaces(part) for name, part in state["spaces"].items()}
-    for name, column in labels.items():
+    metadata = own["labels"] | {name: _restored_spaces(part) for name, part in state["spaces"].items()}
+    for name, column in metadata.items():
         if name not in DEFAULTS or getattr(column, "shape", None) != (count,):
             raise ValueError(f"labels: expected known ones with an entry for each of {count} episodes, found {name!r}")
-    return Contents(PackedSteps(columns, last_obs, chunks), Labels(count, labels))
+    return Contents(PackedSteps(columns, last_obs, chunks), Metadata(count, metadata))
 
 
 def checked_chunks(columns: Mapping[str, Any]) -> Chunks:

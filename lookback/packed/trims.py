@@ -10,7 +10,7 @@ import numpy as np
 from lookback.arguments import check_row_order, integer_array, is_integer, shown
 from lookback.episodes.episode import ID_BYTES
 from lookback.items.values import Array, numbers_in, object_array
-from lookback.packed.labels import Labels, compact, infos_if_any
+from lookback.packed.metadata import Metadata, compact, infos_if_any
 from lookback.packed.steps import Chunks
 
 
@@ -42,14 +42,14 @@ def _bound(given: Any, name: str, lengths: Array) -> Array:
     return np.where(bound < 0, bound + lengths, bound).clip(0, lengths)
 
 
-class TrimmedLabels(Labels):
-    """The labels of episodes that keep only the steps from a start to a stop. They are worked out when asked for.
+class TrimmedMetadata(Metadata):
+    """The metadata of episodes that keep only the steps from a start to a stop. It is worked out when asked for.
 
     Args:
         whole, chunks: Those of the episodes before that.
     """
 
-    def __init__(self, whole: Labels, chunks: Chunks, starts: Array, stops: Array) -> None:
+    def __init__(self, whole: Metadata, chunks: Chunks, starts: Array, stops: Array) -> None:
         super().__init__(whole.count, {})
         self._whole = whole
         self._chunks = chunks
@@ -63,22 +63,22 @@ class TrimmedLabels(Labels):
         column = self.chosen(np.array([index])).column("infos")
         return None if column is None else column[0]
 
-    def chosen(self, indices: Array) -> Labels:
+    def chosen(self, indices: Array) -> Metadata:
         chunks = self._chunks.chosen(indices)
-        return TrimmedLabels(self._whole.chosen(indices), chunks, self._starts[indices], self._stops[indices])
+        return TrimmedMetadata(self._whole.chosen(indices), chunks, self._starts[indices], self._stops[indices])
 
     def check_whole(self) -> None:
         self._whole.check_whole()
 
-    def detached(self) -> Labels:
-        return TrimmedLabels(self._whole.detached(), self._chunks, self._starts, self._stops)
+    def detached(self) -> Metadata:
+        return TrimmedMetadata(self._whole.detached(), self._chunks, self._starts, self._stops)
 
-    def in_memory(self) -> Labels:
+    def in_memory(self) -> Metadata:
         whole = self._whole.in_memory()
         columns = {name: self._trimmed(name, whole) for name in {"id": None, **whole.columns}}
-        return Labels(self.count, {name: column for name, column in columns.items() if column is not None})
+        return Metadata(self.count, {name: column for name, column in columns.items() if column is not None})
 
-    def _trimmed(self, name: str, whole: Labels) -> Array | None:
+    def _trimmed(self, name: str, whole: Metadata) -> Array | None:
         column, starts = whole.column(name), self._starts
         if name == "id" and starts.any():
             times = np.where(starts > 0, self._chunks.t_started + starts, 0).tolist()

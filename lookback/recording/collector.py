@@ -908,14 +908,14 @@ class Collector(Engine[SingleAgentEpisode]):
         drain = self._plan_drain(running, True, copy=False)
         contents = drain.episodes._current()
         discarded = self._ended_but_discarded()
-        if not (contents.labels.count or discarded or (is_closing and (mark.has_takes or mark.shown))):
+        if not (contents.metadata.count or discarded or (is_closing and (mark.has_takes or mark.shown))):
             return Shipment(None, drain.rest)
         are_takes = ~np.logical_or.reduce(contents.steps.chunks.flags)
         begun, take_back = delivery.lend_encoders(drain.first_calls())
 
         def work(writer: TakeWriter) -> None:
             writer.go_on()
-            entries, envs = writer.add(contents, are_takes, begun), contents.labels.values("env_index")
+            entries, envs = writer.add(contents, are_takes, begun), contents.metadata.values("env_index")
             for at in np.flatnonzero(~are_takes).tolist():
                 writer.note_ended(envs[at], [entries[at].number] if at in entries else [])
             for env in discarded:

@@ -13,7 +13,7 @@ from lookback.items.steps import FLAGS
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.contents import Contents
 from lookback.packed.conversion import unpacked
-from lookback.packed.labels import NEW_ID, Labels, LazyLabels, new_ids, shared
+from lookback.packed.metadata import NEW_ID, LazyMetadata, Metadata, new_ids, shared
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.recording.infos import InfoLog, LazyInfos
 from lookback.recording.notes import Notes, names_of
@@ -266,11 +266,11 @@ class DrainPlan:
             "start_time": self._began,
             "last_step_time": ends.times,
         }
-        labels = Labels(count, own | {"custom_data": object_array(self._labels)} if any(self._labels) else own)
+        metadata = Metadata(count, own | {"custom_data": object_array(self._labels)} if any(self._labels) else own)
         if infos := self._chunk_infos(obs_rows):
-            labels = LazyLabels(labels, infos.of, np.arange(count))
+            metadata = LazyMetadata(metadata, infos.of, np.arange(count))
         last_obs = ArrayStore(columns["obs"].layout, ends.last_obs, count)
-        return Contents(PackedSteps(columns, last_obs, self._chunks), labels)
+        return Contents(PackedSteps(columns, last_obs, self._chunks), metadata)
 
     def _chunk_infos(self, obs_rows: Array | None = None) -> _ChunkInfos | None:
         """The infos of the chunks; None if all are empty. A caller that has worked out `_obs_rows` passes them."""

@@ -146,17 +146,17 @@ def _chunk_of(e: SingleAgentEpisode, is_shortened: bool, late: Any) -> Chunk:
 
 
 def _of_contents(contents: Contents) -> Arrivals:
-    steps, labels = contents.steps, contents.labels
-    labels.check_whole()
+    steps, metadata = contents.steps, contents.metadata
+    metadata.check_whole()
     is_shortened = steps.chunks.without_successor()
     stored = steps.chunks._replace(
         lengths=steps.chunks.lengths - is_shortened,
         truncated=steps.chunks.truncated & ~is_shortened,
         last_obs_unknown=steps.chunks.last_obs_unknown & ~is_shortened,
     )
-    is_agent = [team is not None for team in labels.values("multi_agent_episode_id")]
+    is_agent = [team is not None for team in metadata.values("multi_agent_episode_id")]
     facts = [column.tolist() for column in (*stored, is_shortened)]
-    chunks = list(map(Chunk, labels.values("id"), *facts, is_agent, labels.values("is_reset")))
+    chunks = list(map(Chunk, metadata.values("id"), *facts, is_agent, metadata.values("is_reset")))
 
     filled, size = stored.lengths.nonzero()[0], int(stored.lengths.sum())
     rows = None if size == steps.size else ranges(steps.starts, stored.lengths)

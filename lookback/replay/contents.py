@@ -13,7 +13,7 @@ from lookback.items.spaces import Space
 from lookback.items.steps import CORE, FLAGS, extra_names
 from lookback.items.values import object_array
 from lookback.packed.contents import Contents, contents_of
-from lookback.packed.labels import Labels, shared
+from lookback.packed.metadata import Metadata, shared
 from lookback.packed.steps import Chunks, PackedSteps
 from lookback.replay.ring import Ring
 from lookback.replay.segments import Segments
@@ -50,8 +50,8 @@ def contents_in(ring: Ring, outline: Outline, spaces: Mapping[str, Space | None]
     keys = ["obs", "action", "reward", *extra_names(ring.stores)]
     columns: dict[Any, Store] = {key: Picked(ring.stores[key], rows) for key in keys}
     steps, count = PackedSteps(columns, Picked(ring.stores["obs"], outline.last_rows), chunks), len(t_started)
-    labels = {"observation_space": shared(spaces["obs"], count), "action_space": shared(spaces["action"], count)}
-    return Contents(steps, Labels(count, labels | {"id": outline.ids}))
+    own = {"observation_space": shared(spaces["obs"], count), "action_space": shared(spaces["action"], count)}
+    return Contents(steps, Metadata(count, own | {"id": outline.ids}))
 
 
 def ring_view(ring: Ring) -> Table:

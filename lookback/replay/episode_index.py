@@ -6,17 +6,37 @@ that have come since.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sized
+from typing import Protocol
 
 import numpy as np
 
 from lookback.items.values import Array
 from lookback.packed.steps import ranges
 
-if TYPE_CHECKING:
-    from lookback.replay.ring import Ring
-
 _SPARE = 1024
+
+
+class LinkedSlots(Protocol):
+    """What the index reads of the ring that owns it. `Ring` describes these."""
+
+    capacity: int
+    count: int
+    prev: Array
+    t: Array
+
+    @property
+    def free(self) -> Sized: ...
+    @property
+    def last_rows(self) -> int: ...
+    @property
+    def oldest(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def stored(self) -> range: ...
+    def rows_of(self, ids: Array) -> Array: ...
+    def ids_of(self, slots: Array, /) -> Array: ...
 
 
 class RingEpisodeIndex:
@@ -26,7 +46,7 @@ class RingEpisodeIndex:
     moves to one twice as long. Nothing is reused: when the pool or the numbers run out, the ring makes a new index.
     """
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: LinkedSlots) -> None:
         self._ring = ring
         self._stored = range(ring.oldest, ring.oldest)  # The ids that it knows.
         self._segment_of = np.zeros(ring.capacity, np.int64)  # For each slot.

@@ -12,7 +12,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.random import Generator
@@ -204,7 +204,7 @@ class Ring:
         if episode_index is None or not episode_index.catch_up():
             del episode_index  # Its memory is free for the new one.
             # A cycle would keep gigabytes until the next collection.
-            episode_index = RingEpisodeIndex(weakref.proxy(self))
+            episode_index = RingEpisodeIndex(cast(Ring, weakref.proxy(self)))
             episode_index.catch_up()
         self._episode_index = episode_index
         return episode_index

@@ -86,9 +86,9 @@ def _in_adds(source: Source, on_progress: Callable[[int, int], None]) -> Iterato
         for block in chain([first], blocks):
             on_progress(min(done, source.count or done), source.count or 0)
             yield block
-            ids = block.labels.values("id")
+            ids = block.metadata.values("id")
             done, last_id = done + len(ids) - (ids[:1] == last_id), ids[-1:]  # A long episode comes in chunks.
-            if (count := count + block.labels.count) >= _CHUNKS_PER_ADD:
+            if (count := count + block.metadata.count) >= _CHUNKS_PER_ADD:
                 return
 
     return map(run, blocks)

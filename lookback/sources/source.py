@@ -170,7 +170,7 @@ def _of_collections(collections: list[EpisodeCollection]) -> Source:
     def copy() -> Contents:
         return concatenated([whole.in_memory() for whole in wholes]).with_chunks_joined()
 
-    source = Source(sum(whole.labels.count for whole in wholes), blocks, copy)
+    source = Source(sum(whole.metadata.count for whole in wholes), blocks, copy)
     for dataset in (own for own in collections if isinstance(own, Dataset)):
         fields = dataset._caught_up().fields
         if fields.settings.crf is not None:

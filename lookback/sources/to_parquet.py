@@ -51,7 +51,7 @@ class _Leaf(NamedTuple):
 def to_parquet(contents: Contents, path: str) -> None:
     """Write episodes as a Parquet file, whole or not at all. A warning names what it has no place for."""
     contents = contents.detached()
-    steps, labels, pa = contents.steps, contents.labels, pyarrow()
+    steps, metadata, pa = contents.steps, contents.metadata, pyarrow()
     if not steps.stored:
         raise ValueError("expected episodes with steps to write, found none")
     leaves = [*_leaves_of_steps(steps), *_leaves_of_labels(contents)]
@@ -65,7 +65,7 @@ def to_parquet(contents: Contents, path: str) -> None:
         _packed(packet_of([leaf.key, leaf.is_known, encoding.name, leaf.path], leaf.name))
         for leaf, encoding in zip(leaves, encodings, strict=True)
     ]
-    spaces = {"obs": labels.values("observation_space")[0], "action": labels.values("action_space")[0]}
+    spaces = {"obs": metadata.values("observation_space")[0], "action": metadata.values("action_space")[0]}
     fields = [
         pa.field(name, encoding.type, metadata=own)
         for name, encoding, own in zip(names, encodings, described, strict=True)
@@ -85,10 +85,10 @@ def to_parquet(contents: Contents, path: str) -> None:
 
     replace_file(path, write)
     lost = {
-        "infos": any(labels.infos_of(at) for at in range(labels.count)),
+        "infos": any(metadata.infos_of(at) for at in range(metadata.count)),
         "lookback": steps.has_lookback,
         "episodes with no steps": not steps.chunks.lengths.all(),
-        "which agent an episode is of": any(agent is not None for agent in labels.values("agent_id")),
+        "which agent an episode is of": any(agent is not None for agent in metadata.values("agent_id")),
     }
     if any(lost.values()):
         warn(f"left out, for lack of a place in a table of steps: {', '.join(name for name in lost if lost[name])}")
@@ -122,7 +122,7 @@ def _leaves_of_labels(contents: Contents) -> Iterator[_Leaf]:
     def values(column: Array, rows: Array) -> Array:
         return column[contents.steps.chunk_of(rows)]
 
-    columns = contents.labels.as_columns
+    columns = contents.metadata.as_columns
     for name in columns.names:
         yield _Leaf(f"{LABELS}.{name}", f"{LABELS}.{name}", False, (), partial(values, columns.column(name)))
 

@@ -9,7 +9,6 @@ gets the same slice of the key.
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -40,13 +39,9 @@ def lz4_block() -> Any:
     return optional_module("lz4.block", "lz4")
 
 
-def row_bytes(leaf: Leaf) -> int:
-    return leaf.dtype.itemsize * math.prod(leaf.shape)
-
-
 def is_large(leaf: Leaf) -> bool:
     """Whether a leaf is one to compress."""
-    return leaf.dtype.kind != "O" and row_bytes(leaf) >= _LEAST_BYTES
+    return leaf.dtype.kind != "O" and leaf.nbytes >= _LEAST_BYTES
 
 
 @lru_cache(maxsize=64)
@@ -176,7 +171,7 @@ class CompressedStore(Store):
         return found.reshape(shape + leaf.shape)
 
     def _expanded(self, pairs: Array, order: list[int], leaf: Leaf) -> Array:
-        size = row_bytes(leaf)
+        size = leaf.nbytes
         decompress = self._lz4.decompress if size <= _SLICE_BYTES else self._large_row
         try:
             rows = [decompress(blob, size, False, key) if key else blob or bytes(size) for blob, key in pairs.tolist()]

@@ -39,7 +39,7 @@ from lookback.episodes.multi_agent.env_step import EnvStep, env_steps_of, final_
 from lookback.episodes.multi_agent.rllib import SKIP_TAG, multi_agent_stand_in, tracks_from
 from lookback.episodes.multi_agent.series import Query, Series
 from lookback.episodes.multi_agent.track import ClosedStep, Track, TrackChange
-from lookback.episodes.single import LABELS, Join, SingleAgentEpisode
+from lookback.episodes.single import AGENT_ATTRIBUTES, Join, SingleAgentEpisode
 from lookback.errors import EpisodeError
 from lookback.items.cameras import Camera
 from lookback.items.descriptions import cell
@@ -780,14 +780,14 @@ class MultiAgentEpisode(Episode):
         self._admit(tracks)
 
     def _blank_like(self, other: SingleAgentEpisode) -> SingleAgentEpisode:
-        """An empty episode for an agent that a joined chunk brings, with the labels that it has there."""
-        labels = {name: getattr(other, name) for name in LABELS}
-        episode = SingleAgentEpisode(other.id_, t_started=other.t_started, **labels)
+        """An empty episode for an agent that a joined chunk brings, with the ids that it has there."""
+        attributes = {name: getattr(other, name) for name in AGENT_ATTRIBUTES}
+        episode = SingleAgentEpisode(other.id_, t_started=other.t_started, **attributes)
         return episode.finalize() if self._finalized else episode
 
     def _part(self, start: int, stop: int, lookback: int, keep_flags: bool) -> MultiAgentEpisode:
-        # A chunk of no env steps can still hold the steps that the end of the episode closed.
         """The chunk between two env times, as `cut` and `slice` give it."""
+        # A chunk of no env steps can still hold the steps that the end of the episode closed.
         after = start - 1 if keep_flags and start == stop else start
         known = self._lookback + start - self.env_t_started
         return self._between(after, start, stop, lookback, min(lookback, known), keep_flags)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lookback.files.dataset import index, labels
+from lookback.files.dataset import index
 from lookback.files.dataset.change import Change
 from lookback.files.dataset.columns import blocks_for, can_widen, not_held_error, widen
 from lookback.files.dataset.fields import LAST_OBS
 from lookback.files.dataset.index import KEPT, RECORDING, Entry, Piece
 from lookback.files.dataset.leaves import VideoLeaf
+from lookback.files.dataset.metadata import cells_of, cells_of_whole
 from lookback.files.dataset.options import Options
 from lookback.files.packets import packet_of_plain_part
 from lookback.items import dtypes
@@ -21,7 +22,7 @@ from lookback.items.steps import extra_names
 from lookback.items.structure import Path
 from lookback.items.values import Array, equal
 from lookback.packed.contents import Contents
-from lookback.packed.labels import infos_if_any
+from lookback.packed.metadata import infos_if_any
 from lookback.packed.seams import has_repeated_ids
 from lookback.packed.steps import PackedSteps, ranges
 from lookback.storage.arrays import ArrayStore
@@ -34,7 +35,7 @@ Encoders = Mapping[tuple[int, Path], Encoder]  # By a chunk's index and a camera
 
 
 class Addition:
-    """Appends episodes within one change. Their labels must be `detached`.
+    """Appends episodes within one change. Their metadata must be `detached`.
 
     Args:
         skipped: What is left out of infos and spaces, for lack of a plain form, is added to this.
@@ -53,17 +54,17 @@ class Addition:
             are_takes: A mask of the chunks whose episodes are still being recorded, and so are hidden.
         """
         change, steps, entries = self._change, contents.steps, []
-        if contents.labels.count and (not change.fields.by_key or (steps.size and not change.rows)):
+        if contents.metadata.count and (not change.fields.by_key or (steps.size and not change.rows)):
             change.set_fields(change.fields.fixed_by(contents, self._options), {})
         if steps.size:
             change.fields.check_extras(extra_names(steps.columns))
         for whole in contents.parts(_EPISODES_AT_ONCE):
-            is_all = len(whole) == contents.labels.count
-            own_labels = contents.labels if is_all else contents.labels.chosen(whole)
+            is_all = len(whole) == contents.metadata.count
+            own_metadata = contents.metadata if is_all else contents.metadata.chosen(whole)
             # A chunk can continue only what is in the index, so those of one episode go in one at a time.
-            for part in np.split(whole, len(whole)) if has_repeated_ids(own_labels.values("id")) else [whole]:
+            for part in np.split(whole, len(whole)) if has_repeated_ids(own_metadata.values("id")) else [whole]:
                 first = int(part[0])
-                own = contents if len(part) == contents.labels.count else contents.selected(part)
+                own = contents if len(part) == contents.metadata.count else contents.selected(part)
                 states = [RECORDING if are_takes is not None and are_takes[at] else KEPT for at in part]
                 encoders = {(chunk - first, path): encoder for (chunk, path), encoder in (begun or {}).items()}
                 entries += self._add_part(own, states, encoders)
@@ -72,7 +73,7 @@ class Addition:
     def _add_part(self, contents: Contents, states: list[str], begun: Encoders) -> list[Entry]:
         change, steps = self._change, contents.steps
         facts = zip(*[column.astype(np.int64).tolist() for column in steps.chunks], strict=True)
-        cells = labels.cells_of(change.connection, contents, self._skipped)
+        cells = cells_of(change.connection, contents, self._skipped)
         chunks = [
             Entry._make((-1, None, state, -1, None, change.pieces + at, 1, *own, None, cells[at], True, None))
             for at, (own, state) in enumerate(zip(facts, states, strict=True))
@@ -153,7 +154,7 @@ class Addition:
         """Append the chunks' steps, with so much of their lookback, and their last observations."""
         steps, fields = contents.steps, self._change.fields
         firsts, last_obs = steps.starts - lookbacks, contents.last_obs
-        if not steps.size and not any(contents.labels.values("is_reset")):
+        if not steps.size and not any(contents.metadata.values("is_reset")):
             last_obs = ArrayStore.zeros(fields.by_key[LAST_OBS].layout, last_obs.size)
         given = {
             key: (store, ranges(firsts, steps.stops - firsts)) for key, store in steps.columns.items() if steps.size
@@ -225,14 +226,14 @@ class Addition:
 
     def _infos_packet(self, contents: Contents, at: int, chunk: Entry, lookback: int) -> bytes:
         """The infos of one chunk with so much of its lookback. Those of other chunks are not read for it."""
-        infos = contents.labels.infos_of(at)
+        infos = contents.metadata.infos_of(at)
         infos = infos and infos_if_any(infos[chunk.lookback - lookback :])
         return packet_of_plain_part(infos, f"episode {chunk.cell('id')}: infos", self._skipped) if infos else b""
 
 
 def joined(earlier: Entry, later: Entry) -> Entry:
     """The entry of an episode once it has the pieces of a later chunk too."""
-    whole = earlier.with_cells(labels.cells_of_whole(earlier, later))._replace(
+    whole = earlier.with_cells(cells_of_whole(earlier, later))._replace(
         last_piece=later.last_piece,
         pieces=earlier.pieces + later.pieces,
         length=earlier.length + later.length,

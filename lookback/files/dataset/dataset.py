@@ -284,7 +284,7 @@ class Dataset(EpisodeCollection):
     def _set_label(self, name: Any, column: Any) -> None:
         self._check_writable()
         seen = self._caught_up()
-        values = seen.contents.labels.values_with(name, column)
+        values = seen.contents.metadata.values_with(name, column)
         self._edit(seen, lambda edit: edit.set_labels(values))
 
     def _set_columns(self, steps: PackedSteps, columns: dict[Any, Store]) -> None:
@@ -302,7 +302,7 @@ class Dataset(EpisodeCollection):
         if not self._is_removed or self._bounds is not None or not os.path.samefile(self._folder, other._folder):
             return None
         entries: list[int] = self._opened().entries[self._chosen].tolist()
-        self._current().labels.check_whole()
+        self._current().metadata.check_whole()
         return entries if len(set(entries)) == len(entries) else None
 
     # Selections.

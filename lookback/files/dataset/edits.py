@@ -11,7 +11,7 @@ from lookback.files.dataset import columns, index
 from lookback.files.dataset.addition import joined
 from lookback.files.dataset.change import Change
 from lookback.files.dataset.index import DROPPED, KEPT, REMOVED, Entry, Identity
-from lookback.files.dataset.labels import cell_of
+from lookback.files.dataset.metadata import cell_of
 from lookback.files.dataset.presence import has_live_recorder
 from lookback.files.dataset.snapshots import Snapshot
 from lookback.items.values import Array

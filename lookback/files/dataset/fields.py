@@ -159,7 +159,7 @@ class Fields:
             ("obs", "observation_space", as_wide_as_space),
             ("action", "action_space", widened_to_space),
         ):
-            for space in {id(space): space for space in contents.labels.values(label)}.values():
+            for space in {id(space): space for space in contents.metadata.values(label)}.values():
                 layouts[key] = widened(layouts[key], space)
         if not layouts["reward"].is_array:
             raise TypeError(f"reward: expected numbers that float64 holds, found {layouts['reward']}")
@@ -207,7 +207,7 @@ class Fields:
         self, contents: Contents, layout: Layout, options: Options, numbers: Iterator[int]
     ) -> Fields:
         """Fields that have only the observations of a dataset's first episodes."""
-        if not any(contents.labels.values("is_reset")):
+        if not any(contents.metadata.values("is_reset")):
             raise ValueError("expected an observation in a dataset's first episodes, which fix its fields; found none")
         store, compress = contents.steps.stores["obs"], self.settings.compress or options.compress
         cameras = options.cameras(layout)

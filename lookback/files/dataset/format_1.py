@@ -45,7 +45,7 @@ class OldChecksums:
     def _compared(self, connection: Connection, numbers: Sequence[int]) -> list[tuple[bool, range]]:
         """For each episode, whether it has its checksum, and its rows."""
         rows = index.rows_at(connection, "episodes", f"{_FACTS}, checksum", numbers)
-        cells = index.rows_at(connection, "labels", f"{', '.join(index.LABELS)}, infos", numbers)
+        cells = index.rows_at(connection, "labels", f"{', '.join(index.METADATA)}, infos", numbers)
         return list(map(self._compare, rows, cells))
 
     def _compare(self, row: tuple[Any, ...], cells: tuple[Any, ...]) -> tuple[bool, range]:

@@ -17,7 +17,7 @@ from lookback.text import printable
 
 FORMAT = 2
 KEPT, REMOVED, RECORDING, DROPPED = "kept", "removed", "recording", "dropped"  # The states of an episode.
-LABELS = (
+METADATA = (
     *("id", "agent_id", "module_id", "multi_agent_episode_id", "observation_space", "action_space", "in_team"),
     *("is_reset", "env_index", "start_time", "last_step_time", "extras", "custom_data"),
 )
@@ -31,7 +31,7 @@ _FACTS = (
     "number, replaces, state, place, recorder, last_piece, pieces, "
     "length, lookback, t_started, terminated, truncated, last_obs_unknown, seam"
 )
-_ENTRY = f"{_FACTS}, {', '.join(LABELS)}"
+_ENTRY = f"{_FACTS}, {', '.join(METADATA)}"
 _KEY = "number INTEGER PRIMARY KEY"
 _SCHEMA = [
     f"CREATE TABLE summary ({_SUMMARY}, checksum)",
@@ -47,7 +47,7 @@ _VIEWS_OF_FORMAT_1 = {
     f"pieces ({_PIECE}, checksum)": "SELECT number, NULL, first_row, lookback + length, 0, 0, 0, NULL, 0 FROM episodes",
     f"entries ({_ENTRY}, checksum, replaced_by)": (
         f"SELECT number, NULL, '{KEPT}', number, NULL, number, 1, length, lookback, t_started, terminated, truncated, "
-        f"0, NULL, {', '.join(LABELS)}, 0, NULL FROM episodes LEFT JOIN labels USING (number)"
+        f"0, NULL, {', '.join(METADATA)}, 0, NULL FROM episodes LEFT JOIN labels USING (number)"
     ),
 }
 
@@ -115,7 +115,7 @@ class Entry(NamedTuple):
         recorder: The name of the recorder that wrote this entry, if one did.
         last_piece, pieces: The last of its pieces, and how many it has.
         seam: If a chunk may continue it, a hash of its id and its next t.
-        cells: One for each of `LABELS`.
+        cells: One for each of `METADATA`.
         is_whole: Whether it passed its checksum. What is made from a damaged entry stays damaged.
     """
 
@@ -146,10 +146,10 @@ class Entry(NamedTuple):
         return self.cell("multi_agent_episode_id") is not None
 
     def cell(self, name: str) -> Any:
-        return self.cells[LABELS.index(name)]
+        return self.cells[METADATA.index(name)]
 
     def with_cells(self, cells: dict[str, Any]) -> Entry:
-        return self._replace(cells=tuple(cells.get(name, own) for name, own in zip(LABELS, self.cells, strict=True)))
+        return self._replace(cells=tuple(cells.get(name, own) for name, own in zip(METADATA, self.cells, strict=True)))
 
     def with_seam(self) -> Entry:
         """This entry with its `seam` set. An agent that is done has one too, for its team's later, empty chunks."""
@@ -317,7 +317,7 @@ def insert_piece(connection: Connection, piece: Piece) -> None:
 
 
 def _entry(row: tuple[Any, ...]) -> Entry:
-    facts = len(row) - len(LABELS) - 2
+    facts = len(row) - len(METADATA) - 2
     return Entry._make((*row[:facts], row[facts:-2], checksum_of(row[:-2]) == row[-2], row[-1]))
 
 

@@ -15,8 +15,8 @@ from lookback.files.dataset.checksums import Checksums
 from lookback.files.dataset.connections import INDEX, reading
 from lookback.files.dataset.fields import LAST_OBS, Fields, Settings
 from lookback.files.dataset.index import KEPT, RECORDING, REMOVED, Entry, Identity, Summary
-from lookback.files.dataset.labels import StoredLabels
 from lookback.files.dataset.listing import Found, Listing
+from lookback.files.dataset.metadata import StoredMetadata
 from lookback.files.dataset.presence import RECORDER, Presence
 from lookback.items.values import Array
 from lookback.packed.contents import Contents, contents_of
@@ -194,5 +194,5 @@ def _snapshot(folder: str, summary: Summary, identity: Identity, listing: Listin
     stores = {key: own for key, own in fields.stores(arrays, *sizes).items() if fields.by_key[key].since <= oldest}
     last_obs = stores.pop(LAST_OBS)
     check = partial(Checksums(folder, summary, arrays).check, listing["entries"])
-    labels = StoredLabels(folder, identity, listing["entries"], check)
-    return Snapshot(identity, fields, listing, (), Contents(listing.packed(stores, last_obs), labels))
+    metadata = StoredMetadata(folder, identity, listing["entries"], check)
+    return Snapshot(identity, fields, listing, (), Contents(listing.packed(stores, last_obs), metadata))

@@ -15,7 +15,7 @@ from lookback.files.dataset import index
 from lookback.files.dataset.addition import Addition, Encoders
 from lookback.files.dataset.change import Change
 from lookback.files.dataset.index import DROPPED, KEPT, RECORDING, REMOVED, Entry, Identity
-from lookback.files.dataset.labels import cell_of, with_labels
+from lookback.files.dataset.metadata import cell_of, with_labels
 from lookback.files.dataset.options import Options
 from lookback.files.dataset.snapshots import takes_of
 from lookback.items.values import Array
@@ -114,7 +114,7 @@ class TakeWriter:
         A chunk that has no steps only says how its episode ends. It is left out if the dataset has nothing for it to
         continue, as after a resume with no rollback.
         """
-        chunks, ids = contents.steps.chunks, contents.labels.values("id")
+        chunks, ids = contents.steps.chunks, contents.metadata.values("id")
         is_stored = np.ones(len(ids), bool)
         for at in np.flatnonzero((chunks.lengths == 0) & (chunks.t_started > 0)).tolist():
             seam = index.seam_of(cell_of("id", ids[at], ids[at]), int(chunks.t_started[at]))

@@ -29,7 +29,7 @@ from lookback.packed.flat.names import FLAG_NAMES, Meanings, meanings_in, plain_
 from lookback.packed.flat.readers import Reader, reader_of
 from lookback.packed.flat.rows import FieldRows, TableRows
 from lookback.packed.flat.values import CellError
-from lookback.packed.labels import NEW_ID, SPACES, Labels, custom_data_columns, new_ids, shared
+from lookback.packed.metadata import NEW_ID, SPACES, Metadata, custom_data_columns, new_ids, shared
 from lookback.signals import raise_if_from_handler
 from lookback.text import counted, printable
 
@@ -264,10 +264,10 @@ class Plan:
                 with _within(table):
                     columns, readers, fields = self._fields_of(table, scanned.found)
                     rows = TableRows(readers, fields, scanned.found, self._obs_dtypes)
-                    labels = self._labels_of(table, scanned, columns, done)
+                    metadata = self._labels_of(table, scanned, columns, done)
                     for steps, episodes in rows.blocks(is_whole):
-                        yield Contents(steps, labels.chosen(episodes))
-                done += labels.count
+                        yield Contents(steps, metadata.chosen(episodes))
+                done += metadata.count
 
     def _fields_of(
         self, table: Table, found: Boundaries
@@ -296,7 +296,7 @@ class Plan:
                 fields[others.extra_name(readers[ours].name, fields)] = FieldRows(readers[ours], found.firsts + shift)
         return meanings.columns, readers, fields
 
-    def _labels_of(self, table: Table, scanned: _Scanned, columns: dict[Any, Column], done: int) -> Labels:
+    def _labels_of(self, table: Table, scanned: _Scanned, columns: dict[Any, Column], done: int) -> Metadata:
         count, values = len(scanned.found.firsts), dict(scanned.labels)
         tops = {path[0] for path, kind in self._kinds.items() if kind == "episode"}
         for path, column in (
@@ -312,7 +312,7 @@ class Plan:
             {name: column[at] for name, column in values.items() if column[at] is not None}
             for at in range(count if values else 0)
         ]
-        return Labels(count, own | (custom_data_columns(by_episode) if values else {}))
+        return Metadata(count, own | (custom_data_columns(by_episode) if values else {}))
 
     def _ids(self, first: int, count: int) -> Array:
         if self._seed is None:

@@ -16,7 +16,6 @@ from lookback.packed.flat.boundaries import Boundaries
 from lookback.packed.flat.readers import Reader, rows_per_block
 from lookback.packed.steps import Chunks, PackedSteps, ranges
 from lookback.storage.arrays import ArrayStore
-from lookback.storage.compressed import row_bytes
 from lookback.storage.derived import Picked
 from lookback.storage.store import Store
 
@@ -66,7 +65,7 @@ class TableRows:
         """The bytes of one step in memory. Frames that stay video are not decoded, and so do not count."""
         first = self._obs.read(0, 1)
         leaves = enumerate(first.layout.leaves)
-        own = sum(row_bytes(leaf) for index, leaf in leaves if first.video_of(index, np.zeros(0, np.int64)) is None)
+        own = sum(leaf.nbytes for index, leaf in leaves if first.video_of(index, np.zeros(0, np.int64)) is None)
         return own + sum(field.reader.layout.item_bytes for field in self._fields.values())
 
     def _steps(self, episodes: Array, offsets: Array, sizes: Array) -> PackedSteps:

@@ -38,7 +38,7 @@ def work_for(
         writer.paid = writer.paid | {reward.episode_id: reward.total for reward in late}
         for chunk, own in zip(chunks, contents, strict=True):
             is_whole = chunk.is_done and not chunk.env_t_started
-            entries = writer.add(own, np.full(own.labels.count, not is_whole))
+            entries = writer.add(own, np.full(own.metadata.count, not is_whole))
             if chunk.is_done:
                 numbers = [entry.number for entry in entries.values()] if is_whole else writer.show(_labels_of(chunk))
                 writer.note_ended(0, numbers)
@@ -79,7 +79,7 @@ def _with_late_rewards(delivery: Delivery, late: list[LateReward]) -> dict[Any, 
     if not owed:
         return {}
     amended, takes = {}, delivery.takes()
-    for at, id_ in enumerate(takes.labels.values("id")):
+    for at, id_ in enumerate(takes.metadata.values("id")):
         if id_ in owed:
             take = takes.selected(np.array([at])).detached()
             row = np.array([take.steps.size - 1])

@@ -1,4 +1,4 @@
-"""The labels of episodes as cells of the index, and back; and their infos, which lie in a file."""
+"""The metadata of episodes as cells of the index, and back; and their infos, which lie in a file."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from lookback.items import spaces
 from lookback.items.steps import extra_names
 from lookback.items.values import Array, object_array
 from lookback.packed.contents import Contents
-from lookback.packed.labels import DEFAULTS, SPACES, Labels, LazyLabels, compact, is_default
-from lookback.packed.seams import infos_of_whole, labels_of_whole
+from lookback.packed.metadata import DEFAULTS, SPACES, LazyMetadata, Metadata, compact, is_default
+from lookback.packed.seams import infos_of_whole, metadata_of_whole
 
 _MOST_RECENT_SPACES = 16
 _RECENT_SPACES: dict[bytes, bytes] = {}
@@ -28,7 +28,7 @@ _RECENT_SPACES: dict[bytes, bytes] = {}
 
 def cells_of(connection: Connection, contents: Contents, skipped: list[str]) -> list[tuple[Any, ...]]:
     """The cells of each episode. A space that has no plain form is no reason to lose steps, so it is `skipped`."""
-    values = {name: contents.labels.values(name) for name in index.LABELS}
+    values = {name: contents.metadata.values(name) for name in index.METADATA}
     if not contents.steps.size:  # Episodes with no items need not have the dataset's extras.
         shared = tuple(extra_names(contents.steps.columns))
         values["extras"] = [shared if own is None else own for own in values["extras"]]
@@ -63,10 +63,10 @@ def value_in(name: str, cell: Any) -> Any:
 
 def cells_of_whole(earlier: Entry, later: Entry) -> dict[str, Any]:
     """The cells that change when a chunk is joined to an episode."""
-    pairs = zip(index.LABELS, earlier.cells, later.cells, strict=True)
+    pairs = zip(index.METADATA, earlier.cells, later.cells, strict=True)
     differing = {name: [first, second] for name, first, second in pairs if first != second}
-    parts = {name: [value_in(name, cell) for cell in differing.get(name, [None])] for name in index.LABELS}
-    whole = labels_of_whole(parts)
+    parts = {name: [value_in(name, cell) for cell in differing.get(name, [None])] for name in index.METADATA}
+    whole = metadata_of_whole(parts)
     return {name: cell_of(name, whole[name], earlier.cell("id")) for name in whole.keys() & differing.keys()}
 
 
@@ -90,8 +90,8 @@ def _space_packet(space: Any, name: str, skipped: list[str]) -> bytes:
     return packet
 
 
-class StoredLabels(Labels):
-    """The labels of a dataset's entries with these numbers. They stay in the index until they are asked for.
+class StoredMetadata(Metadata):
+    """The metadata of a dataset's entries with these numbers. It stays in the index until it is asked for.
 
     Args:
         check: Raises a `CorruptFileError` if the episode of any of some entries is damaged.
@@ -117,23 +117,23 @@ class StoredLabels(Labels):
         if name == "infos":
             return self.detached().column(name)
         if name not in self._read:
-            self._read[name] = reading(self._folder, partial(self._labels, (name,))).column(name)
+            self._read[name] = reading(self._folder, partial(self._from_index, (name,))).column(name)
         return self._read[name]
 
-    def chosen(self, indices: Array) -> StoredLabels:
-        return StoredLabels(self._folder, self._identity, self.numbers[indices], self._check, self._spaces)
+    def chosen(self, indices: Array) -> StoredMetadata:
+        return StoredMetadata(self._folder, self._identity, self.numbers[indices], self._check, self._spaces)
 
     def check_whole(self) -> None:
         self._check(self.numbers)
 
-    def in_memory(self) -> Labels:
+    def in_memory(self) -> Metadata:
         return self.detached().in_memory()
 
-    def detached(self) -> Labels:
+    def detached(self) -> Metadata:
         self.check_whole()
-        return reading(self._folder, partial(self._labels, (*index.LABELS, "infos")))
+        return reading(self._folder, partial(self._from_index, (*index.METADATA, "infos")))
 
-    def _labels(self, names: tuple[str, ...], connection: Connection) -> Labels:
+    def _from_index(self, names: tuple[str, ...], connection: Connection) -> Metadata:
         summary = index.checked_summary(connection, self._folder, self._identity)
         in_index = [name for name in names if name != "infos"]
         rows = index.rows_at(connection, "entries", ", ".join(in_index), self.numbers.tolist())
@@ -141,12 +141,12 @@ class StoredLabels(Labels):
         for name, cells in zip(in_index, zip(*rows, strict=True), strict=False):
             if any(cell is not None for cell in cells):
                 columns[name] = self._column(connection, name, cells)
-        labels = Labels(self.count, columns)
+        metadata = Metadata(self.count, columns)
         packets = self._infos_packets(connection, summary) if "infos" in names else []
         if not any(len(packet) for own in packets for packet, _ in own):
-            return labels
-        teams = labels.values("multi_agent_episode_id")
-        return LazyLabels(labels, lambda at: _infos_in(packets[at], teams[at] is not None), np.arange(self.count))
+            return metadata
+        teams = metadata.values("multi_agent_episode_id")
+        return LazyMetadata(metadata, lambda at: _infos_in(packets[at], teams[at] is not None), np.arange(self.count))
 
     def _column(self, connection: Connection, name: str, cells: tuple[Any, ...]) -> Array:
         if name not in SPACES:

@@ -1,4 +1,4 @@
-"""What packed episodes have beside their steps, such as ids and spaces, with an array for each."""
+"""The metadata of packed episodes: all that they have beside their steps, such as ids, spaces, infos and labels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from lookback.episodes import fields
 from lookback.episodes.episode import ID_BYTES
 from lookback.episodes.selection import OwnEpisodes
-from lookback.episodes.single import LABELS, SingleAgentEpisode
+from lookback.episodes.single import AGENT_ATTRIBUTES, SingleAgentEpisode
 from lookback.items.labels import values_in
 from lookback.items.values import Array, copy_value, object_array
 from lookback.packed.label_columns import LabelColumns
@@ -24,7 +24,7 @@ NEW_ID = np.dtype(f"S{2 * ID_BYTES}")
 SPACES = ("observation_space", "action_space")
 DEFAULTS: dict[str, Any] = {
     "id": None,
-    **dict.fromkeys((*LABELS, *SPACES)),
+    **dict.fromkeys((*AGENT_ATTRIBUTES, *SPACES)),
     "in_team": False,  # It is an agent's own, from a multi-agent episode.
     "is_reset": True,
     "env_index": -1,  # That entry of `custom_data`,
@@ -37,7 +37,7 @@ DEFAULTS: dict[str, Any] = {
 _LONGEST_COMPACT_TEXT = 80
 
 
-class Labels:
+class Metadata:
     """A column for each of `DEFAULTS` that some episode differs from. Nothing changes a column, or what it holds."""
 
     def __init__(self, count: int, columns: dict[str, Array]) -> None:
@@ -75,35 +75,35 @@ class Labels:
                 del own[name]
         return _split_custom_data(custom_data)
 
-    def with_values(self, values: dict[str, list[Any]]) -> Labels:
-        """These labels, which are in memory, with other values for some names."""
+    def with_values(self, values: dict[str, list[Any]]) -> Metadata:
+        """This metadata, which is in memory, with other values for some names."""
         others = {name: own for name, own in self.columns.items() if name not in values}
-        return Labels(self.count, others | labels_from({"id": [None] * self.count, **values}).columns)
+        return Metadata(self.count, others | metadata_from({"id": [None] * self.count, **values}).columns)
 
-    def chosen(self, indices: Array) -> Labels:
-        return Labels(len(indices), {name: column[indices] for name, column in self.columns.items()})
+    def chosen(self, indices: Array) -> Metadata:
+        return Metadata(len(indices), {name: column[indices] for name, column in self.columns.items()})
 
     def check_whole(self) -> None:
         """Raise a `CorruptFileError` if these episodes lie in files, and any of them fails its checksum."""
 
-    def in_memory(self) -> Labels:
-        """Labels that have all their `columns` at hand. They are for a copy of whole episodes, so it checks those."""
+    def in_memory(self) -> Metadata:
+        """Metadata that has all its `columns` at hand. It is for a copy of whole episodes, so it checks those."""
         return self
 
-    def detached(self) -> Labels:
+    def detached(self) -> Metadata:
         """As `in_memory`, but the infos may be left to be read later. Nothing that follows waits for a dataset."""
         return self.in_memory()
 
 
-class LazyLabels(Labels):
-    """Labels whose column of infos is made when it is first used.
+class LazyMetadata(Metadata):
+    """Metadata whose column of infos is made when it is first used.
 
     Args:
         infos_of: Gives the infos of the episode with some index.
         indices: That index for each of these episodes.
     """
 
-    def __init__(self, others: Labels, infos_of: Callable[[int], list[Any] | None], indices: Array) -> None:
+    def __init__(self, others: Metadata, infos_of: Callable[[int], list[Any] | None], indices: Array) -> None:
         self.count = others.count
         self._others = others
         self._infos_of = infos_of
@@ -119,23 +119,26 @@ class LazyLabels(Labels):
     def infos_of(self, index: int) -> list[Any] | None:
         return self._infos_of(int(self._indices[index]))
 
-    def chosen(self, indices: Array) -> Labels:
-        return LazyLabels(self._others.chosen(indices), self._infos_of, self._indices[indices])
+    def chosen(self, indices: Array) -> Metadata:
+        return LazyMetadata(self._others.chosen(indices), self._infos_of, self._indices[indices])
 
-    def in_memory(self) -> Labels:
-        return Labels(self.count, self.columns)  # A copy must not keep the infos of all other episodes alive.
+    def in_memory(self) -> Metadata:
+        return Metadata(self.count, self.columns)  # A copy must not keep the infos of all other episodes alive.
 
-    def detached(self) -> Labels:
+    def detached(self) -> Metadata:
         return self
 
 
-def labels_of(own: OwnEpisodes, extras: list[Any]) -> Labels:
+def metadata_of(own: OwnEpisodes, extras: list[Any]) -> Metadata:
     """Copies of what these episodes have, when they are packed with those extras."""
     episodes, names = own.episodes, set(extras)
-    return labels_from(
+    return metadata_from(
         {
             "id": [episode.id_ for episode in episodes],
-            **{name: [getattr(episode, name) for episode in episodes] for name in (*LABELS, *SPACES, "is_reset")},
+            **{
+                name: [getattr(episode, name) for episode in episodes]
+                for name in (*AGENT_ATTRIBUTES, *SPACES, "is_reset")
+            },
             "in_team": own.in_team,
             **_split_custom_data(own.custom_data()),
             "infos": [infos_if_any(e.infos._store.entries()) for e in episodes],  # type: ignore[union-attr]
@@ -146,23 +149,23 @@ def labels_of(own: OwnEpisodes, extras: list[Any]) -> Labels:
     )
 
 
-def labels_from(values: dict[str, list[Any]]) -> Labels:
-    """The labels with these values: a list for each of some names, `id` among them."""
+def metadata_from(values: dict[str, list[Any]]) -> Metadata:
+    """The metadata with these values: a list for each of some names, `id` among them."""
     differing = {name: own for name, own in values.items() if not all(is_default(name, value) for value in own)}
-    return Labels(len(values["id"]), {name: compact(own) for name, own in differing.items()})
+    return Metadata(len(values["id"]), {name: compact(own) for name, own in differing.items()})
 
 
-def joined_labels(parts: list[Labels]) -> Labels:
+def joined_metadata(parts: list[Metadata]) -> Metadata:
     columns = {}
     for name in {name: None for part in parts for name in part.columns}:
         own = [part.columns[name] if name in part.columns else compact(part.values(name)) for part in parts]
         is_alike = len({column.dtype.kind for column in own}) == 1
         columns[name] = np.concatenate(own if is_alike else [object_array(expanded(column)) for column in own])
-    return Labels(sum(part.count for part in parts), columns)
+    return Metadata(sum(part.count for part in parts), columns)
 
 
-def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpisode:
-    """An episode that has just been unpacked, with all its labels but the id and the infos."""
+def with_metadata(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpisode:
+    """An episode that has just been unpacked, with all its metadata but the id and the infos."""
     if not values["is_reset"]:
         episode, whole = episode._blank(), episode
         episode.id_, episode.is_terminated, episode.is_truncated = whole.id_, whole.is_terminated, whole.is_truncated
@@ -170,7 +173,7 @@ def label(episode: SingleAgentEpisode, values: dict[str, Any]) -> SingleAgentEpi
         episode.t = episode.t_started = whole.t
     if values["extras"] is not None:
         episode.extra_model_outputs = fields.new_extras(values["extras"], True)
-    for name in (*LABELS, *SPACES):
+    for name in (*AGENT_ATTRIBUTES, *SPACES):
         setattr(episode, name, values[name])
     episode.custom_data.update(copy_value(values["custom_data"] or {}))
     if values["env_index"] >= 0:
@@ -217,8 +220,8 @@ def is_default(name: str, value: Any) -> bool:
 
 
 def custom_data_columns(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, Array]:
-    """The columns of `Labels` for episodes with a copy of these dicts."""
-    return labels_from({"id": [None] * len(custom_data), **_split_custom_data(custom_data)}).columns
+    """The columns of `Metadata` for episodes with a copy of these dicts."""
+    return metadata_from({"id": [None] * len(custom_data), **_split_custom_data(custom_data)}).columns
 
 
 def _split_custom_data(custom_data: Sequence[Mapping[Any, Any]]) -> dict[str, list[Any]]:

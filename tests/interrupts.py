@@ -1,5 +1,6 @@
 """Interrupting a call before each line of the package that it runs, one line after the other."""
 
+import gc
 import sys
 from itertools import count, cycle
 from pathlib import Path
@@ -28,12 +29,15 @@ def traced(call, before_line):
             before_line(frame)
         return trace
 
-    previous = sys.gettrace()
+    previous, was_collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # Else the finalizers of earlier subjects would run within some calls, and not within others.
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(previous)
+        if was_collecting:
+            gc.enable()
 
 
 def moments(call):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -224,5 +225,7 @@ def _differing_rows(first: Array, second: Array) -> Array:
         coarse = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
         with np.errstate(over="ignore"):
             first, second = first.astype(coarse, copy=False), second.astype(coarse, copy=False)
-    differs = (first != second) & ((first == first) | (second == second))
-    return np.flatnonzero(differs.any(tuple(range(1, differs.ndim))))
+    places = np.flatnonzero(first != second)  # These are few, as a rule, so only they are looked at for NaNs.
+    one, other = first.take(places), second.take(places)
+    rows = places[(one == one) | (other == other)] // max(math.prod(first.shape[1:]), 1)
+    return rows[np.diff(rows, prepend=-1) > 0]

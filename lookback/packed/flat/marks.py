@@ -228,4 +228,4 @@ def _differing_rows(first: Array, second: Array) -> Array:
     places = np.flatnonzero(first != second)  # These are few, as a rule, so only they are looked at for NaNs.
     one, other = first.take(places), second.take(places)
     rows = places[(one == one) | (other == other)] // max(math.prod(first.shape[1:]), 1)
-    return rows[np.diff(rows, prepend=-1) > 0]
+    return np.asarray(rows[np.diff(rows, prepend=-1) > 0])

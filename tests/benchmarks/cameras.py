@@ -75,16 +75,16 @@ def beside_lerobot(parent, takes):
 
     torch.set_num_threads(1)
     frames = [frame for own in takes for frame in own]
-    header("Cameras, in CPU time")
+    header("Cameras")
     jobs = {
         "ours": lambda number: record_ours(parent / f"ours {number}", takes),
-        "LeRobot's streaming encoder": lambda number: record_theirs(parent / f"theirs {number}", takes),
+        "LeRobot's streaming encoder": lambda number: record_theirs(parent / f"LeRobot {number}", takes),
     }
     row("recording a frame", {name: own / len(frames) for name, own in cpu_race(jobs, 3).items()}, 3)
 
     ours, offsets = lookback.Dataset(parent / "ours 0"), {"obs": [-1, 0], "action": range(16)}
     deltas = {KEY: [-1 / FPS, 0], "observation.state": [-1 / FPS, 0], "action": [t / FPS for t in range(16)]}
-    options = {"root": parent / "theirs 0", "video_backend": "torchcodec", "return_uint8": True}
+    options = {"root": parent / "LeRobot 0", "video_backend": "torchcodec", "return_uint8": True}
     theirs = LeRobotDataset("local/cameras", delta_timestamps=deltas, **options)
     jobs = {
         "ours": lambda _: ours.sample(64, keys=["obs", "action"], offsets=offsets, pad="repeat", rng=RNG),
@@ -97,7 +97,7 @@ def beside_lerobot(parent, takes):
     plain = LeRobotDataset("local/cameras", **options)
     decoded = {
         "ours": (ours.get([at], keys=["obs.front"])["obs"]["front"][0] for at in range(len(frames))),
-        "theirs": (plain[at][KEY].permute(1, 2, 0).numpy() for at in range(len(frames))),
+        "LeRobot": (plain[at][KEY].permute(1, 2, 0).numpy() for at in range(len(frames))),
     }
     print("\n| whole folder | times smaller than raw | PSNR, dB |\n|---|---|---|")
     for name, found in decoded.items():

@@ -8,6 +8,8 @@ handler may wait for the save in the middle of a write: whoever first enters a b
 from __future__ import annotations
 
 import mmap
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any
@@ -21,6 +23,7 @@ from lookback.storage.store import Rows
 _BLOCK_BYTES = 1 << 16
 _READ_BYTES = 1 << 24  # Beside a busy thread, each read and each write waits milliseconds for the interpreter.
 _LEAST_BYTES = 1 << 20  # A smaller leaf is simply copied.
+_PAUSE_SECONDS = 1e-4  # Long enough for a waiting thread to wake.
 
 
 class FrozenRows:
@@ -35,6 +38,7 @@ class FrozenRows:
         self._file: IO[bytes] | None = None
         self._leaves: dict[Any, list[FrozenLeaf]] = {}  # By field.
         self.in_memory: deque[tuple[FrozenLeaf, int]] = deque()  # The blocks that have yet to go to the file.
+        self._next_pause = 0.0
 
     def frozen(self, name: Any, leaf: Array, first_row: int) -> Any:
         """What stands for a leaf of a field in the state. The leaf's rows are the field's from `first_row` on."""
@@ -48,6 +52,19 @@ class FrozenRows:
         for name in names:
             for leaf in self._leaves.get(name, ()):
                 leaf.set_aside(rows)
+        if self.in_memory:
+            self._let_save_run()
+
+    def _let_save_run(self) -> None:
+        """Pause briefly, once per switch interval, so that the save's thread gets the interpreter.
+
+        Python forces a switch only after a whole interval in which the interpreter was never released. NumPy releases
+        it for each copy, but so briefly that the save's thread wakes too late. That thread would wait for many
+        intervals, while blocks pile up in memory.
+        """
+        if time.monotonic() >= self._next_pause:
+            time.sleep(_PAUSE_SECONDS)
+            self._next_pause = time.monotonic() + sys.getswitchinterval()
 
     def spill(self) -> None:
         """Move the blocks that have been set aside to the file. Only the save's thread calls this."""

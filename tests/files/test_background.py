@@ -10,6 +10,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -120,6 +121,27 @@ def test_a_recorder_that_takes_the_fast_path_sets_rows_aside(tmp_path, small_blo
     gate.set()
     future.result()
     assert lookback.load(tmp_path / "a") == expected
+
+
+def test_a_writer_ahead_of_a_save_pauses_once_per_switch_interval(tmp_path, small_blocks, gate, monkeypatch):
+    pauses = []
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=pauses.append)
+    monkeypatch.setattr(frozen, "time", clock)
+    actor = Actor(0, 3, False)
+    for _ in range(60):
+        actor.act()
+    future = lookback.save(tmp_path / "a", actor.replay, background=True)
+    actor.act()
+    actor.act()
+    assert len(pauses) == 1
+    clock.now += sys.getswitchinterval()
+    actor.act()
+    assert len(pauses) == 2
+    gate.set()
+    future.result()
+    clock.now += 1
+    actor.act()
+    assert len(pauses) == 2
 
 
 @pytest.mark.parametrize("compress", [False, True])

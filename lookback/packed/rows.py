@@ -14,7 +14,7 @@ from lookback.batches.transitions import Transitions
 from lookback.items import accessors
 from lookback.items.structure import flatten, structure_of
 from lookback.items.values import Array, copy_value, object_array
-from lookback.packed.steps import PackedSteps, ranges
+from lookback.packed.steps import PackedSteps, ranges, union
 
 
 class ReadOptions(TypedDict, total=False):
@@ -75,7 +75,7 @@ def _unreadable_ids(steps: PackedSteps, read: Transitions) -> Array:
     chunks = steps.chunks
     lacks_history = chunks.lookbacks < chunks.t_started
     counts = np.minimum(chunks.lengths[lacks_history], min(read.reach, steps.longest))
-    rows = np.union1d(ranges(steps.starts[lacks_history], counts), steps.stops[chunks.without_successor()] - 1)
+    rows = union(ranges(steps.starts[lacks_history], counts), steps.stops[chunks.without_successor()] - 1)
     allowed = read.allowed(steps, rows)
     return rows[:0] if allowed is None else steps.fact("step_id", rows[~allowed])
 

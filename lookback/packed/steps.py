@@ -214,6 +214,29 @@ def ranges(starts: Array, counts: Array, step: int = 1) -> Array:
     return np.repeat(starts - (ends - counts) * step, counts) + np.arange(0, total * step, step)  # type: ignore[no-any-return]
 
 
+def union(*parts: Array) -> Array:
+    """The rows of all parts, each once and in order.
+
+    `np.union1d` hashes since NumPy 2.3, which for a million rows takes about a hundred times as long as sorting.
+
+    >>> union(np.array([7, 2, 7]), np.array([5, 2])).tolist()
+    [2, 5, 7]
+    """
+    rows = np.sort(np.concatenate(parts))
+    is_new = np.ones(len(rows), bool)
+    is_new[1:] = rows[1:] != rows[:-1]
+    return rows[is_new]
+
+
+def without(rows: Array, *others: Array) -> Array:
+    """The rows that are in none of the others, each once and in order.
+
+    >>> without(np.array([7, 2, 7, 5, 3]), np.array([5, 5]), np.array([3, 9])).tolist()
+    [2, 7]
+    """
+    return np.setdiff1d(union(rows), union(*others), assume_unique=True)
+
+
 class PackedEpisodeIndex:
     """An `EpisodeIndex` whose segments are the chunks that have steps, less their lookback."""
 

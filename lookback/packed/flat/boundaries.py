@@ -25,7 +25,7 @@ from lookback.packed.flat.marks import (
 from lookback.packed.flat.names import FLAG_NAMES
 from lookback.packed.flat.readers import Reader
 from lookback.packed.flat.values import CellError
-from lookback.packed.steps import Chunks
+from lookback.packed.steps import Chunks, union, without
 from lookback.text import printable
 
 
@@ -97,7 +97,7 @@ def boundaries_in(
     elif given.last != "repeat":
         unknown |= ~is_known
     lengths, shifts = ends + 1 - firsts - loses_row, more.searchsorted(firsts)
-    inner = np.setdiff1d(found.rows_with(FLAGGED), np.concatenate([ends, ends[is_only_obs] - 1]))
+    inner = without(found.rows_with(FLAGGED), ends, ends[is_only_obs] - 1)
     return Boundaries(
         chunks=Chunks(lengths, np.zeros_like(lengths), found.t_at(firsts), terminated, truncated, unknown),
         firsts=firsts,
@@ -185,10 +185,10 @@ def _ends(found: Marks, readers: Mapping[str, Reader], has_bounds: bool, is_led_
                 int(unclear[0]),
             )
     if split or (split is None and not has_bounds):
-        return np.union1d(certain, inner)
+        return union(certain, inner)
     if has_bounds or not readers.keys().isdisjoint(("next_obs", "first", "t", "last", "valids")):
         return certain
-    return np.union1d(certain, inner[~goes_on])  # Only flags tell episodes apart, so the last of each run must.
+    return union(certain, inner[~goes_on])  # Only flags tell episodes apart, so the last of each run must.
 
 
 def _refuse_lost_rewards(found: Marks, rows: Array, readers: Mapping[str, Reader], given: Arguments) -> None:

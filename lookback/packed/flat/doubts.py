@@ -13,6 +13,7 @@ from lookback.packed.flat import marks
 from lookback.packed.flat.names import BOUNDARIES, Meanings, plain_name
 from lookback.packed.flat.readers import Reader, reader_if_usable
 from lookback.packed.flat.values import CellError
+from lookback.packed.steps import without
 from lookback.text import printable
 
 _OF_AN_ENV = re.compile(r"(env|agent|worker)_?(id|idx|index)|env")
@@ -46,7 +47,7 @@ def refuse_mixed_episodes(meanings: Meanings, firsts: Array, size: int) -> None:
     for name, column in envs.items():
         reader = reader_if_usable(column, name, "name")
         changes = [] if reader is None else [row for row, _ in marks.runs_of(reader)]
-        if len(within := np.setdiff1d(changes, firsts)):
+        if len(within := without(np.array(changes, np.int64), firsts)):
             ids: list[Any] = [name, *filter(None, [meanings.sources.get("episode")])]
             cure = f"names={{'episode': {ids}}}" if ids[1:] else f"names={{'episode': {name!r}}} and split=True"
             raise CellError(
@@ -56,7 +57,7 @@ def refuse_mixed_episodes(meanings: Meanings, firsts: Array, size: int) -> None:
             )
     for name in () if "t" in meanings.given or "t" in meanings.known else others:
         reader = reader_if_usable(others[name], name, "extra") if _OF_A_STEP.fullmatch(plain_name(name)) else None
-        if reader is not None and len(within := np.setdiff1d(_restarts_in(reader), firsts)):
+        if reader is not None and len(within := without(_restarts_in(reader), firsts)):
             raise CellError(
                 f"{name!r} falls in {{row}}, where nothing else begins an episode; if it is each step's number within "
                 f"its episode, pass names={{'t': {name!r}}}, or else names={{'t': None}}",

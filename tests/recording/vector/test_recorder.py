@@ -351,7 +351,7 @@ def test_with_no_autoreset_an_ended_env_must_be_reset():
 def test_memory_stays_flat(into):
     env, sizes = started(vector(MAKERS["counting"]), lookback=4, into=lookback.ReplayBuffer(50) if into else None), []
     tracemalloc.start()
-    for _ in range(3):
+    for _ in range(6):
         gc.collect()
         sizes.append(0)
         for call in range(650):
@@ -360,4 +360,5 @@ def test_memory_stays_flat(into):
                 env.stats(), into or env.drain()
             sizes[-1] = max(sizes[-1], tracemalloc.get_traced_memory()[0])  # It rises and falls as the rollout fills.
     tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 10_000
+    # A leak grows in every round. Other threads, such as pytest-xdist's, are traced too and can add to any one round.
+    assert np.median(np.diff(sizes)) < 10_000

@@ -15,6 +15,7 @@ from lookback.packed.flat.cells import is_blank
 from lookback.packed.flat.names import FLAG_NAMES
 from lookback.packed.flat.readers import Reader, blocks_of_rows
 from lookback.packed.flat.values import CellError, missing, quoted
+from lookback.packed.steps import union
 from lookback.text import printable
 
 TERMINATED, TRUNCATED = 1, 2
@@ -167,7 +168,8 @@ def runs_of(reader: Reader) -> Iterator[tuple[int, Any]]:
         first = max(start - 1, 0)
         leaves = reader.leaves(first, stop)
         changes = [1 + _differing_rows(leaf[:-1], leaf[1:]) for leaf in leaves]
-        for row in np.unique(np.concatenate([*changes, [0] * (not start)])).astype(int).tolist():
+        first_run = np.array([0] if start == 0 else [], np.int64)
+        for row in union(first_run, *changes).tolist():
             yield first + row, own_value(reader.layout.read(leaves, row))
 
 
